@@ -1,0 +1,1 @@
+"""Model families, and everything that runs in the worker."""

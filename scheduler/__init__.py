@@ -1,0 +1,1 @@
+"""Windows, and the scheduler that hands them out."""

@@ -1,0 +1,120 @@
+"""vLLM's scheduler, handing out whole windows where it would hand out tokens."""
+
+from typing import Any
+
+from vllm.v1.core.sched.request_queue import RequestQueue, SchedulingPolicy
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.engine import EngineCoreOutputs
+from vllm.v1.metrics.stats import RequestSpecDecodeMetrics
+from vllm.v1.request import Request, RequestStatus
+
+from vllm_dllm.scheduler.messages import DenoisedOutput, WindowedOutput, extend
+from vllm_dllm.scheduler.ticket import Ticket
+from vllm_dllm.scheduler.windows import Cursor, Kind, Progress, Window
+
+
+class WindowScheduler(Scheduler):
+    """`num_computed_tokens` is the kept position. Pages, queues and preemption are vLLM's."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._cursors: dict[str, Cursor] = {}
+        self._last_turn: dict[str, int] = {}
+        self._granted: dict[str, Window[int]] = {}
+        self._budget = 0
+        # The request that the budget kept at the head of the queue, and its hit in the cache.
+        self._blocked: tuple[Request, int] | None = None
+
+    def add_request(self, request: Request) -> None:
+        ticket = Ticket.of(request.sampling_params)
+        super().add_request(request)
+        self._cursors[request.request_id] = Cursor(ticket.layout)
+        self._last_turn[request.request_id] = self.current_step
+        if ticket.values["report"]:
+            request.spec_decode_metrics = RequestSpecDecodeMetrics.new(ticket.layout.sub_block)
+
+    def schedule(self, throttle_prefills: bool = False) -> WindowedOutput:
+        self._share_budget()
+        output = super().schedule(throttle_prefills)
+        windows = {req_id: self._granted[req_id] for req_id in output.num_scheduled_tokens}
+        self._last_turn.update(dict.fromkeys(windows, self.current_step))
+        return extend(output, WindowedOutput, windows=windows)
+
+    def _share_budget(self) -> None:
+        """Serve whoever has waited longest, so that wide and narrow windows take turns."""
+        self._granted, self._budget = {}, self.max_num_scheduled_tokens
+        claims = [(request, request.num_computed_tokens) for request in self.running]
+        blocked, self._blocked = self._blocked, None
+        if blocked and not blocked[0].is_finished():
+            claims.append(blocked)
+        ranked = self.policy == SchedulingPolicy.PRIORITY
+        claims.sort(key=lambda c: (ranked * c[0].priority, self._last_turn[c[0].request_id]))
+        for request, kept in claims:
+            self._grant(request, kept)
+
+    def _grant(self, request: Request, kept: int) -> int:
+        self._revoke(request)
+        cursor = self._cursors[request.request_id]
+        whole = cursor.window(kept, request.num_tokens)
+        window: Window[int] | None = whole if whole.rows <= self._budget else None
+        if self.scheduler_config.enable_chunked_prefill:
+            cap = self.scheduler_config.long_prefill_token_threshold or self._budget
+            if whole.rows > (limit := min(self._budget, max(cap, cursor.layout.block))):
+                window = cursor.chunk(whole, limit) or window
+        if window is None:
+            return 0
+        self._granted[request.request_id] = window
+        self._budget -= window.rows
+        return window.rows
+
+    def _revoke(self, request: Request) -> Window[int] | None:
+        if window := self._granted.pop(request.request_id, None):
+            self._budget += window.rows
+        return window
+
+    def _reserve_prefill_lookahead(
+        self, request: Request, num_computed_tokens: int, num_new_tokens: int
+    ) -> int:
+        """vLLM's last word on a request's rows, asked of running and waiting ones alike."""
+        if request.status == RequestStatus.RUNNING:
+            window = self._granted.get(request.request_id)
+            return window.rows if window else 0
+        rows = self._grant(request, num_computed_tokens)
+        if rows == 0:
+            self._blocked = request, num_computed_tokens
+        return rows
+
+    def _next_waiting_queue(self, take_async_kv: bool) -> RequestQueue | None:
+        # Narrow windows must not overtake a wide one for ever.
+        return None if self._blocked else super()._next_waiting_queue(take_async_kv)
+
+    def _preempt_request(self, request: Request, *args: Any, **kwargs: Any) -> None:
+        # vLLM hashes a page when it schedules the write. This write will never happen.
+        if window := self._revoke(request):
+            (pages,) = self.kv_cache_manager.get_block_ids(request.request_id)
+            self.kv_cache_manager.evict_blocks(set(pages[window.start // self.block_size :]))
+        self._cursors[request.request_id].drop_cache()
+        super()._preempt_request(request, *args, **kwargs)
+
+    def update_from_output(
+        self, scheduler_output: WindowedOutput, model_runner_output: DenoisedOutput
+    ) -> dict[int, EngineCoreOutputs]:
+        output = model_runner_output
+        for index, req_id in enumerate(output.req_ids):
+            request = self.requests.get(req_id)
+            if request is None or request.is_finished():
+                continue
+            window, emitted = scheduler_output.windows[req_id], len(output.sampled_token_ids[index])
+            request.num_computed_tokens = self._cursors[req_id].advance(
+                window, request.num_tokens + emitted, Progress(*output.progress[index])
+            )
+            request.is_prefill_chunk = window.kind == Kind.WRITE
+            if request.spec_decode_metrics is not None:
+                drafts = window.sub_end - window.sub_start
+                request.spec_decode_metrics.observe(drafts, emitted, drafts, detailed=True)
+        self._granted = {}
+        return super().update_from_output(scheduler_output, output)
+
+    def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
+        del self._cursors[request.request_id], self._last_turn[request.request_id]
+        return super()._free_request(request, *args, **kwargs)

@@ -1,0 +1,24 @@
+"""A request's checked settings, as they travel from the front end to the engine."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from vllm_dllm.scheduler.windows import Layout
+
+_KEY = "vllm_dllm"
+
+
+@dataclass(frozen=True)
+class Ticket:
+    layout: Layout
+    values: Mapping[str, Any]
+    """Every decoding option. The scheduler carries them for the worker."""
+
+    def as_extra_args(self) -> dict[str, Any]:
+        return {_KEY: asdict(self)}
+
+    @classmethod
+    def of(cls, sampling_params: Any) -> "Ticket":
+        stored = sampling_params.extra_args[_KEY]
+        return cls(Layout(**stored["layout"]), stored["values"])

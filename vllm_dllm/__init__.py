@@ -1,0 +1,1 @@
+"""Diffusion language models and their decoders, inside vLLM."""

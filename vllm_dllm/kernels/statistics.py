@@ -1,0 +1,70 @@
+"""Reduce rows of logits to the few numbers that policies read."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+# Stands for minus infinity. It is finite, so that 0 * logit stays 0.
+BANNED = -1e30
+_LOGIT_LIMIT = 1e20
+
+
+class Summary(NamedTuple):
+    """Of one distribution for each row. Every field is [rows]."""
+
+    top: Tensor  # the likeliest token; ties go to the lowest id
+    top_probability: Tensor
+    margin: Tensor  # between the two largest probabilities
+    logit_margin: Tensor
+    entropy: Tensor
+
+
+def clean_logits(logits: Tensor) -> Tensor:
+    """To float32, in place if it already is. NaN must not reach a sort or a draw."""
+    return logits.float().nan_to_num_(-_LOGIT_LIMIT, _LOGIT_LIMIT, -_LOGIT_LIMIT)
+
+
+def summarise(logits: Tensor) -> Summary:
+    """Summarise softmax(logits). Leaves `logits` less their maximum, in place."""
+    largest, top = logits.max(-1, keepdim=True)
+    logits.sub_(largest).scatter_(-1, top, BANNED)
+    second = logits.amax(-1)
+    weights = logits.scatter_(-1, top, 0.0).exp()
+    total = weights.sum(-1)
+    return Summary(
+        top=top[:, 0],
+        top_probability=1 / total,
+        margin=(1 - second.exp()) / total,
+        logit_margin=-second,
+        entropy=total.log() - weights.mul_(logits).sum(-1) / total,
+    )
+
+
+def sampling_logits(
+    logits: Tensor,  # [rows, vocab], with a maximum of 0 in each row
+    temperature: Tensor,  # [rows, 1], like the three filters
+    min_p: Tensor,
+    top_k: Tensor,
+    top_p: Tensor,
+    sort_depth: int,  # the largest top_k among rows with a top-k or top-p cut, or 0
+) -> Tensor:
+    """Apply temperature, min-p, top-k and top-p, in vLLM's order."""
+    scaled = (logits / temperature).masked_fill_(logits <= BANNED / 2, BANNED).clamp_(min=BANNED)
+    floor = min_p.log()
+    if sort_depth:
+        ranked = scaled.topk(sort_depth).values
+        kth = ranked.gather(-1, top_k.clamp(max=sort_depth) - 1)
+        floor = torch.where(top_k <= sort_depth, torch.maximum(floor, kth), floor)
+        shares = ranked.masked_fill(ranked < floor, -math.inf).softmax(-1)
+        needed = (shares.cumsum(-1) - shares < top_p).sum(-1, keepdim=True)
+        nucleus_floor = ranked.gather(-1, needed.clamp(min=1) - 1)
+        floor = torch.where(top_p < 1, torch.maximum(floor, nucleus_floor), floor)
+    return scaled.masked_fill_(scaled < floor, BANNED)
+
+
+def residual(verifier: Tensor, drafter: Tensor) -> Tensor:
+    """What to draw from after a rejection: max(q - p, 0), or q if that is empty."""
+    excess = (verifier - drafter).clamp_(min=0)
+    return torch.where(excess.sum(-1, keepdim=True) > 0, excess, verifier)

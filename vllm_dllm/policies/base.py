@@ -1,0 +1,127 @@
+"""The policy interface.
+
+A policy is a tensor program over all requests that chose it. Shapes are [requests, width]
+unless noted, where width is the longest block among them. It must not read the device.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from vllm_dllm.kernels.noise import Purpose, noise_key
+from vllm_dllm.policies.options import Option, Options
+from vllm_dllm.traits import ModelTraits
+
+
+@dataclass(frozen=True)
+class Field:
+    """A piece of state that the engine keeps on the device for each request."""
+
+    dtype: torch.dtype
+    initial: float = 0
+    size: int | None = None
+    """Columns. None gives one for each position of the block."""
+    outlives_block: bool = False
+
+
+@dataclass
+class Block:
+    """The positions being decoded. A position is masked, pending or final."""
+
+    tokens: Tensor
+    masked: Tensor
+    pending: Tensor  # filled, but not streamed yet: the policy may still change it
+    answer: Tensor  # false on the prompt's tail, and on padding past `length`
+    span: Tensor  # masked positions that hold a draft for the next pass to verify
+    state: SimpleNamespace  # the policy's `fields`, by name
+    # The rest is [requests, 1].
+    start: Tensor  # the position of column 0 in the sequence
+    length: Tensor
+    filled_before: Tensor  # canvas positions before this block
+    canvas_length: Tensor
+    greedy: Tensor
+    seed: Tensor
+    step: Tensor  # steps that the request has taken
+
+    @property
+    def columns(self) -> Tensor:
+        """[1, width]"""
+        return torch.arange(self.tokens.size(1), device=self.tokens.device)[None]
+
+    @property
+    def filled(self) -> Tensor:
+        return self.answer & ~self.masked
+
+    def commit(self, where: Tensor, tokens: Tensor) -> None:
+        self.tokens = torch.where(where, tokens, self.tokens)
+        self.masked = self.masked & ~where
+
+    def remask(self, where: Tensor) -> None:
+        self.masked = self.masked | where
+
+    def noise_key(self, purpose: Purpose) -> Tensor:
+        return noise_key(self.seed, self.step, self.start + self.columns, purpose)
+
+
+@dataclass
+class Prediction:
+    """One forward pass, at the positions that `Policy.reads` asked for. Elsewhere 0."""
+
+    top: Tensor  # the token with the largest logit
+    candidate: Tensor  # the drawn token; after a verify pass, what replaces a rejected draft
+    confidence: Tensor  # the candidate's probability
+    entropy: Tensor  # in nats
+    margin: Tensor  # between the two largest probabilities
+    logit_margin: Tensor
+    draft_ratio: Tensor  # after a verify pass: q(draft) / p(draft)
+
+
+@dataclass(frozen=True)
+class Passes:
+    """What a request asks of the forward passes, beyond plain denoising."""
+
+    verifies: bool = False
+    resamples_greedy: bool = False  # verify by rejection sampling at temperature 0 too
+    causal_cache: bool = False
+    causal_draft: bool = False
+
+
+class Policy(ABC):
+    options: ClassVar[Mapping[str, Option]] = {}
+    fields: ClassVar[Mapping[str, Field]] = {}
+
+    def __init__(self, model: ModelTraits) -> None:
+        self.model = model
+
+    @abstractmethod
+    def step(self, block: Block, prediction: Prediction, options: Options) -> None:
+        """Update `block`. It ends when no position is masked or pending."""
+
+    def reads(self, block: Block) -> Tensor:
+        """The positions whose logits the next step needs. A new block reads its masks."""
+        return block.masked | block.pending
+
+    def embed(
+        self, block: Block, embeds: Tensor, lookup: Callable[[Tensor], Tensor], options: Options
+    ) -> Tensor:
+        """Alter the block's [requests, width, hidden] float32 input embeddings."""
+        return embeds
+
+    def defaults(self, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Defaults that depend on the options that one request was given."""
+        return {}
+
+    def check(self, values: Mapping[str, Any]) -> None:  # noqa: B027
+        """Raise ValueError if one request's options do not fit each other or the model."""
+
+    def max_steps(self, values: Mapping[str, Any], length: int) -> int:
+        """The most steps that a block of `length` positions can take."""
+        return length
+
+    def passes(self, values: Mapping[str, Any]) -> Passes:
+        return Passes()

@@ -1,0 +1,1 @@
+"""Plain loops that state what the engine must compute."""
