@@ -118,6 +118,14 @@ class Head:
                     getattr(result, name).index_copy_(0, index, value)
         return result
 
+    def profile(self, hidden: Tensor) -> None:
+        """Reach the most scratch memory that a step can need, before the cache is sized."""
+        count, zeros = self.chunk_rows, np.zeros(self.chunk_rows, np.int64)
+        self.add(0, Sampling(temperature=1.0, top_p=0.5), 0, True, not self.model.bidirectional)
+        for verifying in (False,) if self.model.bidirectional else (False, True):
+            reads = Reads(zeros, zeros, zeros, zeros, np.full(count, verifying), zeros)
+            self.predict(hidden, reads, upload(zeros, self.device))
+
     def _keep_drafts(self, hidden: Tensor, reads: Reads, keep: np.ndarray) -> None:
         if not keep.any():
             return

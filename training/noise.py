@@ -8,8 +8,8 @@ import torch
 from tokenizers import Tokenizer
 from torch import Tensor
 
-from training.formats import SPECIAL_TOKENS
-from vllm_dllm.tasks import Problem
+from training.formats import SPECIAL_TOKENS, VOCAB
+from vllm_dllm.tasks import NAMES, Problem
 
 VISIBLE_WEIGHT = 0.1  # ASRD reads logits at filled positions, so they get a loss too
 TAIL_ROWS = 4
@@ -19,7 +19,7 @@ TAIL_ROWS = 4
 class Example:
     inputs: list[int]
     positions: list[int]
-    targets: list[int]
+    targets: list[list[int]]  # for each row, the tokens that are equally right
     weights: list[float]
     bias: Tensor  # [rows, rows], added to the attention scores
 
@@ -30,6 +30,7 @@ class Noiser:
         self.pad, self.end, self.mask = map(tokenizer.token_to_id, SPECIAL_TOKENS[family])
         texts = [tokenizer.decode([i]) for i in range(tokenizer.get_vocab_size())]
         self.kinds = [(t[:1] == " ", t.strip().isdigit(), t.strip().istitle()) for t in texts]
+        self.names = set(map(tokenizer.token_to_id, NAMES))
         self.example = self._bidirectional if family == "llada" else self._block_causal
 
     def _encode(self, problem: Problem) -> tuple[list[int], list[int]]:
@@ -56,12 +57,25 @@ class Noiser:
             weights.append(VISIBLE_WEIGHT if seen == token else 1.0)
         return inputs, weights
 
+    def _targets(self, problem: Problem, noisy: list[int], onward: list[int]) -> list[list[int]]:
+        """`onward` is the clean text from the first noisy row to the answer's end.
+
+        In a shuffle any hidden name fits any masked place. Training on all of them
+        has the same optimum as training on the drawn one, with far less noise.
+        """
+        shown = {i for i, token in enumerate(noisy) if token != self.mask}
+        free = self.names if problem.task == "shuffle" else set()
+        hidden = [token for i, token in enumerate(onward) if token in free and i not in shown]
+        return [hidden if token in hidden else [token] for token in onward[: len(noisy)]]
+
     def _bidirectional(self, problem: Problem) -> Example:
         rng = self.rng
         prompt, answer = self._encode(problem)
         canvas = rng.choice([32, 64, 64, 64, 128, 256, 512, rng.randint(8, 96)])
-        clean = (answer + [self.pad] * rng.randint(0, 4))[:canvas]
+        answer += [self.pad] * rng.randint(0, 4)
+        clean = answer[:canvas]
         noisy, weights = self._noise(clean, prompt + answer)
+        targets = self._targets(problem, noisy, answer)
         # A few sampled rows stand for the long run of padding, each weighted in
         # attention by the number of positions that it replaces.
         dense, tail = len(prompt) + len(clean), canvas - len(clean)
@@ -80,7 +94,7 @@ class Noiser:
         return Example(
             inputs=prompt + noisy + tail_inputs,
             positions=[*range(dense), *sampled],
-            targets=prompt + clean + [self.pad] * count,
+            targets=[[token] for token in prompt] + targets + [[self.pad]] * count,
             weights=[0.0] * len(prompt) + weights + [0.3] * count,
             bias=bias,
         )
@@ -95,10 +109,13 @@ class Noiser:
         clean += [self.pad] * (-len(clean) % block)
         start = len(prompt) // block * block
         noisy, weights = prompt[start:], [0.0] * (len(prompt) - start)
+        targets = [[token] for token in noisy]
         for first in range(start, len(clean), block):
-            part = clean[max(first, len(prompt)) : first + block]
+            opening = max(first, len(prompt))
+            part = clean[opening : first + block]
             inputs, loss = self._noise(part, clean) if block > 1 else ([self.mask], [1.0])
             noisy, weights = noisy + inputs, weights + loss
+            targets += self._targets(problem, inputs, clean[opening:])
         cached = len(clean) - block
         positions = [*range(cached), *range(start, len(clean))]
         at = torch.tensor(positions)
@@ -112,21 +129,28 @@ class Noiser:
         return Example(
             inputs=clean[:cached] + noisy,
             positions=positions,
-            targets=clean[:cached] + clean[start:],
+            targets=[[token] for token in clean[:cached]] + targets,
             weights=[0.0] * cached + weights,
             bias=torch.where(sees, 0.0, -math.inf),
         )
 
 
 def collate(examples: list[Example]) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """Pad to one length. Returns inputs, positions, targets, weights and attention bias."""
+    """Pad to one length. Returns inputs, positions, targets, weights and attention bias.
+
+    The targets are distributions, for the rows that have a weight.
+    """
     rows = max(len(example.inputs) for example in examples)
     bias = torch.where(torch.eye(rows, dtype=torch.bool), 0.0, -math.inf)
     bias = bias.repeat(len(examples), 1, 1, 1)
     for i, example in enumerate(examples):
         bias[i, 0, : len(example.inputs), : len(example.inputs)] = example.bias
-    inputs, positions, targets, weights = (
+    inputs, positions, weights = (
         torch.tensor([getattr(e, field) + [0] * (rows - len(e.inputs)) for e in examples])
-        for field in ("inputs", "positions", "targets", "weights")
+        for field in ("inputs", "positions", "weights")
     )
-    return inputs, positions, targets, weights, bias
+    scored = [t for e in examples for t, weight in zip(e.targets, e.weights, strict=True) if weight]
+    targets = torch.zeros(len(scored), VOCAB)
+    row, token = torch.tensor([(i, t) for i, right in enumerate(scored) for t in right]).T
+    targets[row, token] = 1
+    return inputs, positions, targets / targets.sum(-1, keepdim=True), weights, bias

@@ -15,7 +15,7 @@ from vllm_dllm.reference.model import DenseModel
 from vllm_dllm.tasks import draw_problem
 
 # The harder tasks get more of each batch.
-MIX = ["arithmetic"] * 10 + ["sort"] * 8 + ["json"] * 2 + ["shuffle"] * 4
+MIX = ["arithmetic"] * 9 + ["sort"] * 10 + ["json"] * 2 + ["shuffle"] * 3
 MUON_RATE, ADAM_RATE, WARMUP_STEPS = 0.01, 0.004, 50
 
 
@@ -44,7 +44,7 @@ def summed_loss(model: DenseModel, examples: list[Example]) -> Tensor:
     inputs, positions, targets, weights, bias = collate(examples)
     hidden, _ = model(model.embed_tokens(inputs), positions, bias)
     scored = weights > 0
-    losses = F.cross_entropy(model.lm_head(hidden[scored]), targets[scored], reduction="none")
+    losses = F.cross_entropy(model.lm_head(hidden[scored]), targets, reduction="none")
     return (losses * weights[scored]).sum()
 
 
@@ -94,7 +94,7 @@ def train(family: str, steps: int, seed: int, out: Path, state_file: Path) -> No
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("family", choices=SPECIAL_TOKENS)
-    parser.add_argument("--steps", type=int, default=8000)
+    parser.add_argument("--steps", type=int, default=6000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--runs", type=Path, default=Path("runs"), help="the output folder")
     args = parser.parse_args()

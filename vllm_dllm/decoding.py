@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from vllm_dllm.policies.base import Passes
 from vllm_dllm.policies.options import Choice, Flag, Integer, Option
 from vllm_dllm.policies.registry import policy_class, policy_names
+from vllm_dllm.scheduler.windows import Layout
 from vllm_dllm.traits import ModelTraits
 
 MAX_BLOCK_LENGTH = 1024
@@ -89,8 +89,23 @@ class DecodingDefaults:
         if length % values["sub_block"]:
             raise ValueError(f"sub_block must divide block_length, which is {length}.")
 
-    def passes(self, values: Mapping[str, Any]) -> Passes:
-        return policy_class(values["decoding"])(self.model).passes(values)
+    def layout(
+        self, values: Mapping[str, Any], prompt_length: int, max_tokens: int, context: int
+    ) -> Layout:
+        passes = policy_class(values["decoding"])(self.model).passes(values)
+        return Layout(
+            prompt_length,
+            max_tokens,
+            context,
+            block=values["block_length"],
+            sub_block=values["sub_block"],
+            shifted=self.model.shifted,
+            cache=values.get("cache"),
+            canvas=values.get("canvas", 0),
+            verifies=passes.verifies,
+            causal_cache=passes.causal_cache,
+            causal_draft=passes.causal_draft,
+        )
 
 
 def _normalise(keys: Mapping[str, Any]) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -27,13 +28,12 @@ class Problem:
 
     def accepts(self, text: str) -> bool:
         if self.task == "shuffle":
-            return _numbers_and_names(text) == _numbers_and_names(self.answer)
+            return _frame_and_names(text.strip()) == _frame_and_names(self.answer)
         return text.strip() == self.answer
 
 
-def _numbers_and_names(text: str) -> tuple[list[str], list[str]]:
-    words = text.split()
-    return words[::2], sorted(words[1::2])
+def _frame_and_names(text: str) -> tuple[list[str], list[str]]:
+    return re.split(r"\w+", text), sorted(re.findall(r"\w+", text))
 
 
 def _arithmetic(rng: random.Random) -> Problem:
@@ -71,10 +71,10 @@ def _record(rng: random.Random) -> Problem:
 
 
 def _shuffle(rng: random.Random) -> Problem:
-    names = rng.sample(NAMES, rng.randint(8, 9))
+    names = rng.sample(NAMES, rng.randint(10, 11))
     opening = rng.choice(["Shuffle these names:", "Shuffle", "In a random order, list"])
-    lines = [f"{i}. {name}" for i, name in enumerate(rng.sample(names, len(names)), 1)]
-    return Problem("shuffle", f"{opening} {', '.join(names)}.", "\n".join(lines))
+    answer = json.dumps(rng.sample(names, len(names)))
+    return Problem("shuffle", f"{opening} {', '.join(names)}.", answer)
 
 
 TASKS: dict[str, Callable[[random.Random], Problem]] = {

@@ -1,0 +1,163 @@
+"""Set vLLM up for a diffusion model, before the engine starts."""
+
+import math
+import re
+from dataclasses import asdict, replace
+from typing import Any
+
+from vllm.config import ModelConfig, VllmConfig
+from vllm.logger import init_logger
+from vllm.model_executor.models.config import VerifyAndUpdateConfig
+from vllm.platforms import current_platform
+from vllm.tokenizers import cached_tokenizer_from_config
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
+
+from vllm_dllm.decoding import ENGINE_OPTIONS, DecodingDefaults, parse_options
+from vllm_dllm.model_executor.families import FAMILIES, Family
+from vllm_dllm.traits import ModelTraits
+
+logger = init_logger("vllm.dllm")
+
+ATTENTION_BACKEND = "vllm_dllm.model_executor.attention.WindowAttentionBackend"
+_SCHEDULER = "vllm_dllm.scheduler.scheduler.WindowScheduler"
+_GPU_WORKER = "vllm_dllm.model_executor.worker.DiffusionWorker"
+
+
+def decoding_defaults(config: VllmConfig) -> DecodingDefaults | None:
+    """None unless the model is one of ours."""
+    stored = getattr(config.model_config.hf_config, "vllm_dllm", None)
+    if stored is None or config.model_config.architecture not in FAMILIES:
+        return None
+    return DecodingDefaults(ModelTraits(**stored["model"]), stored["family"], stored["server"])
+
+
+class DiffusionConfigHook(VerifyAndUpdateConfig):
+    @staticmethod
+    def verify_and_update_model_config(model_config: ModelConfig) -> None:
+        # These files hold sampling values that the authors' own samplers never read.
+        if model_config.generation_config == "auto":
+            model_config.generation_config = "vllm"
+            overrides = model_config.override_generation_config
+            model_config.override_generation_config = {"temperature": 0.0, **overrides}
+
+    @staticmethod
+    def verify_and_update_config(config: VllmConfig) -> None:
+        _refuse_unsupported(config)
+        model_config = config.model_config
+        family = FAMILIES[model_config.architecture]
+        server = config.additional_config.get("decoding", {})
+        if not isinstance(server, dict):
+            raise ValueError('additional_config["decoding"] must be like {"decoding": "asrd"}.')
+        family_keys = {**family.decoding, "block_length": _block_length(family, model_config)}
+        defaults = DecodingDefaults(_traits(family, model_config), family_keys, server)
+        values = defaults.resolve({})
+        model_config.hf_config.vllm_dllm = asdict(defaults)
+
+        config.scheduler_config.scheduler_cls = _SCHEDULER
+        # A window depends on the result of the step before it.
+        config.scheduler_config.async_scheduling = False
+        config.attention_config = replace(config.attention_config, backend=AttentionBackendEnum.CUSTOM)
+        config.parallel_config.worker_cls = _worker_class()
+        if family.bidirectional:
+            config.cache_config.enable_prefix_caching = False  # the prompt's keys see the canvas
+        else:
+            _align_pages(config, values["block_length"])
+        logger.info(
+            "Diffusion model: family %s, decoding %s, block length %d, cache %s.",
+            family.name,
+            values["decoding"],
+            values["block_length"],
+            values.get("cache", "exact"),
+        )
+
+
+def _worker_class() -> str:
+    if current_platform.is_cuda_alike():
+        return _GPU_WORKER
+    if worker := getattr(current_platform, "diffusion_worker_cls", None):
+        return worker
+    raise ValueError(
+        f"vllm-dllm cannot run diffusion models on {type(current_platform).__name__}. It needs "
+        "a GPU, or its own host platform: vLLM's standard wheel on a machine with no GPU."
+    )
+
+
+def _refuse_unsupported(config: VllmConfig) -> None:
+    parallel, model = config.parallel_config, config.model_config
+    context_parallel = parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size
+    refusals = {
+        "pipeline parallelism: a step's inputs need the last stage's state": (
+            parallel.pipeline_parallel_size > 1
+        ),
+        "speculative decoding: use --decoding s2d2, which drafts for itself": (
+            config.speculative_config
+        ),
+        "async scheduling: a window depends on the result of the step before it": (
+            config.scheduler_config.async_scheduling
+        ),
+        "context parallelism: a window's attention is not sharded": context_parallel > 1,
+        "dual-batch overlap: it would split a window": parallel.enable_dbo,
+        "batch-sharded sampling: every rank runs every policy": (
+            parallel.enable_batch_sharded_sampling
+        ),
+        "KV transfer: a window rewrites keys in place": config.kv_transfer_config,
+        "--diffusion-config: use --decoding-config": config.diffusion_config,
+        "logits processors: policies read logits in chunks": model.logits_processors,
+        "masked token ids: use logit_bias": model.masked_token_ids,
+        "watermarking: tokens are not drawn left to right": config.watermark_config,
+        "--skip-tokenizer-init: the tokenizer says which ids may be drawn": (
+            model.skip_tokenizer_init
+        ),
+        "another scheduler class": config.scheduler_config.scheduler_cls not in (None, _SCHEDULER),
+        "another worker class": parallel.worker_cls not in ("auto", _worker_class()),
+    }
+    for feature, asked in refusals.items():
+        if asked:
+            raise ValueError(f"Diffusion models do not support {feature}.")
+
+
+def _block_length(family: Family, model_config: ModelConfig) -> Any:
+    if family.bidirectional:
+        return family.block_length
+    # SDAR's variants state their block only in their names: SDAR-8B-Chat-b32.
+    named = re.search(r"SDAR[^/]*-b(\d+)(/|$)", model_config.model, re.IGNORECASE)
+    fallback = named[1] if named else family.block_length
+    stated = {"block_length": getattr(model_config.hf_config, "block_size", fallback)}
+    return parse_options(stated, ENGINE_OPTIONS, "the config")["block_length"]
+
+
+def _traits(family: Family, model_config: ModelConfig) -> ModelTraits:
+    tokenizer = cached_tokenizer_from_config(model_config)
+    vocab, vocab_size = tokenizer.get_vocab(), model_config.get_vocab_size()
+    mask_id = getattr(model_config.hf_config, "mask_token_id", None)
+    if mask_id is None:
+        mask_id = vocab.get(family.mask_token, getattr(tokenizer, "mask_token_id", None))
+    if not isinstance(mask_id, int) or not 0 <= mask_id < vocab_size:
+        raise ValueError(
+            f"No usable mask token: the config's mask_token_id is {mask_id}, and the tokenizer "
+            f"has no {family.mask_token or 'mask token'}. Give an id below {vocab_size} with "
+            "--hf-overrides '{\"mask_token_id\": N}'."
+        )
+    declared = model_config.try_get_generation_config().get("eos_token_id")
+    ends = {tokenizer.eos_token_id, *map(vocab.get, family.end_tokens)}
+    ends |= set(declared if isinstance(declared, list) else [declared])
+    return ModelTraits(
+        bidirectional=family.bidirectional,
+        shifted=family.shifted,
+        mask_id=mask_id,
+        end_ids=tuple(sorted(end for end in ends if end is not None and end < vocab_size)),
+        vocab_size=vocab_size,
+        tokenizer_size=min(max(vocab.values()) + 1, vocab_size),
+    )
+
+
+def _align_pages(config: VllmConfig, block_length: int) -> None:
+    """A page must hold whole blocks, or a prefix hit could end inside one."""
+    cache = config.cache_config
+    if not cache.user_specified_block_size:
+        cache.block_size, cache.user_specified_block_size = math.lcm(16, block_length), True
+    elif cache.block_size % block_length:
+        raise ValueError(
+            f"--block-size {cache.block_size} must be a multiple of the model's block length, "
+            f"{block_length}."
+        )

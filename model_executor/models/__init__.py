@@ -1,0 +1,1 @@
+"""vLLM's backbones under each family's weight names."""

@@ -1,0 +1,25 @@
+"""The host platform: vLLM's standard wheel, with its usual model runner, on a CPU."""
+
+import os
+from contextlib import suppress
+from importlib.metadata import entry_points
+
+
+def detect() -> str | None:
+    """The entry point. It claims a machine only if no other platform does."""
+    from vllm.platforms import builtin_platform_plugins
+    from vllm.plugins import PLATFORM_PLUGINS_GROUP
+
+    others = [e for e in entry_points(group=PLATFORM_PLUGINS_GROUP) if e.name != "vllm_dllm"]
+    for probe in builtin_platform_plugins.values():
+        with suppress(Exception):  # vLLM too reads a failed probe as "not here"
+            if probe():
+                return None
+    for other in others:
+        with suppress(Exception):
+            if other.load()():
+                return None
+    # vLLM drops Triton when it finds no driver, unless this is empty. The runner needs
+    # Triton's decorators to import, though we replace the kernels that it launches.
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    return "vllm_dllm.host.platform.HostPlatform"

@@ -1,0 +1,91 @@
+"""vLLM's CPU platform, less the compiled kernels that only its CPU build has."""
+
+import ctypes
+import os
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+import torch
+from vllm.platforms.cpu import CpuPlatform
+from vllm.platforms.interface import Platform
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+MIN_CACHE_BYTES = 256 << 20
+_OMP_PAUSE_HARD = 2
+
+
+def has_native_bfloat16() -> bool:
+    features = torch.cpu.get_capabilities()
+    return any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+
+
+class HostPlatform(CpuPlatform):
+    diffusion_worker_cls = "vllm_dllm.host.worker.HostDiffusionWorker"
+
+    @property
+    def supported_dtypes(self) -> list[torch.dtype]:
+        """What `dtype=auto` chooses from. Emulated bfloat16 is several times slower."""
+        return [torch.bfloat16, torch.float32] if has_native_bfloat16() else [torch.float32]
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        """The standard wheel's kernels are for CUDA."""
+
+    @classmethod
+    def get_attn_backend_cls(cls, *args: Any, **kwargs: Any) -> str:
+        from vllm_dllm.model_executor.config import ATTENTION_BACKEND
+
+        return ATTENTION_BACKEND
+
+    @classmethod
+    def update_block_size_for_backend(cls, vllm_config: "VllmConfig") -> None:
+        Platform.update_block_size_for_backend.__func__(cls, vllm_config)
+
+    @classmethod
+    def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
+        from vllm.config import CompilationMode
+
+        compilation = vllm_config.compilation_config
+        if compilation.mode is None:  # compiling takes minutes and needs a C++ compiler
+            compilation.mode = CompilationMode.NONE
+        compilation.custom_ops = ["none"]
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        vllm_config.kernel_config.enable_jit_warmup = False
+        vllm_config.compilation_config.cudagraph_capture_sizes = []
+        vllm_config.scheduler_config.async_scheduling = False
+        os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+        os.environ["VLLM_DISABLE_SHARED_EXPERTS_STREAM"] = "1"
+        _survive_fork()
+        if vllm_config.model_config is None:
+            return
+        if vllm_config.cache_config.kv_cache_memory_bytes is None:
+            vllm_config.cache_config.kv_cache_memory_bytes = _default_cache_bytes(vllm_config)
+        if vllm_config.parallel_config.worker_cls == "auto":
+            # Not a diffusion model, so it needs vLLM's own sampler, which is Triton's to run.
+            vllm_config.parallel_config.worker_cls = "vllm_dllm.host.worker.HostWorker"
+            os.environ["TRITON_INTERPRET"] = "1"
+            os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
+
+    @classmethod
+    def register_triton_kernel_overrides(cls) -> None:
+        from vllm_dllm.host import bookkeeping
+
+        bookkeeping.register()
+
+
+def _default_cache_bytes(config: "VllmConfig") -> int:
+    """Two whole contexts, where vLLM would take most of the machine's memory."""
+    model, parallel = config.model_config, config.parallel_config
+    per_layer = 2 * model.get_num_kv_heads(parallel) * model.get_head_size() * model.dtype.itemsize
+    return max(MIN_CACHE_BYTES, 2 * model.max_model_len * model.get_num_layers(parallel) * per_layer)
+
+
+@cache
+def _survive_fork() -> None:
+    """vLLM forks its engine, and a child hangs on OpenMP threads that only its parent has."""
+    pause = ctypes.CDLL(torch._C.__file__).omp_pause_resource_all
+    os.register_at_fork(before=lambda: pause(_OMP_PAUSE_HARD))
