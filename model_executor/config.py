@@ -56,7 +56,9 @@ class DiffusionConfigHook(VerifyAndUpdateConfig):
         config.scheduler_config.scheduler_cls = _SCHEDULER
         # A window depends on the result of the step before it.
         config.scheduler_config.async_scheduling = False
-        config.attention_config = replace(config.attention_config, backend=AttentionBackendEnum.CUSTOM)
+        config.attention_config = replace(
+            config.attention_config, backend=AttentionBackendEnum.CUSTOM
+        )
         config.parallel_config.worker_cls = _worker_class()
         if family.bidirectional:
             config.cache_config.enable_prefix_caching = False  # the prompt's keys see the canvas
@@ -84,7 +86,9 @@ def _worker_class() -> str:
 
 def _refuse_unsupported(config: VllmConfig) -> None:
     parallel, model = config.parallel_config, config.model_config
-    context_parallel = parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size
+    context_parallel = (
+        parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size
+    )
     refusals = {
         "pipeline parallelism: a step's inputs need the last stage's state": (
             parallel.pipeline_parallel_size > 1

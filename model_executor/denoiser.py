@@ -8,11 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vllm_dllm.model_executor.head import Head, Sampling
+from vllm_dllm.model_executor.head import Head
 from vllm_dllm.model_executor.slots import StateTable, grown, upload
 from vllm_dllm.policies.base import Block, Field, Policy, Prediction
 from vllm_dllm.policies.options import Options
 from vllm_dllm.policies.registry import policy_class
+from vllm_dllm.sampling import Sampling
 from vllm_dllm.traits import ModelTraits
 
 OPENING_LANE = 0

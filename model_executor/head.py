@@ -1,7 +1,7 @@
 """From hidden states to predictions, a bounded chunk of logits at a time."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields
+from collections.abc import Callable
+from dataclasses import fields
 from typing import NamedTuple
 
 import numpy as np
@@ -12,23 +12,12 @@ from vllm_dllm.kernels import statistics
 from vllm_dllm.kernels.noise import Purpose, draw, noise_key
 from vllm_dllm.model_executor.slots import grown, upload
 from vllm_dllm.policies.base import Prediction
+from vllm_dllm.sampling import Sampling
 from vllm_dllm.traits import ModelTraits
 
 # A chunk is 16 MiB in float32, and at most about ten tensors of that size live at once.
 CHUNK_LOGITS = 1 << 22
 GREEDY, SAMPLED, RESAMPLED = 0, 1, 2
-
-
-@dataclass(frozen=True)
-class Sampling:
-    temperature: float = 0.0
-    min_p: float = 0.0
-    top_k: int = 0
-    top_p: float = 1.0
-    seed: int = 0
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
-    min_tokens: int = 0
-    stop_ids: tuple[int, ...] = ()  # banned until min_tokens
 
 
 class Reads(NamedTuple):

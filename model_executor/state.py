@@ -17,9 +17,9 @@ from vllm_dllm.decoding import MAX_BLOCK_LENGTH
 from vllm_dllm.model_executor import rows
 from vllm_dllm.model_executor.config import decoding_defaults
 from vllm_dllm.model_executor.denoiser import Denoiser
-from vllm_dllm.model_executor.head import Sampling
 from vllm_dllm.model_executor.slots import upload
 from vllm_dllm.model_executor.step import Step
+from vllm_dllm.sampling import Sampling
 from vllm_dllm.scheduler.messages import WindowedOutput
 from vllm_dllm.scheduler.ticket import Ticket
 from vllm_dllm.scheduler.windows import Window
@@ -75,16 +75,7 @@ class DiffusionModelState(DefaultModelState):
 
     def _admit(self, request: NewRequestData) -> None:
         params = request.sampling_params
-        sampling = Sampling(
-            temperature=params.temperature,
-            min_p=params.min_p,
-            top_k=params.top_k,
-            top_p=params.top_p,
-            seed=int(self._seeds.integers(2**63)) if params.seed is None else params.seed,
-            logit_bias=params.logit_bias or {},
-            min_tokens=params.min_tokens,
-            stop_ids=tuple(params.all_stop_token_ids),
-        )
+        sampling = Sampling.from_params(params, fallback_seed=int(self._seeds.integers(2**63)))
         self.denoiser.add(request.req_id, Ticket.of(params).values, sampling, request.prompt_len)
 
     def preprocess_state(self, input_batch: InputBatch, *args: Any) -> None:
@@ -98,7 +89,9 @@ class DiffusionModelState(DefaultModelState):
 
         windows = rows.stack([self._windows[req_id] for req_id in input_batch.req_ids])
         self.step = Step(self.denoiser, input_batch.req_ids, windows, history)
-        input_batch.positions[: input_batch.num_tokens] = upload(self.step.rows.position, self.device)
+        input_batch.positions[: input_batch.num_tokens] = upload(
+            self.step.rows.position, self.device
+        )
         self.inputs_embeds[: input_batch.num_tokens] = self.step.input_embeddings()
 
     def prepare_attn(self, *args: Any, **kwargs: Any) -> dict[str, Any]:

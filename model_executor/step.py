@@ -54,7 +54,9 @@ class Step:
         ]
         self.width = max((group.read.shape[1] for group in self.groups), default=1)
         # For each request: which columns it reads next, its first mask, and its span's length.
-        self._report = torch.zeros(len(req_ids), self.width + 2, dtype=torch.long, device=self.device)
+        self._report = torch.zeros(
+            len(req_ids), self.width + 2, dtype=torch.long, device=self.device
+        )
 
     def _gather(self, lane: Lane, members: np.ndarray) -> _Group:
         denoiser, w, slots = self.denoiser, rows.take(self.windows, members), self.slots[members]
@@ -105,7 +107,9 @@ class Step:
         for group, (row, cell) in zip(self.groups, places, strict=True):
             policy, block = group.lane.policy, group.block
             if type(policy).embed is not Policy.embed:
-                altered = policy.embed(block, self._lookup(block.tokens), self._lookup, group.options)
+                altered = policy.embed(
+                    block, self._lookup(block.tokens), self._lookup, group.options
+                )
                 embeds[row] = altered.flatten(0, 1)[cell].to(embeds.dtype)
         return embeds
 

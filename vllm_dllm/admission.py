@@ -60,7 +60,9 @@ def admit(
     layout = defaults.layout(values, len(request.prompt_token_ids), params.max_tokens, context)
     layout = _fit(layout, config)
     if params.min_tokens > layout.max_tokens:
-        raise RequestError(f"min_tokens must be at most {layout.max_tokens}, the room that is left.")
+        raise RequestError(
+            f"min_tokens must be at most {layout.max_tokens}, the room that is left."
+        )
     params.max_tokens = layout.max_tokens
     params.extra_args = {**(params.extra_args or {}), **Ticket(layout, values).as_extra_args()}
 

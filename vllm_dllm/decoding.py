@@ -84,7 +84,10 @@ class DecodingDefaults:
                 f"block_length must be {served}: a block-causal model's cache depends on it, "
                 "so it is set for the whole server, with --decoding-config."
             )
-        if length % values["sub_block"] and "sub_block" not in {**request, **_normalise(self.server)}:
+        if length % values["sub_block"] and "sub_block" not in {
+            **request,
+            **_normalise(self.server),
+        }:
             values["sub_block"] = length
         if length % values["sub_block"]:
             raise ValueError(f"sub_block must divide block_length, which is {length}.")

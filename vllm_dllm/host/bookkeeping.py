@@ -123,7 +123,9 @@ def post_update(
     if token_counts is not None:
         np.add.at(token_counts.numpy(), (owner, tokens), 1)
     totals[request] += counts
-    computed.numpy()[request] += np.diff(query_start.numpy()[: len(request) + 1]) - num_rejected.numpy()
+    computed.numpy()[request] += (
+        np.diff(query_start.numpy()[: len(request) + 1]) - num_rejected.numpy()
+    )
 
 
 def gather_block_tables(

@@ -81,7 +81,9 @@ def _default_cache_bytes(config: "VllmConfig") -> int:
     """Two whole contexts, where vLLM would take most of the machine's memory."""
     model, parallel = config.model_config, config.parallel_config
     per_layer = 2 * model.get_num_kv_heads(parallel) * model.get_head_size() * model.dtype.itemsize
-    return max(MIN_CACHE_BYTES, 2 * model.max_model_len * model.get_num_layers(parallel) * per_layer)
+    return max(
+        MIN_CACHE_BYTES, 2 * model.max_model_len * model.get_num_layers(parallel) * per_layer
+    )
 
 
 @cache

@@ -68,7 +68,9 @@ class DiCo(Policy):
         rest = torch.where(conquering, conquests, self._finals(block, prediction, options))
         block.commit(torch.where(dividing, seeds, rest), prediction.candidate)
 
-        grown = self._grow_from_seeds(block, seeds, masks & (score >= options.seed_threshold), options)
+        grown = self._grow_from_seeds(
+            block, seeds, masks & (score >= options.seed_threshold), options
+        )
         moved = self._move_edges(block, masks & (confidence > options.density), options)
         stalled = ~self._advanced(state.clusters, grown, seeds)
         state.clusters = torch.where(dividing, grown, moved & conquering)

@@ -12,7 +12,10 @@ from vllm_dllm.policies.select import PICK_OPTIONS, pick
 
 
 class Threshold(Policy):
-    options = PICK_OPTIONS | {"edit_threshold": Number(1.0, 0, 1), "edit_steps": Integer(16, 0, 256)}
+    options = PICK_OPTIONS | {
+        "edit_threshold": Number(1.0, 0, 1),
+        "edit_steps": Integer(16, 0, 256),
+    }
     fields = {"maskless_steps": Field(torch.long, size=1)}
 
     def step(self, block: Block, prediction: Prediction, options: Options) -> None:

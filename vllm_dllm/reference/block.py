@@ -1,0 +1,63 @@
+"""The block that a reference policy works on. Positions count from its start."""
+
+from collections.abc import Iterable, Mapping
+
+from torch import Tensor
+
+from vllm_dllm.reference.guess import Guess, Guesser
+from vllm_dllm.reference.passes import BlockCausalPasses, Passes
+
+Guesses = Mapping[int, Guess]
+
+
+class Block:
+    def __init__(
+        self,
+        passes: Passes,
+        guesser: Guesser,
+        known: list[int],
+        span: range,  # the block, or the sub-block, in the sequence
+        attended_end: int,
+        canvas: range,
+    ) -> None:
+        self.passes, self.guesser, self.model = passes, guesser, passes.model
+        self.start, self.length, self.canvas = span.start, len(span), canvas
+        self._before, self._after = known[: span.start], attended_end - span.stop
+        self.tokens = known[span.start :] + [self.model.mask_id] * (span.stop - len(known))
+        self.answer = set(range(len(known) - span.start, len(span)))
+        self.masked = set(self.answer)
+        self.pending: set[int] = set()
+
+    @property
+    def filled(self) -> set[int]:
+        return self.answer - self.masked
+
+    def commit(self, positions: Iterable[int], guesses: Guesses) -> None:
+        for i in list(positions):
+            self.fill(i, guesses[i].candidate)
+
+    def fill(self, i: int, token: int) -> None:
+        self.tokens[i] = token
+        self.masked.discard(i)
+
+    def remask(self, i: int) -> None:
+        self.tokens[i] = self.model.mask_id
+        self.masked.add(i)
+
+    def forward(self, read: set[int], embeds: Mapping[int, Tensor] | None = None) -> Guesses:
+        """One forward pass, with `embeds` in place of those positions' own embeddings."""
+        tokens = self._before + self.tokens + [self.model.mask_id] * self._after
+        altered = {self.start + i: embedding for i, embedding in (embeds or {}).items()}
+        first_mask = self.start + min(self.masked, default=self.length)
+        hidden = self.passes.draft(tokens, altered, first_mask)[self.start - self.passes.start :]
+        order = sorted(read)
+        logits = self.passes.network.lm_head(hidden[order])
+        return {
+            i: self.guesser.guess(z, self.start + i) for i, z in zip(order, logits, strict=True)
+        }
+
+    def continuation(self, tokens: list[int]) -> Guess:
+        """What follows the block's opening `tokens`, at block size one."""
+        assert isinstance(self.passes, BlockCausalPasses)
+        logits = self.passes.network.lm_head(self.passes.next_token(self._before + tokens))
+        return self.guesser.guess(logits, self.start + len(tokens))

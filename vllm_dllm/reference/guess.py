@@ -1,0 +1,67 @@
+"""From one position's logits to its candidate and statistics."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from vllm_dllm.kernels.noise import Purpose, draw, noise_key
+from vllm_dllm.sampling import Sampling
+from vllm_dllm.traits import ModelTraits
+
+
+@dataclass(frozen=True)
+class Guess:
+    top: int
+    candidate: int
+    confidence: float
+    entropy: float
+    margin: float
+    logit_margin: float
+    p: Tensor  # the sampling distribution
+
+
+@dataclass
+class Guesser:
+    model: ModelTraits
+    sampling: Sampling
+    prompt_length: int
+    confidence_from: str
+    step: int = 0
+
+    def key(self, position: int, purpose: Purpose) -> Tensor:
+        """The engine's source of randomness, so that sampled runs can be compared too."""
+        seed, step, where = torch.tensor([[self.sampling.seed], [self.step], [position]])
+        return noise_key(seed, step, where, purpose)
+
+    def draw(self, weights: Tensor, position: int, purpose: Purpose) -> int:
+        return int(draw(weights[None], self.key(position, purpose)))
+
+    def guess(self, logits: Tensor, position: int) -> Guess:
+        sampling, z = self.sampling, logits.to(torch.float32, copy=True)
+        for token, bias in sampling.logit_bias.items():
+            z[token] += bias
+        if position - self.prompt_length < sampling.min_tokens:
+            z[list(sampling.stop_ids)] = -math.inf
+        z[self.model.mask_id] = z[self.model.tokenizer_size :] = -math.inf
+
+        p = raw = z.softmax(0)
+        candidate = top = int(z.argmax())
+        if sampling.temperature > 0:
+            p = self._filtered(z / sampling.temperature)
+            candidate = self.draw(p, position, Purpose.CANDIDATE)
+        d = p if self.confidence_from == "sampling" else raw
+        (d1, d2), (z1, z2) = d.topk(2).values.tolist(), z.topk(2).values.tolist()
+        entropy = float(torch.special.entr(d).sum())
+        return Guess(top, candidate, float(d[candidate]), entropy, d1 - d2, z1 - z2, p)
+
+    def _filtered(self, z: Tensor) -> Tensor:
+        sampling, p = self.sampling, z.softmax(0)
+        p[p < sampling.min_p * p.max()] = 0
+        if 0 < sampling.top_k < len(p):
+            p[p < p.topk(sampling.top_k).values[-1]] = 0
+        if sampling.top_p < 1:
+            ranked = p.sort(descending=True).values
+            p[p < ranked[ranked.cumsum(0) - ranked < sampling.top_p * p.sum()][-1]] = 0
+        return p / p.sum()
