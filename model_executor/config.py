@@ -1,11 +1,10 @@
 """Set vLLM up for a diffusion model, before the engine starts."""
 
 import math
-import re
 from dataclasses import asdict, replace
 from typing import Any
 
-from vllm.config import ModelConfig, VllmConfig
+from vllm.config import CUDAGraphMode, ModelConfig, VllmConfig
 from vllm.logger import init_logger
 from vllm.model_executor.models.config import VerifyAndUpdateConfig
 from vllm.platforms import current_platform
@@ -13,7 +12,7 @@ from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from vllm_dllm.decoding import ENGINE_OPTIONS, DecodingDefaults, parse_options
-from vllm_dllm.model_executor.families import FAMILIES, Family
+from vllm_dllm.model_executor.families import FAMILIES, Family, family_of
 from vllm_dllm.traits import ModelTraits
 
 logger = init_logger("vllm.dllm")
@@ -21,6 +20,7 @@ logger = init_logger("vllm.dllm")
 ATTENTION_BACKEND = "vllm_dllm.model_executor.attention.WindowAttentionBackend"
 _SCHEDULER = "vllm_dllm.scheduler.scheduler.WindowScheduler"
 _GPU_WORKER = "vllm_dllm.model_executor.worker.DiffusionWorker"
+_GRAPH_ROWS = 2048
 
 
 def decoding_defaults(config: VllmConfig) -> DecodingDefaults | None:
@@ -34,17 +34,20 @@ def decoding_defaults(config: VllmConfig) -> DecodingDefaults | None:
 class DiffusionConfigHook(VerifyAndUpdateConfig):
     @staticmethod
     def verify_and_update_model_config(model_config: ModelConfig) -> None:
+        family = family_of(model_config.architecture, model_config.model)
+        if family.context and model_config.original_max_model_len is None:
+            model_config.max_model_len = min(model_config.max_model_len, family.context)
         # These files hold sampling values that the authors' own samplers never read.
         if model_config.generation_config == "auto":
             model_config.generation_config = "vllm"
             overrides = model_config.override_generation_config
-            model_config.override_generation_config = {"temperature": 0.0, **overrides}
+            model_config.override_generation_config = {**family.sampling, **overrides}
 
     @staticmethod
     def verify_and_update_config(config: VllmConfig) -> None:
         _refuse_unsupported(config)
         model_config = config.model_config
-        family = FAMILIES[model_config.architecture]
+        family = family_of(model_config.architecture, model_config.model)
         server = config.additional_config.get("decoding", {})
         if not isinstance(server, dict):
             raise ValueError('additional_config["decoding"] must be like {"decoding": "asrd"}.')
@@ -60,6 +63,8 @@ class DiffusionConfigHook(VerifyAndUpdateConfig):
             config.attention_config, backend=AttentionBackendEnum.CUSTOM
         )
         config.parallel_config.worker_cls = _worker_class()
+        if current_platform.is_cuda_alike() and not model_config.enforce_eager:
+            _choose_graphs(config)
         if family.bidirectional:
             config.cache_config.enable_prefix_caching = False  # the prompt's keys see the canvas
         else:
@@ -71,6 +76,17 @@ class DiffusionConfigHook(VerifyAndUpdateConfig):
             values["block_length"],
             values.get("cache", "exact"),
         )
+
+
+def _choose_graphs(config: VllmConfig) -> None:
+    """vLLM's defaults expect one row a request, and a window has a block of them."""
+    compilation = config.compilation_config
+    if compilation.cudagraph_mode is None:
+        compilation.cudagraph_mode = CUDAGraphMode.PIECEWISE
+    if not (compilation.max_cudagraph_capture_size or compilation.cudagraph_capture_sizes):
+        limit = min(_GRAPH_ROWS, config.scheduler_config.max_num_batched_tokens)
+        sizes = {4, 8, 16, *range(32, 512, 32), *range(512, _GRAPH_ROWS + 1, 128)}
+        compilation.cudagraph_capture_sizes = sorted(size for size in sizes if size <= limit)
 
 
 def _worker_class() -> str:
@@ -104,7 +120,11 @@ def _refuse_unsupported(config: VllmConfig) -> None:
         "batch-sharded sampling: every rank runs every policy": (
             parallel.enable_batch_sharded_sampling
         ),
-        "KV transfer: a window rewrites keys in place": config.kv_transfer_config,
+        "KV transfer: a window rewrites keys in place": (
+            config.kv_transfer_config or config.cache_config.kv_offloading_size
+        ),
+        "encoder transfer: there is no encoder": config.ec_transfer_config,
+        "a logprobs mode other than raw_logprobs": model.logprobs_mode != "raw_logprobs",
         "--diffusion-config: use --decoding-config": config.diffusion_config,
         "logits processors: policies read logits in chunks": model.logits_processors,
         "masked token ids: use logit_bias": model.masked_token_ids,
@@ -123,9 +143,7 @@ def _refuse_unsupported(config: VllmConfig) -> None:
 def _block_length(family: Family, model_config: ModelConfig) -> Any:
     if family.bidirectional:
         return family.block_length
-    # SDAR's variants state their block only in their names: SDAR-8B-Chat-b32.
-    named = re.search(r"SDAR[^/]*-b(\d+)(/|$)", model_config.model, re.IGNORECASE)
-    fallback = named[1] if named else family.block_length
+    fallback = getattr(model_config.hf_config, "bd_size", family.block_length)
     stated = {"block_length": getattr(model_config.hf_config, "block_size", fallback)}
     return parse_options(stated, ENGINE_OPTIONS, "the config")["block_length"]
 

@@ -1,6 +1,7 @@
 """The state of every unfinished request: its block, its policy's fields and its options."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from vllm_dllm.model_executor.graphs import Record, RecordedSteps
 from vllm_dllm.model_executor.head import Head
+from vllm_dllm.model_executor.outcome import advance
 from vllm_dllm.model_executor.slots import StateTable, grown, upload
 from vllm_dllm.policies.base import Block, Field, Policy, Prediction
 from vllm_dllm.policies.options import Options
@@ -33,8 +36,12 @@ class _Opening(Policy):
 class Lane:
     """A policy, with the state and the options of the requests that chose it."""
 
-    def __init__(self, policy: Policy, capacity: int, width: int, device: torch.device) -> None:
-        self.policy = policy
+    def __init__(self, name: str, policy: Policy, denoiser: "Denoiser") -> None:
+        capacity, width, device = len(denoiser.steps), denoiser.width, denoiser.device
+        self.name, self.policy = name, policy
+        self.advance: Callable[[Block, Prediction, Options], Tensor] = partial(advance, policy)
+        if denoiser.recorder is not None:
+            self.advance = RecordedSteps(self.advance, denoiser.recorder())
         self.state = StateTable(policy.fields, capacity, width, device)
         self.host_options = np.zeros((capacity, len(policy.options)), np.float32)
         self.options = torch.zeros(self.host_options.shape, device=device)
@@ -62,15 +69,18 @@ class Denoiser:
         capacity: int,
         width: int,
         device: torch.device,
+        recorder: Callable[[], Record] | None = None,
     ) -> None:
+        """With a `recorder`, each policy's step is recorded as a graph and replayed."""
         self.model, self.embed, self.width, self.device = model, embed, width, device
+        self.recorder = recorder
         self.head = Head(model, compute_logits, capacity, width, device)
         self.blocks = StateTable(_BLOCK_FIELDS, capacity, width, device)
-        self.lanes = [Lane(_Opening(model), capacity, width, device)]
         self.slots: dict[str, int] = {}
         self.lane_of = np.zeros(capacity, np.int64)
         self.steps = np.zeros(capacity, np.int64)
         self.reads = np.zeros((capacity, width), np.bool_)
+        self.lanes = [Lane("", _Opening(model), self)]
         self._lane_names: dict[str, int] = {}
         self._free = list(range(capacity))
 
@@ -83,8 +93,7 @@ class Denoiser:
         name = values["decoding"]
         if name not in self._lane_names:
             self._lane_names[name] = len(self.lanes)
-            policy = policy_class(name)(self.model)
-            self.lanes.append(Lane(policy, len(self.steps), self.width, self.device))
+            self.lanes.append(Lane(name, policy_class(name)(self.model), self))
         self.lane_of[slot], self.steps[slot] = self._lane_names[name], 0
         lane = self.lanes[self._lane_names[name]]
         lane.add(slot, values)

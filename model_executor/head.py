@@ -15,9 +15,11 @@ from vllm_dllm.policies.base import Prediction
 from vllm_dllm.sampling import Sampling
 from vllm_dllm.traits import ModelTraits
 
-# A chunk is 16 MiB in float32, and at most about ten tensors of that size live at once.
-CHUNK_LOGITS = 1 << 22
-GREEDY, SAMPLED, RESAMPLED = 0, 1, 2
+# The head's product wants many rows at once, and stays in the model's precision.
+CHUNK_BYTES = 96 << 20
+# A slice of that chunk is 8 MiB in float32. About ten tensors of its size live at once.
+SLICE_LOGITS = 1 << 21
+PLAIN, ADJUSTED, SAMPLED, RESAMPLED = range(4)  # the first two are greedy
 
 
 class Reads(NamedTuple):
@@ -50,7 +52,7 @@ class Head:
         self.model, self.compute_logits = model, compute_logits
         self.width, self.device = width, device
         self.settings = np.zeros(capacity, _SETTINGS)
-        self.chunk_rows = max(1, CHUNK_LOGITS // model.vocab_size)
+        self.slice_rows = max(1, SLICE_LOGITS // model.vocab_size)
         self._adjustments: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
         # The residual needs all of a draft's distribution. Its hidden state gives that again.
         self._draft_hidden: Tensor | None = None
@@ -80,7 +82,7 @@ class Head:
         if adjusted:
             self._adjustments[slot] = (
                 upload(np.array(list(sampling.logit_bias), np.int64), self.device),
-                upload(np.array(list(sampling.logit_bias.values()), np.float32), self.device),
+                upload(np.clip([*sampling.logit_bias.values()], -1e6, 1e6), self.device).float(),
                 upload(np.array(sampling.stop_ids, np.int64), self.device),
             )
 
@@ -92,24 +94,42 @@ class Head:
             *(torch.zeros(count, device=self.device) for _ in fields(Prediction)[2:]),
         )
         settings = self.settings[reads.slot]
-        mode = np.where(settings["greedy"], GREEDY, SAMPLED)
+        mode = np.where(settings["greedy"], PLAIN + settings["adjusted"], SAMPLED)
         mode[settings["resamples"] & reads.verifying] = RESAMPLED
         self._keep_drafts(hidden, reads, settings["resamples"] & ~reads.verifying)
-        for kind in np.unique(mode):
-            members = np.flatnonzero(mode == kind)
-            for first in range(0, len(members), self.chunk_rows):
-                chunk = members[first : first + self.chunk_rows]
-                index = upload(chunk, self.device)
-                part = Reads(*(column[chunk] for column in reads))
-                logits = self._logits(hidden[upload(part.row, self.device)], part)
-                values = self._reduce(logits, part, kind, drafts[index])
-                for name, value in values.items():
-                    getattr(result, name).index_copy_(0, index, value)
+        by_mode = np.argsort(mode, kind="stable")
+        for chunk in np.array_split(by_mode, max(1, -(-count // self._chunk_rows(hidden)))):
+            self._predict_chunk(hidden, reads, drafts, chunk, mode[chunk], result)
         return result
+
+    def _chunk_rows(self, hidden: Tensor) -> int:
+        return max(1, CHUNK_BYTES // (self.model.vocab_size * hidden.element_size()))
+
+    def _predict_chunk(
+        self,
+        hidden: Tensor,
+        reads: Reads,
+        drafts: Tensor,
+        chunk: np.ndarray,
+        modes: np.ndarray,  # sorted
+        result: Prediction,
+    ) -> None:
+        places, source_rows = upload(np.stack([chunk, reads.row[chunk]]), self.device)
+        logits, first = self.compute_logits(hidden[source_rows]), 0
+        while first < len(chunk):
+            mode = modes[first]
+            end = int(np.searchsorted(modes, mode, side="right"))
+            if mode != PLAIN or not statistics.is_fused(logits):
+                end = min(end, first + self.slice_rows)
+            part, index = Reads(*(column[chunk[first:end]] for column in reads)), places[first:end]
+            for name, value in self._reduce(logits[first:end], part, mode, drafts[index]).items():
+                getattr(result, name).index_copy_(0, index, value)
+            first = end
 
     def profile(self, hidden: Tensor) -> None:
         """Reach the most scratch memory that a step can need, before the cache is sized."""
-        count, zeros = self.chunk_rows, np.zeros(self.chunk_rows, np.int64)
+        count = min(self._chunk_rows(hidden), len(self.settings) * self.width)
+        zeros = np.zeros(count, np.int64)
         self.add(0, Sampling(temperature=1.0, top_p=0.5), 0, True, not self.model.bidirectional)
         for verifying in (False,) if self.model.bidirectional else (False, True):
             reads = Reads(zeros, zeros, zeros, zeros, np.full(count, verifying), zeros)
@@ -126,8 +146,8 @@ class Head:
         stored[place] = hidden[upload(reads.row[keep], self.device)]
         self._draft_hidden = stored
 
-    def _logits(self, hidden: Tensor, reads: Reads) -> Tensor:
-        logits = statistics.clean_logits(self.compute_logits(hidden))
+    def _adjusted(self, logits: Tensor, reads: Reads) -> Tensor:
+        logits = statistics.allowed_logits(logits, self.model)
         settings = self.settings[reads.slot]
         for slot in np.unique(reads.slot[settings["adjusted"]]):
             bias_ids, biases, stop_ids = self._adjustments[slot]
@@ -135,12 +155,13 @@ class Head:
             early = own & (reads.position < settings["min_end"])
             logits[upload(np.argwhere(own), self.device), bias_ids] += biases
             logits[upload(np.argwhere(early), self.device), stop_ids] = statistics.BANNED
-        logits[:, self.model.mask_id] = statistics.BANNED
-        logits[:, self.model.tokenizer_size :] = statistics.BANNED
         return logits
 
     def _reduce(self, logits: Tensor, reads: Reads, mode: int, drafts: Tensor) -> dict[str, Tensor]:
-        raw = statistics.summarise(logits)
+        if mode == PLAIN:
+            raw = statistics.summarise_allowed(logits, self.model)
+        else:
+            raw = statistics.summarise(logits := self._adjusted(logits, reads))
         values = {
             "top": raw.top,
             "candidate": raw.top,
@@ -149,7 +170,7 @@ class Head:
             "margin": raw.margin,
             "logit_margin": raw.logit_margin,
         }
-        if mode == GREEDY:
+        if mode in (PLAIN, ADJUSTED):
             return values
         filtered = self._filter(logits, reads)
         p = filtered.softmax(-1)
@@ -173,7 +194,7 @@ class Head:
     def _draft_distribution(self, reads: Reads) -> Tensor:
         assert self._draft_hidden is not None
         place = upload(reads.slot * self.width + reads.column, self.device)
-        logits = self._logits(self._draft_hidden[place], reads)
+        logits = self._adjusted(self.compute_logits(self._draft_hidden[place]), reads)
         return self._filter(logits.sub_(logits.amax(-1, keepdim=True)), reads).softmax(-1)
 
     def _filter(self, logits: Tensor, reads: Reads) -> Tensor:

@@ -2,7 +2,15 @@
 
 from typing import Any
 
-from transformers import LlamaConfig, PreTrainedConfig, Qwen3Config
+from transformers import (
+    AutoTokenizer,
+    LlamaConfig,
+    PreTrainedConfig,
+    Qwen2Config,
+    Qwen2Tokenizer,
+    Qwen3Config,
+    Qwen3MoeConfig,
+)
 
 # LLaDA's code has switches that no published checkpoint uses, and that Llama lacks.
 _LLADA_EXPECTS = {
@@ -17,6 +25,13 @@ _LLADA_EXPECTS = {
     "rope": True,
     "scale_logits": False,
 }
+_LLADA_MOE_EXPECTS = {
+    "clip_qkv": None,
+    "moe_router_enable_expert_bias": False,
+    "partial_rotary_factor": 1,
+    "qk_layernorm": True,
+    "shared_expert_intermediate_size": None,
+}
 
 
 def _expect(config: dict[str, Any], expected: dict[str, Any]) -> None:
@@ -30,6 +45,8 @@ class LLaDAConfig(LlamaConfig):
 
     @classmethod
     def from_dict(cls, config: dict[str, Any], **kwargs: Any) -> PreTrainedConfig:
+        if "num_experts" in config:  # two families share this model type
+            return LLaDAMoEConfig.from_dict(config, **kwargs)
         _expect(config, _LLADA_EXPECTS)
         hidden, heads = config["d_model"], config["n_heads"]
         as_llama = {
@@ -46,8 +63,65 @@ class LLaDAConfig(LlamaConfig):
         return super().from_dict(config | as_llama, **kwargs)
 
 
+class LLaDAMoEConfig(Qwen3MoeConfig):
+    model_type = "lladamoe"
+
+    @classmethod
+    def from_dict(cls, config: dict[str, Any], **kwargs: Any) -> PreTrainedConfig:
+        _expect(config, _LLADA_MOE_EXPECTS)
+        dense = [i for i, sparse in enumerate(config.get("moe_layer_freq", ())) if not sparse]
+        as_qwen = {
+            "intermediate_size": config["dense_intermediate_size"],
+            "mlp_only_layers": dense,
+            "moe_intermediate_size": config["expert_intermediate_size"],
+            "norm_topk_prob": False,
+            "shared_expert_intermediate_size": 0,
+        }
+        return super().from_dict(config | as_qwen, **kwargs)
+
+
+class LLaDA2Config(LlamaConfig):
+    model_type = "llada2_moe"
+
+    @classmethod
+    def from_dict(cls, config: dict[str, Any], **kwargs: Any) -> PreTrainedConfig:
+        _expect(config, {"expert_capacity": None, "use_sliding_window": False})
+        # vLLM's Ling backbone has other defaults, and windows wherever it finds a window size.
+        unstated = {"use_qk_norm": True, "embedding_dropout": 0.0, "use_bias": False}
+        overridden = {"sliding_window": None, "use_rmsnorm": True}
+        return super().from_dict(unstated | config | overridden, **kwargs)
+
+
+class DreamConfig(Qwen2Config):
+    model_type = "Dream"
+
+
+class FastDLLMConfig(Qwen2Config):
+    model_type = "Fast_dLLM_Qwen"
+
+
 class SDARConfig(Qwen3Config):
     model_type = "sdar"
 
 
-CONFIG_CLASSES = (LLaDAConfig, SDARConfig)
+class SDARMoeConfig(Qwen3MoeConfig):
+    model_type = "sdar_moe"
+
+
+class DreamTokenizer(Qwen2Tokenizer):
+    """The checkpoint's class of this name is Qwen2's tokenizer."""
+
+
+CONFIG_CLASSES = (
+    LLaDAConfig,
+    LLaDAMoEConfig,
+    LLaDA2Config,
+    DreamConfig,
+    FastDLLMConfig,
+    SDARConfig,
+    SDARMoeConfig,
+)
+
+
+def register_tokenizers() -> None:
+    AutoTokenizer.register(DreamConfig, DreamTokenizer, exist_ok=True)

@@ -24,7 +24,7 @@ class Rows(NamedTuple):
     request: np.ndarray
     position: np.ndarray
     visible_end: np.ndarray  # the row sees the keys before this, and its own
-    is_known: np.ndarray  # its token is in the prompt or was emitted
+    is_known: np.ndarray  # its token was emitted, or is in the prompt or the suffix
     column: np.ndarray  # its place in the policy's block, or -1
 
 
@@ -48,7 +48,8 @@ def lay_out(windows: Windows) -> Rows:
 
     in_block = (w.kind != Kind.WRITE) & ~probes & (index >= w.sub_start) & (index < w.sub_end)
     column = np.where(in_block, index - w.sub_start, -1)
-    return Rows(request, position, visible_end, (index < w.known) & ~probes, column)
+    is_known = ((index < w.known) | (index >= w.canvas_end)) & ~probes
+    return Rows(request, position, visible_end, is_known, column)
 
 
 def predicting_rows(

@@ -40,13 +40,17 @@ class StateTable:
             if field.outlives_block:
                 self.tensors[name][slot] = field.initial
 
-    def read(self, slots: Tensor, width: int, fresh: Tensor | None) -> dict[str, Tensor]:
-        """`fresh` is [requests, 1], true where a block begins; None if none does."""
+    def read(
+        self, slots: Tensor, width: int, fresh: Tensor | None, stale: Tensor | None
+    ) -> dict[str, Tensor]:
+        """`fresh` is [requests, 1], true where a block begins. `stale` is [requests, width],
+        true there too and past a block's end. Each is None if it would be all false."""
         state = {}
         for name, field in self.fields.items():
             state[name] = self.tensors[name][:, : field.size or width].index_select(0, slots)
-            if fresh is not None and not field.outlives_block:
-                state[name].masked_fill_(fresh, field.initial)
+            reset = fresh if field.size else stale
+            if reset is not None and not field.outlives_block:
+                state[name].masked_fill_(reset, field.initial)
         return state
 
     def write(self, slots: Tensor, state: Mapping[str, Tensor]) -> None:

@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from vllm.config import CUDAGraphMode
 from vllm.v1.core.sched.output import NewRequestData
+from vllm.v1.outputs import LogprobsLists, ModelRunnerOutput
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 from vllm.v1.worker.gpu.model_states.interface import ModelSpecificAttnMetadata
@@ -17,10 +19,13 @@ from vllm_dllm.decoding import MAX_BLOCK_LENGTH
 from vllm_dllm.model_executor import rows
 from vllm_dllm.model_executor.config import decoding_defaults
 from vllm_dllm.model_executor.denoiser import Denoiser
+from vllm_dllm.model_executor.graphs import cuda_recorder
+from vllm_dllm.model_executor.journal import Journal, count_events
+from vllm_dllm.model_executor.logprobs import LogprobKeeper
 from vllm_dllm.model_executor.slots import upload
 from vllm_dllm.model_executor.step import Step
 from vllm_dllm.sampling import Sampling
-from vllm_dllm.scheduler.messages import WindowedOutput
+from vllm_dllm.scheduler.messages import DenoisedOutput, WindowedOutput, extend
 from vllm_dllm.scheduler.ticket import Ticket
 from vllm_dllm.scheduler.windows import Window
 
@@ -43,6 +48,7 @@ class DiffusionModelState(DefaultModelState):
         defaults = decoding_defaults(self.vllm_config)
         assert defaults is not None
         width = defaults.resolve({})["block_length"]
+        graphs = self.vllm_config.compilation_config.cudagraph_mode != CUDAGraphMode.NONE
         self.denoiser = Denoiser(
             defaults.model,
             self.model.embed_input_ids,
@@ -50,7 +56,10 @@ class DiffusionModelState(DefaultModelState):
             capacity=self.max_num_reqs,
             width=MAX_BLOCK_LENGTH if defaults.model.bidirectional else width,
             device=self.device,
+            recorder=cuda_recorder if graphs and self.device.type == "cuda" else None,
         )
+        self.journal, self.logprobs = Journal(defaults.operator["trace"]), LogprobKeeper()
+        self._infills: dict[str, Ticket] = {}
         self.inputs_embeds = torch.zeros(
             self.max_num_tokens, self.inputs_embeds_size, dtype=self.dtype, device=self.device
         )
@@ -63,20 +72,36 @@ class DiffusionModelState(DefaultModelState):
     def begin_step(self, scheduled: WindowedOutput, requests: RequestState) -> None:
         self._requests, self._windows = requests, scheduled.windows
         for req_id in scheduled.finished_req_ids:
-            self.denoiser.remove(req_id)
+            for keeper in (self.denoiser, self.journal, self.logprobs):
+                keeper.remove(req_id)
         for request in scheduled.scheduled_new_reqs:
+            ticket = Ticket.of(request.sampling_params)
             if request.req_id not in self.denoiser.slots:  # else it resumes after preemption
-                self._admit(request)
+                self._admit(request, ticket)
+            if ticket.suffix:
+                self._infills[request.req_id] = ticket
         # The runner assumes that every row's key is kept. Move it back to where they are.
         for req_id in scheduled.scheduled_cached_reqs.req_ids:
             index = requests.req_id_to_index[req_id]
             requests.num_computed_tokens.stage_write_elem(index, scheduled.windows[req_id].start)
         requests.num_computed_tokens.apply_write()
 
-    def _admit(self, request: NewRequestData) -> None:
-        params = request.sampling_params
+    def _admit(self, request: NewRequestData, ticket: Ticket) -> None:
+        params, width = request.sampling_params, ticket.layout.sub_block
         sampling = Sampling.from_params(params, fallback_seed=int(self._seeds.integers(2**63)))
-        self.denoiser.add(request.req_id, Ticket.of(params).values, sampling, request.prompt_len)
+        self.denoiser.add(request.req_id, ticket.values, sampling, request.prompt_len)
+        if ticket.values["report"]:
+            self.journal.add(request.req_id, width)
+        if (count := params.logprobs) is not None:
+            self.logprobs.add(request.req_id, count % (self.denoiser.model.vocab_size + 1), width)
+
+    def _place_suffixes(self) -> None:
+        """A suffix goes past the answer's end, in the runner's own record of the tokens."""
+        while self._infills:
+            req_id, ticket = self._infills.popitem()
+            tokens = self._requests.all_token_ids.gpu[self._requests.req_id_to_index[req_id]]
+            suffix = upload(np.array(ticket.suffix, np.int32), self.device)
+            tokens[ticket.layout.end : ticket.layout.positions] = suffix
 
     def preprocess_state(self, input_batch: InputBatch, *args: Any) -> None:
         if not self._windows:
@@ -87,6 +112,7 @@ class DiffusionModelState(DefaultModelState):
             cell = input_batch.idx_mapping_np[request] * tokens.size(1) + position
             return tokens.take(upload(cell, self.device)).long()
 
+        self._place_suffixes()
         windows = rows.stack([self._windows[req_id] for req_id in input_batch.req_ids])
         self.step = Step(self.denoiser, input_batch.req_ids, windows, history)
         input_batch.positions[: input_batch.num_tokens] = upload(
@@ -116,9 +142,20 @@ class DiffusionModelState(DefaultModelState):
         self.denoiser.head.profile(hidden_states)
         return True
 
-    def end_step(self) -> list[list[int]]:
+    def end_step(self, output: ModelRunnerOutput) -> DenoisedOutput:
         step, self.step, self._windows = self.step, None, {}
-        return step.report() if step else []
+        if step is None:
+            return extend(output, DenoisedOutput)
+        outcome, emitted = step.read_back(), output.sampled_token_ids
+        if logprobs := self.logprobs.collect(step, outcome, emitted):
+            output.logprobs = LogprobsLists(*logprobs)
+        return extend(
+            output,
+            DenoisedOutput,
+            progress=step.progress(outcome),
+            counts=count_events(step, outcome),
+            notes=self.journal.notes(step, outcome, emitted),
+        )
 
 
 class DiffusionSampler:

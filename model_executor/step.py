@@ -1,7 +1,7 @@
 """One denoising step for a batch: inputs before the forward pass, policies after it.
 
 Shapes come from the windows and from the last step's report, both known on the host. The
-only read of the device is `Step.report`, once the step is over. Nothing here imports vLLM.
+only read of the device is `Step.read_back`, once the step is over. Nothing here imports vLLM.
 """
 
 from collections.abc import Callable
@@ -15,6 +15,7 @@ from torch import Tensor
 from vllm_dllm.model_executor import rows
 from vllm_dllm.model_executor.denoiser import OPENING_LANE, Denoiser, Lane
 from vllm_dllm.model_executor.head import Reads
+from vllm_dllm.model_executor.outcome import Outcome
 from vllm_dllm.model_executor.slots import upload
 from vllm_dllm.policies.base import Block, Policy, Prediction
 from vllm_dllm.policies.options import Options
@@ -22,7 +23,7 @@ from vllm_dllm.scheduler.windows import Kind
 
 
 @dataclass
-class _Group:
+class Group:
     """The requests of one step that share a policy."""
 
     lane: Lane
@@ -43,6 +44,7 @@ class Step:
     ) -> None:
         """`history(requests, positions)` looks up prompt tokens and emitted tokens."""
         self.denoiser, self.windows, self.device = denoiser, windows, denoiser.device
+        self.req_ids = req_ids
         self.slots = np.fromiter(map(denoiser.slots.__getitem__, req_ids), np.int64, len(req_ids))
         self.rows = rows.lay_out(windows)
         self._history = history
@@ -53,23 +55,24 @@ class Step:
             for lane in np.unique(lane_of[lane_of >= 0])
         ]
         self.width = max((group.read.shape[1] for group in self.groups), default=1)
-        # For each request: which columns it reads next, its first mask, and its span's length.
-        self._report = torch.zeros(
-            len(req_ids), self.width + 2, dtype=torch.long, device=self.device
+        self._outcome = torch.zeros(
+            len(req_ids), len(Outcome._fields), self.width, dtype=torch.uint8, device=self.device
         )
 
-    def _gather(self, lane: Lane, members: np.ndarray) -> _Group:
+    def _gather(self, lane: Lane, members: np.ndarray) -> Group:
         denoiser, w, slots = self.denoiser, rows.take(self.windows, members), self.slots[members]
         length, settings = w.sub_end - w.sub_start, denoiser.head.settings[slots]
         width = int(length.max())
         columns = [slots, w.fresh, w.sub_start, length, w.sub_start - w.canvas_start]
-        columns += [w.visible_end - w.canvas_start, settings["greedy"], settings["seed"]]
+        columns += [w.canvas_end - w.canvas_start, settings["greedy"], settings["seed"]]
         columns += [denoiser.steps[slots]]
         uploaded = upload(np.stack(columns), self.device)[..., None]
         index, is_fresh, start, size, filled_before, canvas_length, greedy, seed, step = uploaded
 
-        fresh = is_fresh > 0 if w.fresh.any() else None
-        stored = denoiser.blocks.read(index[:, 0], width, fresh)
+        stale = fresh = is_fresh > 0 if w.fresh.any() else None
+        if length.min() < width:  # those columns still hold an earlier, wider block
+            stale = (is_fresh > 0) | (torch.arange(width, device=self.device) >= size)
+        stored = denoiser.blocks.read(index[:, 0], width, fresh, stale)
         read = denoiser.reads[slots, :width]
         if fresh is not None:
             position = w.sub_start[:, None] + np.arange(width)
@@ -82,7 +85,7 @@ class Step:
             stored["masked"], stored["answer"] = stored["masked"] | masks, stored["answer"] | masks
         block = Block(
             **stored,
-            state=SimpleNamespace(**lane.state.read(index[:, 0], width, fresh)),
+            state=SimpleNamespace(**lane.state.read(index[:, 0], width, fresh, stale)),
             start=start,
             length=size,
             filled_before=filled_before,
@@ -93,7 +96,7 @@ class Step:
         )
         block.tokens = block.tokens.masked_fill(block.masked & ~block.span, denoiser.model.mask_id)
         options = Options(lane.policy.options, lane.host_options[slots], lane.options[index[:, 0]])
-        return _Group(lane, members, index[:, 0], block, options, read)
+        return Group(lane, members, index[:, 0], block, options, read)
 
     def input_embeddings(self) -> Tensor:
         """[rows, hidden]"""
@@ -116,7 +119,7 @@ class Step:
     def _lookup(self, tokens: Tensor) -> Tensor:
         return self.denoiser.embed(tokens.flatten()).unflatten(0, tokens.shape).float()
 
-    def _block_rows(self, group: _Group) -> Tensor:
+    def _block_rows(self, group: Group) -> Tensor:
         """[2, n]: rows of the pass, and the cells of the group's block that they show."""
         member = np.full(len(self.slots), -1)
         member[group.members] = np.arange(len(group.members))
@@ -127,24 +130,23 @@ class Step:
 
     def finish(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """Run the policies. Returns the newly final tokens [requests, width], and their counts."""
+        self.hidden = hidden
         emitted = torch.zeros(len(self.slots), self.width, dtype=torch.long, device=self.device)
         counts = torch.zeros(len(self.slots), dtype=torch.long, device=self.device)
-        for group, prediction in zip(self.groups, self._predict(hidden), strict=True):
-            block, policy = group.block, group.lane.policy
-            policy.step(block, prediction, group.options)
+        self.predictions = self._predict(hidden)
+        for group, prediction in zip(self.groups, self.predictions, strict=True):
+            block, width = group.block, group.read.shape[1]
+            outcome = group.lane.advance(block, prediction, group.options)
             self.denoiser.blocks.write(group.slots, vars(block))
             group.lane.state.write(group.slots, vars(block.state))
 
             streamed = (self.windows.known - self.windows.sub_start)[group.members]
             members, sent = upload(np.stack([group.members, streamed]), self.device)
-            width = block.tokens.size(1)
-            final = _first(block.masked | block.pending, block.length)
-            counts[members] = final - sent
+            final = ((block.masked | block.pending).cumsum(1) == 0).sum(1)
+            counts[members] = final.minimum(block.length[:, 0]) - sent
             unsent = (block.columns + sent[:, None]).clamp(max=width - 1)
             emitted[members, :width] = block.tokens.gather(1, unsent)
-            self._report[members, :width] = (policy.reads(block) & block.answer).long()
-            self._report[members, -2] = _first(block.masked, block.length)
-            self._report[members, -1] = block.span.sum(1)
+            self._outcome[members, :, :width] = outcome
             self.denoiser.steps[self.slots[group.members]] += 1
         return emitted, counts
 
@@ -176,15 +178,16 @@ class Step:
             for i, (like, cell) in enumerate(zip(blocks, cells, strict=True))
         ]
 
-    def report(self) -> list[list[int]]:
-        """Read back what shapes the next step. Returns each request's `Progress`."""
-        report, decoded = self._report.cpu().numpy(), self.windows.kind != Kind.WRITE
+    def read_back(self) -> Outcome[np.ndarray]:
+        """The step's one read of the device."""
+        outcome = Outcome(*self._outcome.cpu().numpy().swapaxes(0, 1))
+        decoded = self.windows.kind != Kind.WRITE
         self.denoiser.reads[self.slots[decoded]] = False
-        self.denoiser.reads[self.slots[decoded], : self.width] = report[decoded, :-2]
-        first_mask = self.windows.sub_start + report[:, -2]
-        return np.stack([first_mask, first_mask + report[:, -1]], axis=1).tolist()
+        self.denoiser.reads[self.slots[decoded], : self.width] = outcome.reads[decoded]
+        return outcome
 
-
-def _first(flags: Tensor, length: Tensor) -> Tensor:
-    """The first true column of each row, or `length`."""
-    return (flags.cumsum(1) == 0).sum(1).minimum(length[:, 0])
+    def progress(self, outcome: Outcome[np.ndarray]) -> list[list[int]]:
+        """The fields of each request's `Progress`."""
+        w, unmasked = self.windows, (outcome.masked.cumsum(1) == 0).sum(1)
+        first_mask = np.minimum(w.sub_start + unmasked, w.sub_end)
+        return np.stack([first_mask, first_mask + outcome.span.sum(1, np.int64)], axis=1).tolist()

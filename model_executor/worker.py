@@ -8,7 +8,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.worker.gpu_worker import Worker
 
 from vllm_dllm.model_executor.config import ATTENTION_BACKEND
-from vllm_dllm.scheduler.messages import DenoisedOutput, WindowedOutput, extend
+from vllm_dllm.scheduler.messages import DenoisedOutput, WindowedOutput
 
 
 class DiffusionWorker(Worker):
@@ -26,5 +26,4 @@ class DiffusionWorker(Worker):
     @torch.inference_mode()
     def sample_tokens(self, grammar_output: Any) -> DenoisedOutput:
         # Only vLLM's warm-up sends a grammar, and it would be applied to hidden states.
-        output = super().sample_tokens(None).get_output()
-        return extend(output, DenoisedOutput, progress=self.model_runner.model_state.end_step())
+        return self.model_runner.model_state.end_step(super().sample_tokens(None).get_output())

@@ -1,4 +1,4 @@
-"""vLLM's two per-step messages, each with the one field that denoising adds."""
+"""vLLM's two per-step messages, with the fields that denoising adds."""
 
 from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar
@@ -20,6 +20,10 @@ class WindowedOutput(SchedulerOutput):
 class DenoisedOutput(ModelRunnerOutput):
     progress: list[list[int]] = field(default_factory=list)
     """The fields of a `Progress`, for each of `req_ids`."""
+    counts: dict[str, dict[str, int]] = field(default_factory=dict)
+    """How often each event happened, by policy."""
+    notes: dict[str, dict[str, list[Any]]] = field(default_factory=dict)
+    """What the step adds to the reports of the requests that asked for one."""
 
 
 def extend(message: Any, subclass: type[Message], **added: Any) -> Message:

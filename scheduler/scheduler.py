@@ -5,10 +5,10 @@ from typing import Any
 from vllm.v1.core.sched.request_queue import RequestQueue, SchedulingPolicy
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine import EngineCoreOutputs
-from vllm.v1.metrics.stats import RequestSpecDecodeMetrics
 from vllm.v1.request import Request, RequestStatus
 
 from vllm_dllm.scheduler.messages import DenoisedOutput, WindowedOutput, extend
+from vllm_dllm.scheduler.tally import Tally
 from vllm_dllm.scheduler.ticket import Ticket
 from vllm_dllm.scheduler.windows import Cursor, Kind, Progress, Window
 
@@ -22,6 +22,7 @@ class WindowScheduler(Scheduler):
         self._last_turn: dict[str, int] = {}
         self._granted: dict[str, Window[int]] = {}
         self._budget = 0
+        self.tally = Tally()
         # The request that the budget kept at the head of the queue, and its hit in the cache.
         self._blocked: tuple[Request, int] | None = None
 
@@ -30,8 +31,7 @@ class WindowScheduler(Scheduler):
         super().add_request(request)
         self._cursors[request.request_id] = Cursor(ticket.layout)
         self._last_turn[request.request_id] = self.current_step
-        if ticket.values["report"]:
-            request.spec_decode_metrics = RequestSpecDecodeMetrics.new(ticket.layout.sub_block)
+        self.tally.open(request.request_id, ticket.values["decoding"], ticket.values["report"])
 
     def schedule(self, throttle_prefills: bool = False) -> WindowedOutput:
         self._share_budget()
@@ -109,12 +109,13 @@ class WindowScheduler(Scheduler):
                 window, request.num_tokens + emitted, Progress(*output.progress[index])
             )
             request.is_prefill_chunk = window.kind == Kind.WRITE
-            if request.spec_decode_metrics is not None:
-                drafts = window.sub_end - window.sub_start
-                request.spec_decode_metrics.observe(drafts, emitted, drafts, detailed=True)
+            self.tally.count_pass(req_id, window.rows, output.notes.get(req_id))
         self._granted = {}
-        return super().update_from_output(scheduler_output, output)
+        outputs = super().update_from_output(scheduler_output, output)
+        self.tally.settle(output.counts, outputs.values())
+        return outputs
 
     def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
+        self.tally.close(request.request_id)
         del self._cursors[request.request_id], self._last_turn[request.request_id]
         return super()._free_request(request, *args, **kwargs)

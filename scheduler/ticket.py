@@ -1,6 +1,6 @@
 """A request's checked settings, as they travel from the front end to the engine."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ class Ticket:
     layout: Layout
     values: Mapping[str, Any]
     """Every decoding option. The scheduler carries them for the worker."""
+    suffix: Sequence[int] = ()
 
     def as_extra_args(self) -> dict[str, Any]:
         return {_KEY: asdict(self)}
@@ -21,4 +22,4 @@ class Ticket:
     @classmethod
     def of(cls, sampling_params: Any) -> "Ticket":
         stored = sampling_params.extra_args[_KEY]
-        return cls(Layout(**stored["layout"]), stored["values"])
+        return cls(Layout(**stored["layout"]), stored["values"], stored["suffix"])

@@ -30,6 +30,7 @@ class Window(NamedTuple, Generic[T]):
     causal_end: T  # rows from block_start up to here see only earlier rows
     visible_end: T  # what the other rows see
     canvas_start: T
+    canvas_end: T  # rows from here on hold the suffix of an infill
     # The sub-block that the policy works on, and whether this is its first step.
     sub_start: T
     sub_end: T
@@ -52,12 +53,13 @@ class Layout:
 
     prompt_length: int
     max_tokens: int
-    context: int  # no row goes past this
+    context: int  # no block goes past this
     block: int
     sub_block: int
     shifted: bool
     cache: str | None = None  # None on block-causal models
     canvas: int = 0
+    suffix_length: int = 0
     verifies: bool = False
     causal_cache: bool = False
     causal_draft: bool = False
@@ -82,9 +84,16 @@ class Layout:
         return min(last + self.block, self.context)
 
     @property
+    def positions(self) -> int:
+        """Positions of KV cache that the request holds at the most."""
+        return self.end + self.suffix_length + self.spare_rows
+
+    @property
     def widest_window(self) -> int:
         """Rows that one pass must be able to take."""
-        return self.end if self.bidirectional else min(self.end, 2 * self.block) + self.spare_rows
+        if self.bidirectional:
+            return self.positions
+        return min(self.end, 2 * self.block) + self.spare_rows
 
 
 class Cursor:
@@ -114,6 +123,7 @@ class Cursor:
             causal_end=first_mask if layout.causal_draft else 0,
             visible_end=block_end,
             canvas_start=block_start,
+            canvas_end=block_end,
             sub_start=sub_start,
             sub_end=min(sub_start + layout.sub_block, block_end),
             fresh=int(fresh),
@@ -138,9 +148,14 @@ class Cursor:
     def _on_canvas(self, window: Window[int]) -> Window[int]:
         layout, last = self.layout, self._stepped
         end = min(layout.end, window.block_start + max(layout.canvas, layout.block))
-        rows = window.rows if self._has_cache and layout.cache == "dual" else end - window.start
+        visible_end = end + layout.suffix_length
+        block_only = self._has_cache and layout.cache == "dual"
         window = window._replace(
-            rows=rows, write_block=0, visible_end=end, canvas_start=layout.prompt_length
+            rows=window.rows if block_only else visible_end - window.start,
+            write_block=0,
+            visible_end=visible_end,
+            canvas_start=layout.prompt_length,
+            canvas_end=end,
         )
         mid_block = last is not None and last.block_start == window.block_start
         if mid_block and layout.cache != "none" and not self._has_cache:

@@ -42,7 +42,8 @@ def muon_step(matrices: list[Tensor], momenta: list[Tensor], rate: float) -> Non
 
 def summed_loss(model: DenseModel, examples: list[Example]) -> Tensor:
     inputs, positions, targets, weights, bias = collate(examples)
-    hidden, _ = model(model.embed_tokens(inputs), positions, bias)
+    with torch.autocast("cpu", enabled=bool(torch.cpu.get_capabilities().get("avx512_bf16"))):
+        hidden, _ = model(model.embed_tokens(inputs), positions, bias)
     scored = weights > 0
     losses = F.cross_entropy(model.lm_head(hidden[scored]), targets, reduction="none")
     return (losses * weights[scored]).sum()

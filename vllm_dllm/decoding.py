@@ -2,14 +2,40 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
+from vllm_dllm.policies.base import Policy
 from vllm_dllm.policies.options import Choice, Flag, Integer, Option
 from vllm_dllm.policies.registry import policy_class, policy_names
 from vllm_dllm.scheduler.windows import Layout
 from vllm_dllm.traits import ModelTraits
 
 MAX_BLOCK_LENGTH = 1024
+WHOLE = "whole"
+
+
+class _BlockLength(Integer):
+    def parse(self, value: Any) -> Any:
+        return Choice(WHOLE).parse(value) or super().parse(value)
+
+    def describe(self) -> str:
+        return f"{super().describe()}, or {WHOLE}"
+
+
+class _PolicyNames(Option):
+    default = None
+
+    def parse(self, value: Any) -> Any:
+        listed = value.split(",") if isinstance(value, str) else value
+        if not isinstance(listed, list | tuple):
+            return None
+        names = [Choice(*policy_names()).parse(name) for name in listed]
+        return names if names and all(names) else None
+
+    def describe(self) -> str:
+        return f"a list of policies among {', '.join(policy_names())}"
+
 
 # These belong to the engine, so a request inherits them whichever policy it names.
 ENGINE_OPTIONS: dict[str, Option] = {
@@ -18,10 +44,17 @@ ENGINE_OPTIONS: dict[str, Option] = {
     "report": Flag(False),
 }
 CANVAS_OPTIONS: dict[str, Option] = {
+    "block_length": _BlockLength(32, 1, MAX_BLOCK_LENGTH),
     "cache": Choice("dual", "prefix", "none"),
     "canvas": Integer(512, 1),
 }
 CONFIDENCE_OPTIONS: dict[str, Option] = {"confidence_from": Choice("raw", "sampling")}
+# Only whoever starts the engine sets these.
+OPERATOR_OPTIONS: dict[str, Option] = {
+    "policies": _PolicyNames(),
+    "max_steps": Integer(10**9, 1, 10**9),
+    "trace": Flag(False),
+}
 
 
 def parse_options(
@@ -49,11 +82,18 @@ class DecodingDefaults:
     """`decoding`, engine options, and under each policy's name that policy's options."""
     server: Mapping[str, Any] = field(default_factory=dict)
 
-    def resolve(self, request: Mapping[str, Any]) -> dict[str, Any]:
+    @cached_property
+    def operator(self) -> dict[str, Any]:
+        given = {k: v for k, v in _normalise(self.server).items() if k in OPERATOR_OPTIONS}
+        values = {key: option.default for key, option in OPERATOR_OPTIONS.items()}
+        return values | parse_options(given, OPERATOR_OPTIONS, "the server")
+
+    def resolve(self, request: Mapping[str, Any], max_tokens: int | None = None) -> dict[str, Any]:
         """Return a value for every option, or raise a ValueError that names the valid ones."""
-        server, request = _normalise(self.server), _normalise(request)
-        server_name = _policy_name(server.pop("decoding", self.family["decoding"]))
-        name = _policy_name(request.pop("decoding", server_name))
+        server = {k: v for k, v in _normalise(self.server).items() if k not in OPERATOR_OPTIONS}
+        request = _normalise(request)
+        server_name = self._policy_name(server.pop("decoding", self._default_policy))
+        name = self._policy_name(request.pop("decoding", server_name))
         policy = policy_class(name)(self.model)
 
         engine = ENGINE_OPTIONS | (CANVAS_OPTIONS if self.model.bidirectional else {})
@@ -70,12 +110,29 @@ class DecodingDefaults:
         values = {key: option.default for key, option in declared.items()}
         values |= {**policy.defaults(given), **given, "decoding": name}
 
-        self._check_blocks(values, inherited, request)
+        if values["block_length"] == WHOLE:
+            longest = min(values["canvas"], MAX_BLOCK_LENGTH)
+            values["block_length"] = min(max_tokens or longest, longest)
+        self._check_blocks(values, inherited, "sub_block" in server | request)
         policy.check(values)
         return values
 
+    @property
+    def _default_policy(self) -> str:
+        offered = self.operator["policies"] or policy_names()
+        return self.family["decoding"] if self.family["decoding"] in offered else offered[0]
+
+    def _policy_name(self, value: Any) -> str:
+        offered = self.operator["policies"] or policy_names()
+        name = Choice(*offered).parse(value)
+        if name is None:
+            raise ValueError(
+                f"Unknown decoding {value!r:.80}. Valid policies: {', '.join(offered)}."
+            )
+        return name
+
     def _check_blocks(
-        self, values: dict[str, Any], inherited: Mapping[str, Any], request: Mapping[str, Any]
+        self, values: dict[str, Any], inherited: Mapping[str, Any], sub_block_given: bool
     ) -> None:
         length = values["block_length"]
         served = ENGINE_OPTIONS["block_length"].parse(inherited.get("block_length"))
@@ -84,18 +141,18 @@ class DecodingDefaults:
                 f"block_length must be {served}: a block-causal model's cache depends on it, "
                 "so it is set for the whole server, with --decoding-config."
             )
-        if length % values["sub_block"] and "sub_block" not in {
-            **request,
-            **_normalise(self.server),
-        }:
-            values["sub_block"] = length
         if length % values["sub_block"]:
-            raise ValueError(f"sub_block must divide block_length, which is {length}.")
+            if sub_block_given:
+                raise ValueError(f"sub_block must divide block_length, which is {length}.")
+            values["sub_block"] = length
+
+    def policy(self, values: Mapping[str, Any]) -> Policy:
+        return policy_class(values["decoding"])(self.model)
 
     def layout(
         self, values: Mapping[str, Any], prompt_length: int, max_tokens: int, context: int
     ) -> Layout:
-        passes = policy_class(values["decoding"])(self.model).passes(values)
+        passes = self.policy(values).passes(values)
         return Layout(
             prompt_length,
             max_tokens,
@@ -110,14 +167,13 @@ class DecodingDefaults:
             causal_draft=passes.causal_draft,
         )
 
+    def most_steps(self, values: Mapping[str, Any], layout: Layout) -> int:
+        """The most denoising steps that a request can take, whatever the model predicts."""
+        size = layout.sub_block
+        first = layout.floor(layout.prompt_length, size)
+        blocks = len(range(first, layout.prompt_length + layout.max_tokens, size))
+        return blocks * self.policy(values).max_steps(values, size)
+
 
 def _normalise(keys: Mapping[str, Any]) -> dict[str, Any]:
     return {str(key).strip().lower(): value for key, value in keys.items()}
-
-
-def _policy_name(value: Any) -> str:
-    names = policy_names()
-    name = Choice(*names).parse(value)
-    if name is None:
-        raise ValueError(f"Unknown decoding {value!r:.80}. Valid policies: {', '.join(names)}.")
-    return name

@@ -1,19 +1,42 @@
 """The entry point that vLLM calls in each of its processes."""
 
+import logging
+import multiprocessing
 from functools import cache
+
+SUPPORTED_VLLM = "0.35.0"
+
+
+def is_supported_vllm() -> bool:
+    import vllm
+
+    return vllm.__version__.partition("+")[0] == SUPPORTED_VLLM
 
 
 @cache
 def register() -> None:
-    from vllm import ModelRegistry
+    import vllm
+
+    if not is_supported_vllm():
+        if multiprocessing.parent_process() is None:
+            logging.getLogger("vllm.dllm").warning(
+                "vllm-dllm needs vLLM %s, and this is %s. Diffusion models are switched off. "
+                "Other models are not affected.",
+                SUPPORTED_VLLM,
+                vllm.__version__,
+            )
+        return
+
     from vllm.model_executor.models.config import register_model_config
 
     from vllm_dllm import patches
     from vllm_dllm.model_executor.config import DiffusionConfigHook
     from vllm_dllm.model_executor.families import FAMILIES
+    from vllm_dllm.model_executor.hf_configs import register_tokenizers
 
     for architecture, family in FAMILIES.items():
         model_class = f"vllm_dllm.model_executor.models.{family.model_class}"
-        ModelRegistry.register_model(architecture, model_class)
+        vllm.ModelRegistry.register_model(architecture, model_class)
         register_model_config(architecture, DiffusionConfigHook)
+    register_tokenizers()
     patches.apply()

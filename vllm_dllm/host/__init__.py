@@ -4,9 +4,13 @@ import os
 from contextlib import suppress
 from importlib.metadata import entry_points
 
+from vllm_dllm.plugin import is_supported_vllm
+
 
 def detect() -> str | None:
     """The entry point. It claims a machine only if no other platform does."""
+    if not is_supported_vllm():
+        return None
     from vllm.platforms import builtin_platform_plugins
     from vllm.plugins import PLATFORM_PLUGINS_GROUP
 

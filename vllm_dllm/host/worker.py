@@ -9,6 +9,7 @@ from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker.cpu_worker import CPUModelRunner, CPUWorker, Worker
 from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 
+import vllm_dllm.host.experts  # noqa: F401  (registers itself with vLLM)
 from vllm_dllm.model_executor.worker import DiffusionWorker
 
 

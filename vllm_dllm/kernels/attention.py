@@ -15,6 +15,34 @@ TILE_ROWS = 256
 BUCKET_KEYS = 1 << 13  # keys gathered at once: bounds the scratch memory, and suits a CPU's cache
 
 
+class Batch:
+    """The rows of one pass, on the host. Every array is [rows]."""
+
+    def __init__(
+        self, row_counts: np.ndarray, starts: np.ndarray, visible_end: np.ndarray | None
+    ) -> None:
+        """`starts` is the index of each request's first key. No `visible_end` means causal."""
+        self.request = np.repeat(np.arange(len(row_counts)), row_counts)
+        first_rows = np.cumsum(row_counts) - row_counts
+        self.offset = np.arange(len(self.request)) - first_rows[self.request]
+        self.own_key = starts[self.request] + self.offset
+        self.visible_end = self.own_key + 1 if visible_end is None else visible_end
+
+    def tiles(self, height: int) -> tuple[np.ndarray, np.ndarray]:
+        """Cut each request into runs of at most `height` rows: their first rows and lengths."""
+        first = np.flatnonzero(self.offset % height == 0)
+        return first, np.diff(first, append=len(self.request))
+
+    def segments(self) -> np.ndarray | None:
+        """The first rows of the runs that share one `visible_end`, for FlashAttention.
+
+        None if a row's own key lies past what it sees, or if the runs are too short to pay.
+        """
+        first = np.flatnonzero((self.offset == 0) | (np.diff(self.visible_end, prepend=-1) != 0))
+        few = len(first) <= max(2 * (self.offset == 0).sum(), len(self.request) // 16)
+        return first if few and (self.own_key < self.visible_end).all() else None
+
+
 class Bucket(NamedTuple):
     """Tiles of a similar size, padded into one dense batch."""
 
@@ -24,19 +52,14 @@ class Bucket(NamedTuple):
 
 
 def plan_buckets(
-    row_counts: np.ndarray,  # [requests]
-    starts: np.ndarray,  # [requests]: the index of the first row's key
-    visible_end: np.ndarray,  # [rows]
+    batch: Batch,
     page_table: Tensor,  # [requests, pages]
     page_size: int,
     dtype: torch.dtype,
 ) -> list[Bucket]:
     """Planned once for a pass, and used by every layer."""
-    request = np.repeat(np.arange(len(row_counts)), row_counts)
-    offset = np.arange(len(request)) - (np.cumsum(row_counts) - row_counts)[request]
-    own_key = starts[request] + offset
-    first = np.flatnonzero(offset % TILE_ROWS == 0)
-    heights = np.diff(first, append=len(request))
+    request, own_key, visible_end = batch.request, batch.own_key, batch.visible_end
+    first, heights = batch.tiles(TILE_ROWS)
     widths = np.maximum.reduceat(np.maximum(visible_end, own_key + 1), first)
     size_class = np.ceil(2 * np.log2(heights)) * 64 + np.ceil(np.log2(np.maximum(widths, 128)))
 

@@ -6,9 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from vllm_dllm.traits import ModelTraits
+
 # Stands for minus infinity. It is finite, so that 0 * logit stays 0.
 BANNED = -1e30
-_LOGIT_LIMIT = 1e20
+LOGIT_LIMIT = 1e20
 
 
 class Summary(NamedTuple):
@@ -21,9 +23,29 @@ class Summary(NamedTuple):
     entropy: Tensor
 
 
-def clean_logits(logits: Tensor) -> Tensor:
-    """To float32, in place if it already is. NaN must not reach a sort or a draw."""
-    return logits.float().nan_to_num_(-_LOGIT_LIMIT, _LOGIT_LIMIT, -_LOGIT_LIMIT)
+def allowed_logits(logits: Tensor, model: ModelTraits) -> Tensor:
+    """To float32, in place if it already is, less the mask and the ids that have no token.
+
+    NaN must not reach a sort or a draw, and no logit may rank below a banned one.
+    """
+    logits = logits.float().nan_to_num_(-LOGIT_LIMIT).clamp_(-LOGIT_LIMIT, LOGIT_LIMIT)
+    logits[:, model.mask_id] = BANNED
+    logits[:, model.tokenizer_size :] = BANNED
+    return logits
+
+
+def is_fused(logits: Tensor) -> bool:
+    """Whether `summarise_allowed` needs no scratch memory."""
+    return logits.is_cuda
+
+
+def summarise_allowed(logits: Tensor, model: ModelTraits) -> Summary:
+    """`summarise(allowed_logits(...))`, in one pass over the logits on a GPU."""
+    if logits.is_cuda:
+        from vllm_dllm.kernels import statistics_triton
+
+        return statistics_triton.summarise_allowed(logits, model)
+    return summarise(allowed_logits(logits, model))
 
 
 def summarise(logits: Tensor) -> Summary:

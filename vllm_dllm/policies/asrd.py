@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vllm_dllm.kernels.embedding import guide_and_probe, split_centroid
 from vllm_dllm.kernels.noise import Purpose, gaussian
 from vllm_dllm.policies.base import Block, Field, Policy, Prediction
 from vllm_dllm.policies.options import Choice, Flag, Integer, Number, Options
@@ -46,6 +47,9 @@ class ASRD(Policy):
     def reads(self, block: Block) -> Tensor:
         return block.answer & ~block.state.is_anchor
 
+    def marks(self, block: Block) -> Mapping[str, Tensor]:
+        return {"anchor": block.state.is_anchor}
+
     def embed(
         self, block: Block, embeds: Tensor, lookup: Callable[[Tensor], Tensor], options: Options
     ) -> Tensor:
@@ -59,27 +63,20 @@ class ASRD(Policy):
 
         blend = options.guidance * block.state.last_entropy * (block.masked & (count > 0))
         push = options.probe * block.pending
-        return (
-            (1 - blend[..., None]) * embeds
-            + blend[..., None] * centroid
-            + push[..., None] * self._probe_direction(block, embeds, centroid, options)
-        )
+        usual = options.chose("probe_direction", "orthogonal")
+        altered = guide_and_probe(embeds, centroid, blend, push * usual)
+        if any(options.any_chose("probe_direction", other) for other in ("parallel", "random")):
+            direction = self._ablated_direction(block, embeds, centroid, options)
+            altered += (push * ~usual)[..., None] * direction
+        return altered
 
-    def _probe_direction(
+    def _ablated_direction(
         self, block: Block, embeds: Tensor, centroid: Tensor, options: Options
     ) -> Tensor:
-        norm = (embeds * embeds).sum(-1, keepdim=True)
-        parallel = (centroid * embeds).sum(-1, keepdim=True) / norm.clamp(min=1e-12) * embeds
-        direction = orthogonal = centroid - parallel
-        if options.any_chose("probe_direction", "parallel"):
-            chosen = options.chose("probe_direction", "parallel")[..., None]
-            direction = torch.where(chosen, parallel, direction)
-        if options.any_chose("probe_direction", "random"):
-            noise = gaussian(block.noise_key(Purpose.PROBE), embeds.size(-1))
-            noise *= orthogonal.norm(dim=-1, keepdim=True) / noise.norm(dim=-1, keepdim=True)
-            chosen = options.chose("probe_direction", "random")[..., None]
-            direction = torch.where(chosen, noise, direction)
-        return direction * (norm >= 1e-12)
+        parallel, orthogonal = split_centroid(embeds, centroid)
+        noise = gaussian(block.noise_key(Purpose.PROBE), embeds.size(-1))
+        noise *= orthogonal.norm(dim=-1, keepdim=True) / noise.norm(dim=-1, keepdim=True)
+        return torch.where(options.chose("probe_direction", "random")[..., None], noise, parallel)
 
     def step(self, block: Block, prediction: Prediction, options: Options) -> None:
         state = block.state

@@ -94,6 +94,8 @@ class Passes:
 class Policy(ABC):
     options: ClassVar[Mapping[str, Option]] = {}
     fields: ClassVar[Mapping[str, Field]] = {}
+    phases: ClassVar[tuple[str, ...]] = ()
+    """Names for the values of `phase`, which metrics and traces show."""
 
     def __init__(self, model: ModelTraits) -> None:
         self.model = model
@@ -111,6 +113,14 @@ class Policy(ABC):
     ) -> Tensor:
         """Alter the block's [requests, width, hidden] float32 input embeddings."""
         return embeds
+
+    def phase(self, block: Block) -> Tensor:
+        """[requests, 1]: the phase of the step just taken. Called only if there are `phases`."""
+        raise NotImplementedError
+
+    def marks(self, block: Block) -> Mapping[str, Tensor]:
+        """Positions to highlight in a trace, by name. Called only while tracing."""
+        return {}
 
     def defaults(self, given: Mapping[str, Any]) -> Mapping[str, Any]:
         """Defaults that depend on the options that one request was given."""

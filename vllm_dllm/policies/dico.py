@@ -5,6 +5,8 @@ the clusters in parallel. Finalize fills the rest by logit margin. A step comput
 three phases, and each request keeps the result of its own.
 """
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 
@@ -51,7 +53,17 @@ class DiCo(Policy):
         "clusters": Field(torch.bool),
         "rounds": Field(torch.long, size=1),
         "stalls": Field(torch.long, size=1),
+        "last_phase": Field(torch.long, size=1),
+        "last_seeds": Field(torch.bool),
     }
+    phases = ("divide", "conquer", "finalize")
+
+    def phase(self, block: Block) -> Tensor:
+        return block.state.last_phase
+
+    def marks(self, block: Block) -> Mapping[str, Tensor]:
+        seeds = block.state.last_seeds & (block.state.last_phase == DIVIDE)
+        return {"seed": seeds, "cluster": block.state.clusters}
 
     def step(self, block: Block, prediction: Prediction, options: Options) -> None:
         state, masks, confidence = block.state, block.masked, prediction.confidence
@@ -64,6 +76,7 @@ class DiCo(Policy):
         self._end_conquer(block, (state.phase == CONQUER) & ~_any(conquests), options)
         state.phase = torch.where((state.phase == DIVIDE) & ~_any(seeds), FINALIZE, state.phase)
 
+        state.last_phase, state.last_seeds = state.phase, seeds
         dividing, conquering = state.phase == DIVIDE, state.phase == CONQUER
         rest = torch.where(conquering, conquests, self._finals(block, prediction, options))
         block.commit(torch.where(dividing, seeds, rest), prediction.candidate)

@@ -104,19 +104,17 @@ class Options:
     """The options of a batch of requests: `options.threshold` is a [requests, 1] tensor."""
 
     def __init__(self, declared: Mapping[str, Option], host: np.ndarray, device: Tensor) -> None:
-        self._declared, self._device = declared, device
+        self._declared, self._host, self._device = declared, host, device
         self._column = {name: i for i, name in enumerate(declared)}
-        self._largest = dict(zip(declared, host.max(0).tolist(), strict=True))
-        self._chosen = {
-            name: {option.names[int(i)] for i in set(host[:, self._column[name]].tolist())}
-            for name, option in declared.items()
-            if isinstance(option, Choice)
-        }
+        self._columns = device.split(1, dim=1)
+        # A recorded step is valid only for batches that would give the same answers.
+        self._answers: dict[tuple[str, str | None], float] = {}
 
     def __getattr__(self, name: str) -> Tensor:
         if name.startswith("_") or name not in self._column:
             raise AttributeError(f"The policy declares no option {name!r}.")
-        return self._declared[name].decode(self._device[:, self._column[name], None])
+        value = self.__dict__[name] = self._declared[name].decode(self._columns[self._column[name]])
+        return value
 
     def chose(self, name: str, choice: str) -> Tensor:
         """[requests, 1]: which requests set the option `name` to `choice`."""
@@ -124,8 +122,15 @@ class Options:
 
     def any_chose(self, name: str, choice: str) -> bool:
         """Known without reading the device, so a policy can skip work that no one wants."""
-        return choice in self._chosen[name]
+        return bool(self._ask(name, choice))
 
     def largest(self, name: str) -> float:
         """Known without reading the device, so it can size a tensor or a loop."""
-        return self._largest[name]
+        return self._ask(name, None)
+
+    def _ask(self, name: str, choice: str | None) -> float:
+        values = self._host[:, self._column[name]]
+        if choice is not None:
+            values = values == self._declared[name].encode(choice)
+        answer = self._answers[name, choice] = float(values.max())
+        return answer

@@ -71,12 +71,8 @@ class DiCo(ReferencePolicy):
             n = min(options.seeds, len(scores))
             for k in range(n):
                 part = sorted(inside((k * length // n, (k + 1) * length // n - 1), scores))
-                if (
-                    part
-                    and scores[best := max(part, key=scores.__getitem__)] > options.seed_threshold
-                ):
-                    seeds.append(best)
-            return seeds
+                seeds += [max(part, key=scores.__getitem__)] if part else []
+            return [j for j in seeds if scores[j] > options.seed_threshold]
         u = dict(scores)
         for _ in range(options.seeds):
             j = max(u, key=u.__getitem__)
@@ -96,9 +92,8 @@ class DiCo(ReferencePolicy):
 
     def _grow(self, cluster: Cluster, ok: set[int], above: int, below: int) -> Cluster:
         low, high = cluster
-        return self._walk(low, range(low - 1, above, -1), ok), self._walk(
-            high, range(high + 1, below), ok
-        )
+        leftwards, rightwards = range(low - 1, above, -1), range(high + 1, below)
+        return self._walk(low, leftwards, ok), self._walk(high, rightwards, ok)
 
     def _mean_in_clusters(self, values: Scores) -> float:
         left = [values[i] for c in self.clusters for i in inside(c, self.block.masked)]

@@ -1,6 +1,6 @@
 """Decode one request, block by block."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -46,11 +46,14 @@ def generate(
     max_tokens: int,
     stop_ids: Collection[int] = (),
     context: int = 1 << 30,
+    suffix: Sequence[int] = (),
 ) -> Decoded:
     """`options` has a value for every option, as `DecodingDefaults.resolve` gives them."""
     guesser = Guesser(model, sampling, len(prompt), options["confidence_from"])
+    if suffix:  # the canvas is exactly the gap before it
+        context, options = len(prompt) + max_tokens, {**options, "canvas": max_tokens}
     steps = []
-    for snapshot in _denoise(network, guesser, prompt, options, max_tokens, context):
+    for snapshot in _denoise(network, guesser, prompt, options, max_tokens, context, suffix):
         steps.append(snapshot)
         guesser.step += 1
         final = [t for t in snapshot.tokens[len(prompt) : snapshot.final] if t is not None]
@@ -67,12 +70,14 @@ def _denoise(
     options: Mapping[str, Any],
     max_tokens: int,
     context: int,
+    suffix: Sequence[int],
 ) -> Iterator[Snapshot]:
     model, size, known = guesser.model, options["block_length"], list(prompt)
     policy = POLICIES[options["decoding"]](options)
     passes = (BidirectionalPasses if model.bidirectional else BlockCausalPasses)(
         network, model, options
     )
+    passes.suffix = list(suffix)
     first = len(prompt) if model.bidirectional else len(prompt) // size * size
     starts = range(first, len(prompt) + max_tokens, size)
     for start in starts:

@@ -37,6 +37,7 @@ class Passes:
         self.network, self.model, self.options = network, model, options
         self.keys: Keys | None = None
         self.start = self.end = 0  # of the block, and of the canvas
+        self.suffix: list[int] = []
 
     def embed(self, tokens: list[int]) -> Tensor:
         return self.network.embed_tokens(torch.tensor(tokens))
@@ -75,12 +76,12 @@ class BidirectionalPasses(Passes):
         self.keys = None
 
     def draft(self, tokens: list[int], embeds: Mapping[int, Tensor], first_mask: int) -> Tensor:
-        canvas = tokens + [self.model.mask_id] * (self.end - len(tokens))
+        canvas = tokens + [self.model.mask_id] * (self.end - len(tokens)) + self.suffix
         first, cache = self.start - self.model.shifted, self.options["cache"]
         if cache == "none" or self.keys is None:
             hidden, self.keys = self._run(canvas, 0, None, embeds=embeds)
             return hidden[first:]
-        stale = [*range(first), *(range(len(tokens), self.end) if cache == "dual" else [])]
+        stale = [*range(first), *(range(len(tokens), len(canvas)) if cache == "dual" else [])]
         rows = tokens if cache == "dual" else canvas
         return self._run(rows, first, _select(self.keys, stale), embeds=embeds)[0]
 

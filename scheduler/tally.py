@@ -1,0 +1,67 @@
+"""Count passes and events, and send them to the front end with the engine's outputs.
+
+vLLM's outputs have no field for a plugin. The two that belong to its transfer connectors,
+which diffusion models refuse, carry ours. The front end takes them out again.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+KEY = "vllm_dllm"
+PHASE = "phase:"  # an event with this prefix counts the steps in one phase of a policy
+
+
+@dataclass
+class _Account:
+    counts: Counter[str]  # shared by the requests of one policy
+    unsent: dict[str, list[Any]] | None  # None unless the request wants a report
+    passes: int = 0
+
+
+class Tally:
+    def __init__(self) -> None:
+        self.totals: dict[str, Counter[str]] = defaultdict(Counter)
+        """By policy, then by event, since the engine started."""
+        self._published: dict[str, Counter[str]] = defaultdict(Counter)
+        self._accounts: dict[str, _Account] = {}
+        self._stepped: dict[str, _Account] = {}  # outlives a request that ends in this step
+
+    def open(self, req_id: str, policy: str, report: bool) -> None:
+        self._accounts[req_id] = _Account(self.totals[policy], {} if report else None)
+
+    def close(self, req_id: str) -> None:
+        del self._accounts[req_id]
+
+    def count_pass(self, req_id: str, rows: int, notes: Mapping[str, list[Any]] | None) -> None:
+        account = self._stepped[req_id] = self._accounts[req_id]
+        account.passes += 1
+        account.counts["forward_passes"] += 1
+        account.counts["rows"] += rows
+        if notes and account.unsent is not None:
+            for name, entries in notes.items():
+                account.unsent.setdefault(name, []).extend(entries)
+
+    def settle(self, counts: Mapping[str, Mapping[str, int]], batches: Iterable[Any]) -> None:
+        """`batches` are the step's EngineCoreOutputs."""
+        for policy, events in counts.items():
+            self.totals[policy].update(events)
+        batches, stepped, self._stepped = list(batches), self._stepped, {}
+        for output in (output for batch in batches for output in batch.outputs):
+            if account := stepped.get(output.request_id):
+                account.counts["tokens"] += len(output.new_token_ids)
+                if account.unsent is not None:
+                    news = {"forward_passes": account.passes, **account.unsent}
+                    output.kv_transfer_params, account.unsent = {KEY: news}, {}
+        for batch in batches:
+            if batch.scheduler_stats is not None:
+                batch.scheduler_stats.ec_connector_stats = {KEY: self._unpublished()}
+
+    def _unpublished(self) -> dict[str, dict[str, int]]:
+        """Increments, not totals: each batch of statistics goes to one of many front ends."""
+        news = {}
+        for policy, events in self.totals.items():
+            if increments := events - self._published[policy]:
+                news[policy], self._published[policy] = dict(increments), events.copy()
+        return news

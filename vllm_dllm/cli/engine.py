@@ -1,0 +1,56 @@
+"""The engine that a command runs on."""
+
+import gc
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import fields
+from typing import Any
+
+from vllm_dllm.checkpoints import NAMES, checkpoint_path
+
+
+def parse_engine_flags(flags: Sequence[str]) -> dict[str, Any]:
+    """Flags that a command does not know are vLLM's. Returns those that were given."""
+    from vllm import EngineArgs
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    if not flags:
+        return {}
+    parser = EngineArgs.add_cli_args(FlexibleArgumentParser(prog="vllm-dllm", usage="see --help"))
+    given, usual = (EngineArgs.from_cli_args(parser.parse_args(f)) for f in (list(flags), []))
+    names = (field.name for field in fields(EngineArgs))
+    return {n: getattr(given, n) for n in names if getattr(given, n) != getattr(usual, n)}
+
+
+@contextmanager
+def running_engine(
+    model: str, decoding: Mapping[str, Any] | None = None, **args: Any
+) -> Iterator[Any]:
+    """An `LLM` in this process, whose memory is free again afterwards."""
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    from vllm import LLM
+    from vllm.distributed import cleanup_dist_env_and_memory
+
+    from vllm_dllm.model_executor.config import decoding_defaults
+
+    if model in NAMES:
+        model = str(checkpoint_path(model))
+        args = {"dtype": "float32", "kv_cache_memory_bytes": 256 << 20, **args}
+    if decoding:
+        others = args.get("additional_config", {})
+        args["additional_config"] = others | {
+            "decoding": {**others.get("decoding", {}), **decoding}
+        }
+    llm = None
+    try:
+        llm = LLM(model, **args)
+        if decoding_defaults(llm.llm_engine.vllm_config) is None:
+            raise ValueError(f"{model} is not a diffusion model that vllm-dllm knows.")
+        yield llm
+    finally:
+        if llm is not None:
+            llm.llm_engine.engine_core.shutdown()
+            vars(llm).clear()  # the caller may still hold it
+        gc.unfreeze()
+        cleanup_dist_env_and_memory()

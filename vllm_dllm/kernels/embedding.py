@@ -1,0 +1,32 @@
+"""ASRD's update of the input embeddings."""
+
+from torch import Tensor
+
+MIN_SQUARED_NORM = 1e-12
+
+
+def split_centroid(embeds: Tensor, centroid: Tensor) -> tuple[Tensor, Tensor]:
+    """The centroid's parts along each embedding and across it. Both are 0 for a null one."""
+    norm = (embeds * embeds).sum(-1, keepdim=True)
+    share = (centroid * embeds).sum(-1, keepdim=True) / norm.clamp(min=MIN_SQUARED_NORM)
+    usable = norm >= MIN_SQUARED_NORM
+    parallel = share * usable * embeds
+    return parallel, centroid * usable - parallel
+
+
+def guide_and_probe(
+    embeds: Tensor,  # [requests, width, hidden], float32
+    centroid: Tensor,  # [requests, 1, hidden]
+    blend: Tensor,  # [requests, width]: how far to move towards the centroid
+    push: Tensor,  # [requests, width]: how much of its orthogonal part to add
+) -> Tensor:
+    if embeds.is_cuda:
+        from vllm_dllm.kernels import embedding_triton
+
+        return embedding_triton.guide_and_probe(embeds, centroid, blend, push)
+    # Both moves stay in the plane of the embedding and the centroid: two weights a row.
+    norm = (embeds * embeds).sum(-1)
+    push = push * (norm >= MIN_SQUARED_NORM)
+    share = (embeds @ centroid.mT)[..., 0] / norm.clamp(min=MIN_SQUARED_NORM)
+    own, other = 1 - blend - push * share, blend + push
+    return (own[..., None] * embeds).addcmul_(other[..., None], centroid)

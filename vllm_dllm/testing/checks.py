@@ -1,0 +1,65 @@
+"""Seeded property checks of a policy, over random options, prompts and kinds of model."""
+
+import itertools
+import random
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from vllm_dllm.decoding import DecodingDefaults
+from vllm_dllm.policies.options import Choice, Flag, Integer, Number, Option
+from vllm_dllm.policies.registry import policy_class
+from vllm_dllm.sampling import Sampling
+from vllm_dllm.testing.simulator import Job, made_up_model, simulate
+
+
+def check_policy(name: str, seed: int = 0, requests: int = 6) -> None:
+    """Raise AssertionError unless the installed policy `name` keeps its contract.
+
+    It must end within its `max_steps`, leave no mask, never touch the prompt or a streamed
+    token, and give a request the same tokens alone and in a batch.
+    """
+    rng, checked = random.Random(seed), 0
+    for bidirectional, shifted in itertools.product((True, False), repeat=2):
+        family = {"decoding": name, "block_length": rng.choice([4, 8, 12])}
+        defaults = DecodingDefaults(made_up_model(bidirectional, shifted), family)
+        jobs = random_jobs(defaults, name, requests, rng)
+        if not jobs:  # the policy refuses this kind of model
+            continue
+        checked += len(jobs)
+        for job, batched in zip(jobs, simulate(defaults, jobs), strict=True):
+            assert defaults.model.mask_id not in batched, f"left a mask, with {job.values}"
+            assert [batched] == simulate(defaults, [job]), (
+                f"gave other tokens in a batch than alone, with {job.values}"
+            )
+    assert checked, "refused every model and every option that was tried"
+
+
+def random_jobs(defaults: DecodingDefaults, name: str, count: int, rng: random.Random) -> list[Job]:
+    jobs = []
+    for _ in range(10 * count):
+        keys = {"decoding": name, **random_options(policy_class(name).options, rng)}
+        if defaults.model.bidirectional:
+            keys["block_length"] = rng.choice([1, 5, 8, 16])
+            keys["cache"] = rng.choice(["dual", "prefix", "none"])
+        # Prompts may hold the mask token.
+        prompt = rng.choices(range(defaults.model.tokenizer_size), k=rng.randint(1, 20))
+        sampling = Sampling(temperature=rng.choice([0.0, 1.0]), seed=rng.getrandbits(32))
+        with suppress(ValueError):
+            jobs.append(Job(prompt, rng.randint(1, 24), defaults.resolve(keys), sampling))
+    return jobs[:count]
+
+
+def random_options(declared: Mapping[str, Option], rng: random.Random) -> dict[str, Any]:
+    """About half of the options, with the ends of their ranges among the values."""
+    keys: dict[str, Any] = {}
+    for name, option in declared.items():
+        if isinstance(option, Choice):
+            keys[name] = rng.choice(option.names)
+        elif isinstance(option, Flag):
+            keys[name] = rng.random() < 0.5
+        elif isinstance(option, Integer | Number) and rng.random() < 0.5:
+            low, high = max(option.low, -4), min(option.high, 4 + abs(option.default))
+            value = rng.choice([low, high, *(rng.uniform(low, high) for _ in range(6))])
+            keys[name] = round(value) if isinstance(option, Integer) else value
+    return {name: value for name, value in keys.items() if declared[name].parse(value) is not None}
