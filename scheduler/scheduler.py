@@ -4,7 +4,7 @@ from typing import Any
 
 from vllm.v1.core.sched.request_queue import RequestQueue, SchedulingPolicy
 from vllm.v1.core.sched.scheduler import Scheduler
-from vllm.v1.engine import EngineCoreOutputs
+from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
 from vllm.v1.request import Request, RequestStatus
 
 from vllm_dllm.scheduler.messages import DenoisedOutput, WindowedOutput, extend
@@ -112,8 +112,17 @@ class WindowScheduler(Scheduler):
             self.tally.count_pass(req_id, window.rows, output.notes.get(req_id))
         self._granted = {}
         outputs = super().update_from_output(scheduler_output, output)
+        self._send_frames(output, outputs)
         self.tally.settle(output.counts, outputs.values())
         return outputs
+
+    def _send_frames(self, step: DenoisedOutput, outputs: dict[int, EngineCoreOutputs]) -> None:
+        """A trace must not wait for the next final token, so it gets an output of no tokens."""
+        for req_id, notes in step.notes.items():
+            request = self.requests.get(req_id)
+            if request and "frames" in notes and not notes["fixed_at"] and not self.log_stats:
+                batch = outputs.setdefault(request.client_index, EngineCoreOutputs(outputs=[]))
+                batch.outputs.append(EngineCoreOutput(req_id, []))
 
     def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
         self.tally.close(request.request_id)

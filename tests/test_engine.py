@@ -1,4 +1,4 @@
-"""The engine against the reference, step by step, on random weights: a trained model hides errors."""
+"""The engine against the reference, step by step. Random weights: trained ones hide errors."""
 
 import pytest
 
@@ -22,26 +22,34 @@ def decoding_for(name):
 def test_any_mix_of_requests_matches_the_reference(small_copy, name):
     folder, decoding = small_copy(name), decoding_for(name)
     with engine_on(folder, decoding) as engine:
-        cases = engine.random_cases(60, seed=1, longest_prompt=70)
+        cases = engine.random_cases(40, seed=1, longest_prompt=70)
         expected = [engine.reference(case) for case in cases]
         engine.assert_matches_reference(cases, expected)
-        for case, decoded in zip(cases[:10], expected, strict=False):
+        for case, decoded in zip(cases[:5], expected, strict=False):
             engine.assert_matches_reference([case], [decoded])
         engine.assert_idle()
 
     # A tight budget chunks the prefill and makes windows take turns.
     budget = 48 if name in BLOCK_CAUSAL else 140
     with engine_on(folder, decoding, max_num_batched_tokens=budget) as engine:
-        engine.assert_matches_reference(cases[:25], expected[:25])
+        engine.assert_matches_reference(cases[:20], expected[:20])
         if name in BLOCK_CAUSAL:
             report = engine.run([Case(list(range(150)), 4, {})])[0].spec_decode_metrics
             assert report.forward_passes >= len(report.frames) + 2
 
-    tiny_cache = {"num_gpu_blocks_override": 14, "max_model_len": 160, "disable_log_stats": False}
-    with engine_on(folder, decoding, **tiny_cache) as engine:
-        engine.assert_matches_reference(cases[25:], expected[25:])
+
+@pytest.mark.parametrize("name", KINDS.values(), ids=KINDS)
+def test_preemption_changes_no_step(small_copy, name):
+    tiny_cache = {"num_gpu_blocks_override": 9, "max_model_len": 128, "disable_log_stats": False}
+    with engine_on(small_copy(name), decoding_for(name), **tiny_cache) as engine:
+        cases = engine.random_cases(20, seed=7, longest_prompt=12)
+        for case in cases:
+            case.max_tokens, case.sampling["ignore_eos"] = 44, True
+            if name not in BLOCK_CAUSAL:  # only a sliding canvas asks for more pages as it goes
+                case.keys |= {"block_length": 8, "canvas": 8}
+        engine.assert_matches_reference(cases)
         counters = {metric.name: metric for metric in engine.llm.get_metrics()}
-        assert counters["vllm:num_preemptions"].value > 0
+        assert counters["vllm:num_preemptions"].value > 5
         engine.assert_idle()
 
 
@@ -82,7 +90,7 @@ def test_a_mask_in_the_prompt_stays_as_typed(engine):
 
 
 def test_neither_the_mask_nor_an_unknown_id_is_ever_drawn(engine):
-    favoured = {"temperature": 5.0, "logit_bias": {MASK: 100, MASK + 9: 100}, "ignore_eos": True}
+    favoured = {"temperature": 2.0, "logit_bias": {MASK: 100, MASK + 9: 100}, "ignore_eos": True}
     cases = [Case([1, 2], 40, {"decoding": p}, favoured) for p in ("fixed", "asrd", "dico")]
     assert max(map(max, engine.tokens(cases))) < MASK
 

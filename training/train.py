@@ -11,6 +11,7 @@ from torch import Tensor
 
 from training.formats import SPECIAL_TOKENS, build_config, build_tokenizer, save_checkpoint
 from training.noise import Example, Noiser, collate
+from vllm_dllm.hardware import has_native_bfloat16
 from vllm_dllm.reference.model import DenseModel
 from vllm_dllm.tasks import draw_problem
 
@@ -42,7 +43,7 @@ def muon_step(matrices: list[Tensor], momenta: list[Tensor], rate: float) -> Non
 
 def summed_loss(model: DenseModel, examples: list[Example]) -> Tensor:
     inputs, positions, targets, weights, bias = collate(examples)
-    with torch.autocast("cpu", enabled=bool(torch.cpu.get_capabilities().get("avx512_bf16"))):
+    with torch.autocast("cpu", enabled=has_native_bfloat16()):
         hidden, _ = model(model.embed_tokens(inputs), positions, bias)
     scored = weights > 0
     losses = F.cross_entropy(model.lm_head(hidden[scored]), targets, reduction="none")

@@ -8,6 +8,16 @@ from dataclasses import fields
 from typing import Any
 
 from vllm_dllm.checkpoints import NAMES, checkpoint_path
+from vllm_dllm.decoding import DecodingDefaults
+
+
+def defaults_of(llm: Any) -> DecodingDefaults:
+    from vllm_dllm.model_executor.config import decoding_defaults
+
+    config = llm.llm_engine.vllm_config
+    if (defaults := decoding_defaults(config)) is None:
+        raise ValueError(f"{config.model_config.model} is not a diffusion model that we know.")
+    return defaults
 
 
 def parse_engine_flags(flags: Sequence[str]) -> dict[str, Any]:
@@ -32,8 +42,7 @@ def running_engine(
     from vllm import LLM
     from vllm.distributed import cleanup_dist_env_and_memory
 
-    from vllm_dllm.model_executor.config import decoding_defaults
-
+    args.setdefault("use_tqdm_on_load", model not in NAMES)
     if model in NAMES:
         model = str(checkpoint_path(model))
         args = {"dtype": "float32", "kv_cache_memory_bytes": 256 << 20, **args}
@@ -45,8 +54,6 @@ def running_engine(
     llm = None
     try:
         llm = LLM(model, **args)
-        if decoding_defaults(llm.llm_engine.vllm_config) is None:
-            raise ValueError(f"{model} is not a diffusion model that vllm-dllm knows.")
         yield llm
     finally:
         if llm is not None:

@@ -9,16 +9,13 @@ import torch
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import Platform
 
+from vllm_dllm.hardware import has_native_bfloat16
+
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
 MIN_CACHE_BYTES = 256 << 20
 _OMP_PAUSE_HARD = 2
-
-
-def has_native_bfloat16() -> bool:
-    features = torch.cpu.get_capabilities()
-    return any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
 
 
 class HostPlatform(CpuPlatform):

@@ -37,7 +37,7 @@ class TransformersModel:
             inputs_embeds=embeds,
             position_ids=positions,
             attention_mask=mask,
-            cache=cache,
+            past_key_values=cache,
             use_cache=True,
         )
         own = [(layer.keys[:, :, -rows:], layer.values[:, :, -rows:]) for layer in cache.layers]

@@ -1,0 +1,173 @@
+"""`vllm-dllm check`: hold the engine against other code on a checkpoint's real weights."""
+
+import argparse
+import gc
+import platform
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub import snapshot_download
+from torch import Tensor
+from vllm import SamplingParams
+
+from vllm_dllm.cli.answers import Generation
+from vllm_dllm.cli.engine import defaults_of, parse_engine_flags, running_engine
+from vllm_dllm.cli.settings import usable_policies
+from vllm_dllm.cli.tables import print_table
+from vllm_dllm.hardware import describe_hardware, torch_device
+from vllm_dllm.kernels.statistics import allowed_logits
+from vllm_dllm.reference.transformers_model import load_backbone
+from vllm_dllm.traits import ModelTraits
+
+PROMPTS = (
+    "What is 12 times 13?",
+    "Sort these numbers: 9 4 27 1 16 8.",
+    "Write a Python function that reverses a string, and explain in two sentences how it works.",
+)
+# The mean difference between two sets of logprobs that rounding alone can explain.
+TOLERANCE = {torch.float32: 0.002, torch.float16: 0.05, torch.bfloat16: 0.25}
+Verdict = tuple[str, str]
+
+
+@dataclass(frozen=True)
+class FirstPass:
+    """The engine's first forward pass on a prompt: its input, and its likeliest tokens."""
+
+    tokens: list[int]
+    prompt_length: int
+    block: int
+    logprobs: list[dict[int, float]]  # for each masked position
+
+
+def _first_pass(llm: Any, prompt: str) -> FirstPass:
+    defaults, tokens = defaults_of(llm), Generation().encode(llm, prompt)["prompt_token_ids"]
+    model, keys = defaults.model, {"decoding": "fixed", "tokens_per_step": 1024}
+    if model.bidirectional:
+        masks = block = keys["block_length"] = 16
+    else:
+        block = defaults.resolve({})["block_length"]
+        if model.shifted and len(tokens) % block == 0 and block > 1:
+            tokens = tokens[:-1]  # or the first pass would only open the block
+        masks = block - len(tokens) % block
+    extra_args = keys | {"sub_block": block}
+    params = SamplingParams(
+        max_tokens=masks, temperature=0, logprobs=5, ignore_eos=True, extra_args=extra_args
+    )
+    (request,) = llm.generate({"prompt_token_ids": tokens}, params, use_tqdm=False)
+    rows = [{t: entry.logprob for t, entry in row.items()} for row in request.outputs[0].logprobs]
+    return FirstPass(tokens + [model.mask_id] * masks, len(tokens), block, rows)
+
+
+def _run_policy(llm: Any, policy: str) -> Verdict:
+    generation, model = Generation(max_tokens=48), defaults_of(llm).model
+    prompts = [generation.encode(llm, prompt) for prompt in PROMPTS]
+    requests = llm.generate(prompts, generation.params({"decoding": policy}), use_tqdm=False)
+    answers = [request.outputs[0] for request in requests]
+    tokens = [token for answer in answers for token in answer.token_ids]
+    passes = sum(answer.spec_decode_metrics.forward_passes for answer in answers)
+    sound = model.mask_id not in tokens and max(tokens) < model.tokenizer_size
+    sound &= all(answer.finish_reason in ("stop", "length") for answer in answers)
+    detail = f"{len(tokens) / passes:.2f} tokens per pass: {answers[0].text[:40]!r}"
+    return "pass" if sound else "FAIL", detail
+
+
+def _attention_mask(first: FirstPass, model: ModelTraits, device: torch.device) -> Tensor:
+    """[1, 1, rows, rows], true where a row sees a key."""
+    size = len(first.tokens) if model.bidirectional else first.block
+    block = torch.arange(len(first.tokens), device=device) // size
+    return (block <= block[:, None])[None, None]
+
+
+def _masked_logits(network: Any, first: FirstPass, model: ModelTraits) -> Tensor:
+    ids = torch.tensor([first.tokens], device=network.device)
+    mask = _attention_mask(first, model, network.device)
+    return network(ids, attention_mask=mask, use_cache=False).logits[0]
+
+
+def _own_logits(network: Any, first: FirstPass, model: ModelTraits) -> Tensor:
+    """Each family's code takes its attention pattern in its own way."""
+    ids = torch.tensor([first.tokens], device=network.device)
+    if model.bidirectional:
+        return network(ids).logits[0]
+    if network.config.model_type == "Fast_dLLM_Qwen":
+        return network(ids, block_size=first.block).logits[0]
+    mask = _attention_mask(first, model, network.device)
+    if network.config.model_type == "llada2_moe":
+        mask = mask.to(network.dtype).log()
+    positions = torch.arange(ids.size(1), device=ids.device)[None]
+    return network(ids, attention_mask=mask, position_ids=positions, use_cache=False).logits[0]
+
+
+@torch.inference_mode()
+def _compare(
+    load: Callable[[], Any],
+    logits_of: Callable[[Any, FirstPass, ModelTraits], Tensor],
+    passes: list[FirstPass],
+    model: ModelTraits,
+    dtype: torch.dtype,
+) -> Verdict:
+    gc.collect()
+    gaps = []
+    try:
+        network = load().to(torch_device()).eval()
+        for first in passes:
+            logits = logits_of(network, first, model)[first.prompt_length - model.shifted :]
+            theirs = allowed_logits(logits, model).log_softmax(-1).cpu()
+            for position, ours in enumerate(first.logprobs):
+                gaps += [abs(float(theirs[position, t]) - value) for t, value in ours.items()]
+    except Exception as error:  # other people's code can fail in any way
+        return "FAIL", f"it did not run: {error!r:.160}"
+    mean = sum(gaps) / len(gaps)
+    detail = f"logprobs differ by {mean:.1e} on average, {max(gaps):.1e} at most"
+    return "pass" if mean <= TOLERANCE[dtype] else "FAIL", detail
+
+
+def _load_own_code(folder: Path, auto_map: dict[str, str], dtype: torch.dtype) -> Any:
+    """By class, since this process has registered our own config for the model type."""
+    from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
+    with_head = auto_map.get("AutoModelForCausalLM") or auto_map["AutoModel"]
+    config_class, model_class = (
+        get_class_from_dynamic_module(name, folder) for name in (auto_map["AutoConfig"], with_head)
+    )
+    config = config_class.from_pretrained(folder)
+    return model_class.from_pretrained(folder, config=config, dtype=dtype)
+
+
+def run(args: argparse.Namespace) -> int:
+    with running_engine(args.model, **parse_engine_flags(args.engine_flags)) as llm:
+        config, defaults = llm.llm_engine.vllm_config.model_config, defaults_of(llm)
+        passes = [_first_pass(llm, prompt) for prompt in PROMPTS]
+        verdicts = {f"policy {p}": _run_policy(llm, p) for p in usable_policies(defaults)}
+    folder, dtype = Path(config.model), config.dtype
+    if not folder.is_dir():
+        wanted = ["*.json", "*.py", "*.safetensors"]
+        folder = Path(
+            snapshot_download(config.model, revision=config.revision, allow_patterns=wanted)
+        )
+    transformers.logging.disable_progress_bar()
+    compare = partial(_compare, passes=passes, model=defaults.model, dtype=dtype)
+    verdicts["transformers' backbone"] = compare(
+        partial(load_backbone, folder, dtype), _masked_logits
+    )
+    if not (auto_map := getattr(config.hf_config, "auto_map", None)):
+        own = "skipped", "the checkpoint has none"
+    elif not config.trust_remote_code:
+        own = "skipped", "add --trust-remote-code to run it"
+    else:
+        own = compare(partial(_load_own_code, folder, auto_map, dtype), _own_logits)
+    verdicts["the checkpoint's own code"] = own
+
+    packages = [
+        f"{name} {version(name)}" for name in ("vllm-dllm", "vllm", "torch", "transformers")
+    ]
+    print(f"{args.model}, {dtype}, on {describe_hardware()}")
+    print(f"{', '.join(packages)}, Python {platform.python_version()}\n")
+    print_table([{"check": n, "result": r, "detail": d} for n, (r, d) in verdicts.items()])
+    return int(any(result == "FAIL" for result, _ in verdicts.values()))

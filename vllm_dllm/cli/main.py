@@ -1,0 +1,135 @@
+"""Parse the command line. A command's module is imported only when it runs."""
+
+import argparse
+import math
+import os
+import sys
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from vllm_dllm.checkpoints import NAMES, checkpoint_path
+
+SETTING_HELP = (
+    "a policy with options, as asrd or asrd:window=3,probe=0.1, or a preset's JSON file; "
+    "repeat it to compare several (default: every policy that the model takes)"
+)
+
+
+def _within(kind: type, low: float, high: float = math.inf) -> Callable[[str], Any]:
+    def number(text: str) -> Any:
+        if not low <= (value := kind(text)) <= high:
+            limit = f"at least {low}" if high == math.inf else f"from {low} to {high}"
+            raise argparse.ArgumentTypeError(f"must be {limit}, not {text}")
+        return value
+
+    return number
+
+
+def _output_file(text: str) -> Path:
+    """Checked now, so that a long run does not end in an error."""
+    path = Path(text).expanduser()
+    if path.is_dir() or not path.parent.is_dir():
+        raise argparse.ArgumentTypeError(f"{text} must be a file in a folder that exists")
+    return path
+
+
+COUNT = _within(int, 1)
+
+
+def _add_model(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Any other flag goes to vLLM: --dtype, --max-model-len, --decoding-config, ..."
+    parser.add_argument("model", help=f"a hub name, a folder, or {' or '.join(NAMES)}")
+
+
+def _add_generation(parser: argparse.ArgumentParser) -> None:
+    _add_model(parser)
+    parser.add_argument("--max-tokens", type=COUNT, help="default: 64 if bundled, else 256")
+    parser.add_argument("--temperature", type=_within(float, 0, 2), default=0.0)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--no-chat", action="store_true", help="do not apply the chat template")
+
+
+def _add_task(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--task",
+        default="all",
+        help="all, arithmetic, sort, json, shuffle, or a JSON Lines or CSV file with the "
+        "fields prompt and answer",
+    )
+    parser.add_argument("--prompts", type=COUNT, help="default: 500, or the whole file")
+    parser.add_argument(
+        "--match",
+        choices=("exact", "contains"),
+        default="exact",
+        help="whether the text must equal a file's answer, or hold it as whole words",
+    )
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="vllm-dllm", description="Diffusion language models and their decoders, in vLLM."
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str, module: str) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        added.set_defaults(module=module)
+        return added
+
+    command("path", "Print a bundled checkpoint's folder.", "").add_argument("name", choices=NAMES)
+
+    demo = command("demo", "Run each policy on the bundled models.", "cli.demo")
+    demo.add_argument("--prompts", type=COUNT, default=40, help="for each model")
+    demo.add_argument("--seed", type=int, default=0)
+    demo.add_argument("--json", type=_output_file, metavar="FILE")
+
+    _add_model(command("check", "Compare the engine with a checkpoint's own code.", "cli.check"))
+
+    bench = command("bench", "Measure speed beside other ways to run a model.", "bench.run")
+    bench.add_argument("suites", nargs="*", metavar="SUITE", help="default: all of them")
+    bench.add_argument("--layers", type=COUNT, default=24, help="of the real-shape models")
+    bench.add_argument("--json", type=_output_file, metavar="FILE")
+
+    evaluate = command("eval", "Compare policies on a task.", "cli.evaluate")
+    _add_generation(evaluate)
+    _add_task(evaluate)
+    evaluate.add_argument("--decoding", action="append", metavar="SETTING", help=SETTING_HELP)
+    evaluate.add_argument("--out", type=Path, required=True, metavar="DIR")
+
+    tune = command("tune", "Find the fastest setting within a loss of accuracy.", "cli.tune")
+    _add_generation(tune)
+    _add_task(tune)
+    tune.add_argument("--policy", action="append", help="search only this one; repeatable")
+    tune.add_argument("--max-loss", type=_within(float, 0, 100), default=1.0, metavar="POINTS")
+    tune.add_argument("--trials", type=COUNT, default=30)
+    tune.add_argument("--out", type=_output_file, default=Path("preset.json"), metavar="FILE")
+
+    trace = command("trace", "Watch the engine denoise one prompt.", "cli.trace")
+    _add_generation(trace)
+    trace.add_argument("prompt")
+    trace.add_argument("--decoding", action="append", metavar="SETTING", help=SETTING_HELP)
+    trace.add_argument("--html", type=_output_file, metavar="FILE", help="also write a page")
+    trace.add_argument("--delay", type=_within(float, 0, 60), default=0.15, metavar="SECONDS")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = build_parser()
+    args, others = parser.parse_known_args(argv)
+    if others and "model" not in args:
+        parser.error(f"unrecognized arguments: {' '.join(others)}")
+    if args.command == "path":
+        print(checkpoint_path(args.name))
+        return 0
+    args.engine_flags = others
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+    os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
+    try:
+        return import_module(f"vllm_dllm.{args.module}").run(args)
+    except (ValueError, OSError, argparse.ArgumentTypeError) as error:
+        print(f"vllm-dllm {args.command}: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
