@@ -8,7 +8,7 @@ os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
 # In this process an engine starts in a second or two. The server's tests undo this.
 os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
 
-pytest.register_assert_rewrite("tests.engines", "tests.servers")
+pytest.register_assert_rewrite("tests.engines")
 
 
 @pytest.fixture(scope="session")

@@ -5,6 +5,7 @@ speculative decoding or context parallelism, which the host does not run, go unn
 """
 
 import ctypes
+import warnings
 from functools import cache
 from typing import Any
 
@@ -182,4 +183,6 @@ STAND_INS = {
 
 @cache
 def register() -> None:
-    register_kernels(STAND_INS)
+    with warnings.catch_warnings():  # vLLM's search for the kernels trips over torch's aliases
+        warnings.simplefilter("ignore", FutureWarning)
+        register_kernels(STAND_INS)

@@ -10,6 +10,7 @@ from vllm.v1.worker.cpu_worker import CPUModelRunner, CPUWorker, Worker
 from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 
 import vllm_dllm.host.experts  # noqa: F401  (registers itself with vLLM)
+from vllm_dllm.host.linear import pack_weights
 from vllm_dllm.model_executor.worker import DiffusionWorker
 
 
@@ -33,6 +34,10 @@ class HostWorker(CPUWorker):
         )
         set_random_seed(self.model_config.seed)
         self.model_runner = CPUModelRunner(self.vllm_config, self.device)
+
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        super().load_model(*args, **kwargs)
+        pack_weights(self.model_runner.model)
 
 
 class HostDiffusionWorker(DiffusionWorker, HostWorker):

@@ -1,0 +1,93 @@
+"""Start `vllm serve` on a free loopback port, and stop it again."""
+
+import multiprocessing
+import os
+import socket
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+# Servers fork from one process that has imported vLLM, which is most of a start.
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["vllm.entrypoints.cli.serve", "vllm.v1.engine.async_llm"])
+START_SECONDS = 240
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    pid: int
+    log: Path
+
+    def metric(self, name: str, **labels: str) -> float:
+        """The sum over the series that have these labels."""
+        text = httpx.get(f"{self.url}/metrics", trust_env=False).text
+        samples = (s for family in text_string_to_metric_families(text) for s in family.samples)
+        return sum(
+            s.value for s in samples if s.name == name and labels.items() <= s.labels.items()
+        )
+
+    def processes(self) -> list[psutil.Process]:
+        return [root := psutil.Process(self.pid), *root.children(recursive=True)]
+
+    def resident_mib(self) -> float:
+        return sum(process.memory_info().rss for process in self.processes()) / 2**20
+
+
+def _serve(arguments: list[str], log: Path) -> None:
+    with log.open("w") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    os.environ.pop("VLLM_ENABLE_V1_MULTIPROCESSING", None)
+    from vllm.entrypoints.cli.main import main
+    from vllm.logger import init_logger
+
+    init_logger("vllm.dllm").setLevel("INFO")
+    for handler in init_logger("vllm").handlers:
+        handler.setLevel("INFO")
+    sys.argv = ["vllm", "serve", *arguments]
+    main()
+
+
+@contextmanager
+def local_server(model: str | Path, *flags: str) -> Iterator[Server]:
+    os.environ |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    arguments = [str(model), "--host=127.0.0.1", f"--port={port}", "--served-model-name=model"]
+    with tempfile.TemporaryDirectory() as folder:
+        log = Path(folder, "server.log")
+        process = _CONTEXT.Process(target=_serve, args=([*arguments, *flags], log))
+        process.start()
+        assert process.pid is not None
+        server, deadline = (
+            Server(f"http://127.0.0.1:{port}", process.pid, log),
+            time.time() + START_SECONDS,
+        )
+        try:
+            while not _is_ready(server):
+                if not process.is_alive() or time.time() > deadline:
+                    raise RuntimeError(f"The server did not start:\n{log.read_text()[-6000:]}")
+                time.sleep(0.25)
+            yield server
+        finally:
+            family = server.processes() if process.is_alive() else []
+            process.terminate()
+            process.join(30)
+            for member in family:
+                with suppress(psutil.NoSuchProcess):
+                    member.kill()
+
+
+def _is_ready(server: Server) -> bool:
+    with suppress(httpx.TransportError):
+        return httpx.get(f"{server.url}/health", trust_env=False).is_success
+    return False

@@ -1,0 +1,83 @@
+"""With `router=always` and a causal cache, S2D2 is the causal model, however bad its drafts."""
+
+import json
+from collections import Counter
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from tests import copies
+from tests.engines import Case, engine_on
+from vllm_dllm.kernels import statistics
+
+EXACT = {"decoding": "s2d2", "router": "always", "causal_cache": True}
+
+
+def converted(mask_id, block):
+    overrides = {"mask_token_id": mask_id, "block_size": block}
+    return {"hf_overrides": {"architectures": ["BlockDiffusionForCausalLM"], **overrides}}
+
+
+def test_greedy_tokens_are_those_of_transformers_on_real_weights():
+    name, questions = (
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        ["Why is the sky blue?", "Count to 20."],
+    )
+    with engine_on(name, **converted(16, 8)) as engine:  # 16 is <empty_output>
+        tokenizer = engine.llm.get_tokenizer()
+        turns = [[{"role": "user", "content": question}] for question in questions]
+        prompts = tokenizer.apply_chat_template(
+            turns, add_generation_prompt=True, return_dict=False
+        )
+        prompts.append(tokenizer.encode("def fibonacci(n):\n    if n < 2:\n        return n")[:8])
+        ours = engine.tokens([Case(prompt, 24, EXACT) for prompt in prompts])
+        drafts = engine.tokens([Case(prompts[0], 24, {"decoding": "fixed"})])
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    for prompt, tokens in zip(prompts, ours, strict=True):
+        expected = model.generate(torch.tensor([prompt]), max_new_tokens=24, do_sample=False)
+        assert tokens == expected[0, len(prompt) :].tolist()
+    assert drafts[0] != ours[0]
+
+
+def test_sampled_tokens_have_the_causal_distribution_thanks_to_the_residual(tmp_path, monkeypatch):
+    folder = copies.write_small_copy(copies.FAST, tmp_path / "causal")
+    config = json.loads((folder / "config.json").read_bytes())
+    del config["auto_map"]
+    config |= {"model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"]}
+    (folder / "config.json").write_text(json.dumps(config))
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+    # Temperature 1 over three tokens, for three positions: 27 outcomes.
+    prompt, allowed, samples = [9, 8, 7, 6, 5], [40, 50, 60], 1500
+    with torch.inference_mode():
+        model.lm_head.weight.mul_(0.125)  # a flatter head gives every outcome some weight
+        copies.write_weights(model.state_dict(), folder)
+        outcomes = torch.cartesian_prod(*[torch.arange(3)] * 3)
+        ids = torch.cat([torch.tensor(prompt).expand(27, -1), torch.tensor(allowed)[outcomes]], 1)
+        steps = model(ids).logits[:, len(prompt) - 1 : -1, allowed].softmax(-1)
+        expected = samples * steps.gather(2, outcomes[..., None]).prod(1)[:, 0]
+    assert expected.min() > 0.05
+
+    def chi_squared(engine):
+        sampling = {"temperature": 1.0, "logit_bias": dict.fromkeys(allowed, 50)}
+        cases = [Case(prompt, 3, EXACT, sampling | {"seed": seed}) for seed in range(samples)]
+        seen = Counter(map(tuple, engine.tokens(cases)))
+        observed = torch.tensor([seen[tuple(row)] for row in ids[:, len(prompt) :].tolist()])
+        return float(((observed - expected) ** 2 / expected).sum())
+
+    critical = 54.05  # 26 degrees of freedom, at p = 0.001
+    with engine_on(
+        folder, {"trace": False}, max_num_seqs=256, **converted(copies.MASK, 4)
+    ) as engine:
+        assert chi_squared(engine) < critical
+        monkeypatch.setattr(statistics, "residual", lambda verifier, drafter: verifier)
+        assert chi_squared(engine) > critical
+
+
+def test_other_backbones_are_refused(small_copy):
+    with (
+        pytest.raises(ValueError, match="takes llama, qwen2 or qwen3"),
+        engine_on(small_copy(copies.SDAR_MOE), **converted(copies.MASK, 4)),
+    ):
+        pass

@@ -1,0 +1,201 @@
+"""Each published family: at full size on the meta device, and as a small random copy."""
+
+import json
+import math
+import re
+import shutil
+from itertools import product
+
+import openai
+import pytest
+import torch
+from safetensors.torch import save_file
+from vllm import EngineArgs
+from vllm.config import set_current_vllm_config
+from vllm.distributed import (
+    cleanup_dist_env_and_memory,
+    init_distributed_environment,
+    initialize_model_parallel,
+)
+from vllm.lora.request import LoRARequest
+from vllm.model_executor.model_loader.utils import initialize_model
+
+from scripts.local_server import local_server
+from tests import copies
+from tests.copies import DREAM, FAST, LLADA, LLADA2, LLADA_MOE, PUBLISHED, SDAR, SDAR_MOE, TIED
+from tests.engines import Case, engine_on
+from vllm_dllm.model_executor.config import decoding_defaults
+from vllm_dllm.model_executor.families import family_of
+
+ONE_OF_EACH = [LLADA, LLADA_MOE, DREAM, SDAR, SDAR_MOE, LLADA2, TIED]
+
+
+def published_names(patterns):
+    for pattern in patterns:
+        ranges = re.findall(r"([NE])=(\d+)(?:\.\.(\d+))?", pattern)
+        for numbers in product(*(range(int(a), int(b or a) + 1) for _, a, b in ranges)):
+            name = pattern.split()[0]
+            for (letter, _, _), number in zip(ranges, numbers, strict=True):
+                name = name.replace(f".{letter}.", f".{number}.")
+            yield name
+
+
+def config_of(folder, **args):
+    return EngineArgs(model=str(folder), **args).create_engine_config()
+
+
+@pytest.mark.parametrize("name", [name for name in PUBLISHED if "weights" in PUBLISHED[name]])
+def test_our_table_of_shapes_is_the_published_index(name):
+    published, shapes = PUBLISHED[name], copies.weight_shapes(PUBLISHED[name]["config"])
+    assert set(shapes) == set(published_names(published["weights"]))
+    assert len(shapes) == published["tensors"]
+    wide = "expert_bias" if name == LLADA2 else "nothing"  # it is stored in float32
+    assert (
+        sum(math.prod(s) * (4 if wide in n else 2) for n, s in shapes.items()) == published["bytes"]
+    )
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_the_full_size_model_takes_every_published_weight(name, tmp_path):
+    published = PUBLISHED[name]["config"]
+    (tmp_path / "config.json").write_text(json.dumps(published))
+    copies.write_tokenizer(published["architectures"][0], tmp_path)
+    config, shapes = config_of(tmp_path, dtype="bfloat16"), copies.weight_shapes(published)
+    import vllm_dllm.host.experts  # noqa: F401
+
+    with set_current_vllm_config(config):
+        init_distributed_environment(1, 0, f"file://{tmp_path}/rendezvous", 0, "gloo")
+        try:
+            initialize_model_parallel()
+            with torch.device("meta"):
+                model = initialize_model(config)
+                model.load_weights((n, torch.empty(shape)) for n, shape in shapes.items())
+        finally:
+            cleanup_dist_env_and_memory()
+    assert sum(p.numel() for p in model.parameters()) == sum(map(math.prod, shapes.values()))
+
+
+@pytest.mark.parametrize("name", [LLADA_MOE, SDAR_MOE, LLADA2, TIED])
+def test_a_small_copy_matches_the_backbone_of_transformers(small_copy, name):
+    """test_engine.py does this for the other families."""
+    with engine_on(small_copy(name)) as engine:
+        engine.assert_matches_reference([Case([1, 2, 3], 20, {}), *engine.random_cases(10, seed=8)])
+
+
+@pytest.mark.parametrize("name", ONE_OF_EACH)
+def test_a_small_copy_serves_and_stops_at_its_end_of_turn(small_copy, name):
+    dtype = ["bfloat16", "float16"][ONE_OF_EACH.index(name) % 2]
+    trust = ["--trust-remote-code"] * (name in (LLADA, LLADA2, LLADA_MOE))
+    with local_server(
+        small_copy(name), f"--dtype={dtype}", "--max-model-len=128", *trust
+    ) as server:
+        reply = openai.OpenAI(base_url=f"{server.url}/v1", api_key="-").chat.completions.create(
+            model="model",
+            messages=[{"role": "user", "content": "Hi"}],
+            logit_bias={copies.END_OF_TURN: 100},
+            extra_body={"min_tokens": 5, "return_token_ids": True},
+        )
+        assert "Diffusion model: family" in server.log.read_text()
+    assert (reply.choices[0].finish_reason, reply.usage.completion_tokens) == ("stop", 6)
+    assert reply.prompt_token_ids[-1] == reply.choices[0].token_ids[-1] == copies.END_OF_TURN
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        (LLADA, {"decoding": "fixed", "tokens_per_step": 1, "block_length": 32}),
+        (LLADA_MOE, {"decoding": "fixed", "block_length": 64}),
+        (DREAM, {"decoding": "fixed", "order": "entropy", "block_length": 100, "cache": "none"}),
+        (SDAR_MOE, {"decoding": "threshold", "threshold": 0.85, "block_length": 4}),
+        ("LLaDA2.0-mini", {"threshold": 0.95, "edit_threshold": 1, "block_length": 32}),
+        (LLADA2, {"decoding": "threshold", "threshold": 0.7, "edit_threshold": 0.5}),
+        (FAST, {"decoding": "threshold", "threshold": 0.9, "sub_block": 8, "block_length": 16}),
+    ],
+)
+def test_a_family_defaults_to_its_authors_decoding(small_copy, name, expected):
+    defaults = decoding_defaults(config_of(small_copy(name)))
+    assert expected.items() <= defaults.resolve({}, max_tokens=100).items()
+    assert defaults.model.mask_id == copies.MASK
+    assert defaults.model.end_ids == (copies.END_OF_TEXT, copies.END_OF_TURN)
+
+
+def test_a_name_gives_what_the_config_leaves_out():
+    assert family_of("SDARForCausalLM", "JetLM/SDAR-8B-Chat-b32").block_length == 32
+    cached = "hub/models--JetLM--SDAR-8B-Chat-b16/snapshots/0123"
+    assert family_of("SDARForCausalLM", cached).block_length == 16
+    assert (
+        family_of("DreamModel", "Dream-org/Dream-Coder-v0-Base-7B").sampling["temperature"] == 0.1
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "weight", "complaint"),
+    [
+        (LLADA, "model.transformer.blocks.1.ff_proj.weight", "lacks"),
+        (DREAM, "model.layers.0.self_attn.k_proj.bias", "lacks"),
+        (LLADA2, "model.layers.1.mlp.experts.5.up_proj.weight", "lacks"),
+        (SDAR, "model.layers.0.self_attn.o_proj.bias", "unexpected weight:"),
+    ],
+)
+def test_a_missing_or_unexpected_weight_stops_the_start(
+    small_copy, tmp_path, name, weight, complaint
+):
+    folder = shutil.copytree(small_copy(name), tmp_path / name)
+    weights = copies.random_weights(json.loads((folder / "config.json").read_bytes()))
+    if weights.pop(weight, None) is None:
+        weights[weight] = torch.zeros(128)
+    copies.write_weights(weights, folder)
+    with pytest.raises(ValueError, match=f"{complaint} {weight}"), engine_on(folder):
+        pass
+
+
+def test_a_missing_mask_token_stops_the_start(small_copy):
+    with pytest.raises(ValueError, match=r"No usable mask token.*<\|MASK\|>"):
+        config_of(small_copy(SDAR), tokenizer=str(small_copy(LLADA)))
+
+
+@pytest.mark.parametrize(
+    ("args", "complaint"),
+    [
+        ({"pipeline_parallel_size": 2}, "pipeline parallelism"),
+        ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}, "speculative"),
+        ({"async_scheduling": True}, "async scheduling"),
+        ({"block_size": 18}, "multiple of the model's block length"),
+        ({"additional_config": {"decoding": {"decoding": "asrd", "probe": 9}}}, "probe must be"),
+    ],
+)
+def test_what_cannot_work_is_refused_at_start(small_copy, args, complaint):
+    with pytest.raises(ValueError, match=complaint):
+        config_of(small_copy(SDAR), **args)
+
+
+def test_tensor_parallel_gives_the_tokens_of_one_process(small_copy):
+    with engine_on(small_copy(LLADA2), tensor_parallel_size=2) as engine:
+        assert len(engine.llm.collective_rpc("get_supported_tasks")) == 2
+        engine.assert_matches_reference(engine.random_cases(10, seed=9))
+
+
+def test_lora_is_chosen_per_request(small_copy, tmp_path):
+    folder = small_copy(LLADA)
+    weights = copies.random_weights(json.loads((folder / "config.json").read_bytes()))
+    generator, adapter = torch.Generator().manual_seed(0), {}
+    for module in ("q_proj", "ff_proj", "ff_out"):
+        name = f"model.transformer.blocks.1.{module}"
+        down, up = (torch.randn(s, generator=generator) / 8 for s in ((8, 128), (128, 8)))
+        adapter[f"base_model.model.{name}.lora_A.weight"] = down
+        adapter[f"base_model.model.{name}.lora_B.weight"] = up
+        weights[f"{name}.weight"] = weights[f"{name}.weight"].float() + up @ down
+    merged = shutil.copytree(folder, tmp_path / "merged")
+    copies.write_weights(weights, merged)
+    save_file(adapter, tmp_path / "adapter_model.safetensors")
+    settings = {"r": 8, "lora_alpha": 8, "target_modules": ["q_proj", "ff_proj", "ff_out"]}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(settings))
+
+    with engine_on(merged) as engine:
+        cases = engine.random_cases(4, seed=10)
+        adapted = engine.tokens(cases)
+    with engine_on(folder, enable_lora=True, max_lora_rank=8) as engine:
+        plain = [engine.reference(case).tokens for case in cases]
+        chosen = [LoRARequest("adapter", 1, str(tmp_path))] * 4 + [None] * 4
+        assert engine.tokens(cases * 2, lora_request=chosen) == adapted + plain
+    assert adapted != plain

@@ -1,0 +1,1 @@
+"""`vllm-dllm bench`: this engine beside other ways to run the same weights."""

@@ -1,0 +1,94 @@
+"""Measure this engine, and its limit: the same matrix products with nothing around them."""
+
+from collections import Counter
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+import torch
+from vllm import SamplingParams
+from vllm.model_executor.layers.linear import LinearBase
+
+from vllm_dllm.bench.measure import Result, Stopwatch, Workload, now, peak_mib, reset_peak
+
+
+def _model_state(llm: Any) -> Any:
+    return llm.llm_engine.model_executor.driver_worker.worker.model_runner.model_state
+
+
+def _serve(llm: Any, workload: Workload) -> tuple[int, float, float]:
+    """Returns the tokens, the seconds, and the mean seconds to a request's first token."""
+    engine = llm.llm_engine
+    llm.reset_prefix_cache()
+    params = SamplingParams(
+        max_tokens=workload.new_tokens,
+        temperature=0,
+        ignore_eos=workload.to_the_limit,
+        extra_args=workload.keys,
+    )
+    started, tokens, first_token = now(), 0, {}
+    for index, prompt in enumerate(workload.prompts):
+        engine.add_request(str(index), {"type": "token", "prompt_token_ids": prompt}, params)
+    while engine.has_unfinished_requests():
+        outputs, elapsed = engine.step(), now() - started
+        for output in outputs:
+            first_token.setdefault(output.request_id, elapsed)
+            tokens += len(output.outputs[0].token_ids) * output.finished
+    return tokens, now() - started, sum(first_token.values()) / len(first_token)
+
+
+def measure_engine(llm: Any, workload: Workload) -> list[Result]:
+    """Returns the engine's result, then the limit's."""
+    state, watch = _model_state(llm), Stopwatch()
+    short = [prompt[:16] for prompt in workload.prompts[:2]]
+    _serve(llm, replace(workload, prompts=short, new_tokens=4))  # creates the policy's lane
+    tally = llm.llm_engine.engine_core.engine_core.scheduler.tally.totals[workload.keys["decoding"]]
+    before, body_rows, head_rows = tally.copy(), Counter[int](), Counter[int]()
+
+    def count_body(**_: Any) -> None:
+        body_rows[len(state.step.rows.position)] += 1
+
+    def count_head(_hidden: Any, reads: Any, _drafts: Any) -> None:
+        head_rows[len(reads.slot)] += 1
+
+    with ExitStack() as timers:
+        timers.enter_context(watch.timing(state.model, "forward", "model", count_body))
+        timers.enter_context(watch.timing(state.denoiser.head, "predict", "logits", count_head))
+        for lane in state.denoiser.lanes:
+            timers.enter_context(watch.timing(lane, "advance", "policy"))
+            timers.enter_context(watch.timing(lane.policy, "embed", "policy"))
+        reset_peak()
+        tokens, seconds, first_token = _serve(llm, workload)
+    shares = {part: watch.seconds(part) / seconds for part in ("model", "logits", "policy")}
+    shares["host"] = 1 - sum(shares.values())
+    passes, rows = (tally[name] - before[name] for name in ("forward_passes", "rows"))
+    ours = Result(
+        workload.name, "vllm-dllm", tokens, seconds, first_token, passes, rows, peak_mib(), shares
+    )
+    limit = _products_alone(state, body_rows, head_rows)
+    return [ours, Result(workload.name, "limit", tokens, limit, None, passes, rows)]
+
+
+@torch.inference_mode()
+def _products_alone(state: Any, body_rows: Counter[int], head_rows: Counter[int]) -> float:
+    """Through the engine's own kernels and weights, so the limit gains all that it gains."""
+    layers = [module for module in state.model.modules() if isinstance(module, LinearBase)]
+
+    def noise(rows: int, width: int) -> torch.Tensor:
+        return torch.randn(rows, width, device=state.device).to(state.dtype)
+
+    seconds = 0.0
+    for rows, passes in body_rows.items():
+        inputs = {size: noise(rows, size) for size in {layer.input_size for layer in layers}}
+        repeats, started = min(passes, 4), now()
+        for layer in layers * repeats:
+            layer.quant_method.apply(layer, inputs[layer.input_size])
+        seconds += (now() - started) * passes / repeats
+    for rows, passes in head_rows.items():
+        hidden = noise(rows, state.inputs_embeds_size)
+        chunks = hidden.tensor_split(max(1, -(-rows // state.denoiser.head.chunk_rows(hidden))))
+        repeats, started = min(passes, 4), now()
+        for chunk in chunks * repeats:
+            state.model.compute_logits(chunk)
+        seconds += (now() - started) * passes / repeats
+    return seconds

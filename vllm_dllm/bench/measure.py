@@ -1,0 +1,104 @@
+"""What is measured, and the instruments."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    prompts: list[list[int]]
+    new_tokens: int
+    keys: dict[str, Any]
+    to_the_limit: bool = True  # False stops at the end token
+
+
+@dataclass
+class Result:
+    workload: str
+    runner: str
+    tokens: int
+    seconds: float
+    first_token_seconds: float | None = None
+    forward_passes: int | None = None  # summed over requests
+    rows: int | None = None
+    peak_mib: float | None = None
+    shares: dict[str, float] = field(default_factory=dict)
+    """Of the time: model, logits, policy and host."""
+
+    @property
+    def tokens_per_second(self) -> float:
+        return self.tokens / self.seconds
+
+
+def now() -> float:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def _resident_mib(entry: str) -> float:
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(entry)) / 1024
+
+
+def reset_peak() -> float:
+    """Returns the MiB in use: the GPU's if there is one, else the process's."""
+    if torch.cuda.is_available():
+        torch.cuda.reset_peak_memory_stats()
+        return torch.cuda.memory_allocated() / 2**20
+    Path("/proc/self/clear_refs").write_text("5")
+    return _resident_mib("VmRSS")
+
+
+def peak_mib() -> float:
+    if torch.cuda.is_available():
+        return torch.cuda.max_memory_allocated() / 2**20
+    return _resident_mib("VmHWM")
+
+
+class Stopwatch:
+    """Times calls by part. On a GPU it uses events, so that it adds no wait."""
+
+    def __init__(self) -> None:
+        self._spans: dict[str, list[tuple[Any, Any]]] = defaultdict(list)
+        self._on_gpu = torch.cuda.is_available()
+
+    def _mark(self) -> Any:
+        if not self._on_gpu:
+            return time.perf_counter()
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        return event
+
+    @contextmanager
+    def timing(
+        self, owner: Any, method: str, part: str, observe: Callable[..., None] | None = None
+    ) -> Iterator[None]:
+        original, own = getattr(owner, method), method in vars(owner)
+
+        def timed(*args: Any, **kwargs: Any) -> Any:
+            if observe:
+                observe(*args, **kwargs)
+            started = self._mark()
+            result = original(*args, **kwargs)
+            self._spans[part].append((started, self._mark()))
+            return result
+
+        setattr(owner, method, timed)
+        try:
+            yield
+        finally:
+            setattr(owner, method, original) if own else delattr(owner, method)
+
+    def seconds(self, part: str) -> float:
+        if self._on_gpu:
+            return sum(start.elapsed_time(end) for start, end in self._spans[part]) / 1000
+        return sum(end - start for start, end in self._spans[part])

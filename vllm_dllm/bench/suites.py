@@ -1,0 +1,161 @@
+"""The benchmark's suites. Each runner has a process to itself, so that memory is its own."""
+
+import multiprocessing
+import random
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from tokenizers import Tokenizer
+
+from vllm_dllm.bench import llama_cpp, shapes
+from vllm_dllm.bench.measure import Result, Workload, now
+from vllm_dllm.checkpoints import NAMES, checkpoint_path
+from vllm_dllm.cli.engine import defaults_of, running_engine
+from vllm_dllm.decoding import DecodingDefaults
+from vllm_dllm.hardware import torch_device
+from vllm_dllm.tasks import draw_problems
+
+T = TypeVar("T")
+Loop = tuple[Workload, str, int, bool]  # and the runner's name, its batch size, whether cached
+
+
+def in_own_process(function: Callable[..., T], *args: Any) -> T:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *args).result()
+
+
+def _engine(
+    folder: Path, dtype: torch.dtype, workloads: list[Workload]
+) -> tuple[DecodingDefaults, list[Result]]:
+    from vllm_dllm.bench.engine import measure_engine
+
+    limits = {"max_num_seqs": 160, "max_num_batched_tokens": 4096, "kv_cache_memory_bytes": 1 << 29}
+    with running_engine(str(folder), dtype=dtype, use_tqdm_on_load=False, **limits) as llm:
+        return defaults_of(llm), [
+            r for workload in workloads for r in measure_engine(llm, workload)
+        ]
+
+
+def _loops(
+    folder: Path, dtype: torch.dtype, defaults: DecodingDefaults, loops: list[Loop]
+) -> list[Result]:
+    import transformers
+
+    from vllm_dllm.bench.loops import measure_loop
+    from vllm_dllm.reference.transformers_model import TransformersModel, load_backbone
+
+    transformers.logging.disable_progress_bar()
+    network = TransformersModel(load_backbone(folder, dtype).to(torch_device()))
+    first = loops[0][0]
+    warm_up = replace(first, prompts=[first.prompts[0][:8]], new_tokens=1)
+    measure_loop(network, defaults.model, warm_up, "", cached=True)
+    return [measure_loop(network, defaults.model, *loop) for loop in loops]
+
+
+def _reference(folder: Path, defaults: DecodingDefaults, workload: Workload) -> Result:
+    from vllm_dllm.reference.loop import generate
+    from vllm_dllm.reference.model import DenseModel
+    from vllm_dllm.sampling import Sampling
+
+    network, model, options = (
+        DenseModel.load(folder),
+        defaults.model,
+        defaults.resolve(workload.keys),
+    )
+    started = now()
+    runs = [
+        generate(network, model, prompt, options, Sampling(), workload.new_tokens, model.end_ids)
+        for prompt in workload.prompts
+    ]
+    tokens, passes = sum(len(r.tokens) for r in runs), sum(len(r.steps) for r in runs)
+    return Result(workload.name, "reference loop", tokens, now() - started, None, passes)
+
+
+def _random_prompts(requests: int, length: int) -> list[list[int]]:
+    rng = random.Random(0)
+    return [rng.choices(range(shapes.END), k=length) for _ in range(requests)]
+
+
+@dataclass(frozen=True)
+class Suites:
+    workspace: Path
+    layers: int
+    dtype: torch.dtype
+
+    @cache  # noqa: B019  (there is one instance)
+    def _real_shape(self, family: str) -> Path:
+        return shapes.write_real_shape(family, self.layers, self.workspace / family)
+
+    def _compare(
+        self, folder: Path, workloads: list[Workload], loops: list[Loop]
+    ) -> Iterator[Result]:
+        defaults, results = in_own_process(_engine, folder, self.dtype, workloads)
+        yield from results
+        if loops:
+            yield from in_own_process(_loops, folder, self.dtype, defaults, loops)
+
+    def policies(self) -> Iterator[Result]:
+        """16 requests under each policy. Random weights are never confident: the quota rules."""
+        for family, names in (("llada", "fixed threshold asrd dico"), ("sdar", "s2d2")):
+            quota = {"tokens_per_step": 4 if family == "llada" else 2}
+            workloads = [
+                Workload(
+                    f"{family} shape, 16 requests, {name}",
+                    _random_prompts(16, 32),
+                    32,
+                    {"decoding": name, **quota} | ({"max_remasks": 1} if name == "asrd" else {}),
+                )
+                for name in names.split()
+            ]
+            yield from self._compare(self._real_shape(family), workloads, [])
+
+    def bidirectional(self) -> Iterator[Result]:
+        keys = {"decoding": "fixed", "tokens_per_step": 1, "block_length": 32, "cache": "dual"}
+        workload = Workload(
+            "llada shape, prompt 512, dual cache", _random_prompts(1, 512), 128, keys
+        )
+        loops = [
+            (workload, "plain loop, dual cache", 1, True),
+            (workload, "research loop", 1, False),
+        ]
+        yield from self._compare(folder := self._real_shape("llada"), [workload], loops)
+        if llama_cpp.is_available():
+            yield llama_cpp.measure_llama_cpp(folder, self.dtype, workload)
+
+    def block_causal(self) -> Iterator[Result]:
+        keys = {"decoding": "fixed", "tokens_per_step": 2, "block_length": 4}
+        one = Workload("sdar shape, 1 request", _random_prompts(1, 64), 128, keys)
+        many = Workload("sdar shape, 16 requests", _random_prompts(16, 64), 128, keys)
+        # One at a time, the rate does not depend on how many wait.
+        sample = replace(many, prompts=many.prompts[:2])
+        loops = [(one, "research loop", 1, True), (sample, "research loop", 1, True)]
+        loops += [(many, "padded batch", 16, True)]
+        yield from self._compare(self._real_shape("sdar"), [one, many], loops)
+
+    def bundled(self) -> Iterator[Result]:
+        for name in NAMES:
+            folder, block = checkpoint_path(name), 32 if name == "tiny-llada" else 16
+            tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+            prompts = [tokenizer.encode(problem.prompt).ids for problem in draw_problems(64)]
+            keys = {"decoding": "threshold", "threshold": 0.9, "block_length": block}
+            many = Workload(f"{name}, 64 requests, threshold", prompts, 64, keys, False)
+            asrd = Workload(
+                f"{name}, 32 requests, asrd", prompts[:32], 64, {"decoding": "asrd"}, False
+            )
+            defaults, results = in_own_process(_engine, folder, self.dtype, [many, asrd])
+            loops = [(many, "research loop", 1, False), (many, "padded batch", 64, False)]
+            yield from results + in_own_process(_loops, folder, self.dtype, defaults, loops)
+            yield in_own_process(_reference, folder, defaults, asrd)
+
+    def scaling(self) -> Iterator[Result]:
+        keys = {"decoding": "fixed", "tokens_per_step": 2}
+        workloads = [
+            Workload(f"sdar shape, {n} x prompt {length}", _random_prompts(n, length), 16, keys)
+            for n, length in ((16, 16), (160, 16), (2, 200), (2, 2000))
+        ]
+        yield from self._compare(self._real_shape("sdar"), workloads, [])
