@@ -34,6 +34,10 @@ _LLADA_MOE_EXPECTS = {
 }
 
 
+# Where a config states none, Llama's ids 1 and 2 would be ordinary text in these vocabularies.
+_NO_SPECIAL_IDS = {"bos_token_id": None, "eos_token_id": None}
+
+
 def _expect(config: dict[str, Any], expected: dict[str, Any]) -> None:
     for key, value in expected.items():
         if config.get(key, value) != value:
@@ -60,7 +64,7 @@ class LLaDAConfig(LlamaConfig):
             "tie_word_embeddings": config["weight_tying"],
             "vocab_size": config.get("embedding_size") or config["vocab_size"],
         }
-        return super().from_dict(config | as_llama, **kwargs)
+        return super().from_dict(_NO_SPECIAL_IDS | config | as_llama, **kwargs)
 
 
 class LLaDAMoEConfig(Qwen3MoeConfig):
@@ -89,7 +93,7 @@ class LLaDA2Config(LlamaConfig):
         # vLLM's Ling backbone has other defaults, and windows wherever it finds a window size.
         unstated = {"use_qk_norm": True, "embedding_dropout": 0.0, "use_bias": False}
         overridden = {"sliding_window": None, "use_rmsnorm": True}
-        return super().from_dict(unstated | config | overridden, **kwargs)
+        return super().from_dict(_NO_SPECIAL_IDS | unstated | config | overridden, **kwargs)
 
 
 class DreamConfig(Qwen2Config):

@@ -100,6 +100,8 @@ class WindowScheduler(Scheduler):
         self, scheduler_output: WindowedOutput, model_runner_output: DenoisedOutput
     ) -> dict[int, EngineCoreOutputs]:
         output = model_runner_output
+        if not scheduler_output.windows:  # a step that only tells the worker who has left
+            return super().update_from_output(scheduler_output, output)
         for index, req_id in enumerate(output.req_ids):
             request = self.requests.get(req_id)
             if request is None or request.is_finished():
@@ -120,7 +122,7 @@ class WindowScheduler(Scheduler):
         """A trace must not wait for the next final token, so it gets an output of no tokens."""
         for req_id, notes in step.notes.items():
             request = self.requests.get(req_id)
-            if request and "frames" in notes and not notes["fixed_at"] and not self.log_stats:
+            if request and "frames" in notes and not notes["fixed_at"] and not self.collect_stats:
                 batch = outputs.setdefault(request.client_index, EngineCoreOutputs(outputs=[]))
                 batch.outputs.append(EngineCoreOutput(req_id, []))
 

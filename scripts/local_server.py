@@ -47,12 +47,9 @@ def _serve(arguments: list[str], log: Path) -> None:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
     os.environ.pop("VLLM_ENABLE_V1_MULTIPROCESSING", None)
+    os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
     from vllm.entrypoints.cli.main import main
-    from vllm.logger import init_logger
 
-    init_logger("vllm.dllm").setLevel("INFO")
-    for handler in init_logger("vllm").handlers:
-        handler.setLevel("INFO")
     sys.argv = ["vllm", "serve", *arguments]
     main()
 

@@ -1,14 +1,22 @@
+import gc
 import os
 
 import pytest
 
 os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
 os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
-os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
 # In this process an engine starts in a second or two. The server's tests undo this.
 os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
 
 pytest.register_assert_rewrite("tests.engines")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_collections():
+    """vLLM runs ten full garbage collections for each engine, which is most of its start."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(gc, "collect", lambda *_, collect=gc.collect: collect(0))
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -170,9 +170,19 @@ def test_what_cannot_work_is_refused_at_start(small_copy, args, complaint):
 
 
 def test_tensor_parallel_gives_the_tokens_of_one_process(small_copy):
-    with engine_on(small_copy(LLADA2), tensor_parallel_size=2) as engine:
-        assert len(engine.llm.collective_rpc("get_supported_tasks")) == 2
-        engine.assert_matches_reference(engine.random_cases(10, seed=9))
+    with engine_on(folder := small_copy(LLADA2)) as engine:
+        cases = engine.random_cases(10, seed=9)
+        expected = engine.tokens(cases)
+    flags = "--tensor-parallel-size=2", "--dtype=float32", "--max-model-len=256"
+    with local_server(folder, *flags) as server:
+        assert sum("Worker_TP" in process.cmdline()[0] for process in server.processes()) == 2
+        client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="-")
+        for case, tokens in zip(cases, expected, strict=True):
+            body = {"vllm_xargs": case.keys, "return_token_ids": True, **case.sampling}
+            reply = client.completions.create(
+                model="model", prompt=case.prompt, max_tokens=case.max_tokens, extra_body=body
+            )
+            assert reply.choices[0].token_ids == tokens
 
 
 def test_lora_is_chosen_per_request(small_copy, tmp_path):

@@ -20,6 +20,7 @@ _OMP_PAUSE_HARD = 2
 
 class HostPlatform(CpuPlatform):
     diffusion_worker_cls = "vllm_dllm.host.worker.HostDiffusionWorker"
+    simple_compile_backend = "eager"  # so that no C++ compiler is needed
 
     @property
     def supported_dtypes(self) -> list[torch.dtype]:

@@ -5,13 +5,15 @@ from typing import Any
 
 import torch
 from vllm.platforms import current_platform
-from vllm.utils.torch_utils import set_random_seed
+from vllm.utils.torch_utils import available_cpu_count, set_random_seed
 from vllm.v1.worker.cpu_worker import CPUModelRunner, CPUWorker, Worker
 from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 
 import vllm_dllm.host.experts  # noqa: F401  (registers itself with vLLM)
 from vllm_dllm.host.linear import pack_weights
 from vllm_dllm.model_executor.worker import DiffusionWorker
+
+_THREADED_HIDDEN_SIZE = 256
 
 
 class HostWorker(CPUWorker):
@@ -24,7 +26,7 @@ class HostWorker(CPUWorker):
         parallel = self.parallel_config
         if "OMP_NUM_THREADS" not in os.environ:
             workers = parallel.local_world_size * max(1, parallel.data_parallel_size_local)
-            torch.set_num_threads(max(1, torch.get_num_threads() // workers))
+            torch.set_num_threads(max(1, available_cpu_count() // workers))
         init_worker_distributed_environment(
             self.vllm_config,
             self.rank,
@@ -36,7 +38,11 @@ class HostWorker(CPUWorker):
         self.model_runner = CPUModelRunner(self.vllm_config, self.device)
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
+        threads = torch.get_num_threads()
         super().load_model(*args, **kwargs)
+        # vLLM drops to one thread here, which suits a GPU's host and a toy model.
+        if self.model_config.get_hidden_size() >= _THREADED_HIDDEN_SIZE:
+            torch.set_num_threads(threads)
         pack_weights(self.model_runner.model)
 
 
