@@ -56,10 +56,15 @@ def test_two_replicas_with_restricted_policies_then_a_graceful_stop(tmp_path):
         # With no max_tokens, the answer is cut to what max_steps allows.
         slow = {"ignore_eos": True, "vllm_xargs": {"decoding": "fixed", "order": "left_to_right"}}
         usage = {"stream": True, "stream_options": {"include_usage": True}}
-        stream = ask([5] * 16, max_tokens=None, extra_body=slow, **usage)
+        stream = client_of(server).chat.completions.create(
+            model="model",
+            messages=[{"role": "user", "content": "Sort 1."}],
+            extra_body=slow,
+            **usage,
+        )
         next(stream)
         os.kill(server.pid, signal.SIGTERM)
-        assert list(stream)[-1].usage.completion_tokens == 96
+        assert list(stream)[-1].usage.total_tokens == 96
 
 
 def write_scripted_model(folder, pieces):

@@ -110,6 +110,11 @@ def test_bias_min_tokens_and_stop_tokens_match_the_reference(engine):
     assert list(map(len, engine.tokens(cases))) == [1, 12, 20, 4]
 
 
+def test_stop_tokens_may_not_ban_the_whole_vocabulary(engine):
+    with pytest.raises(ValueError, match="no token to draw"):
+        engine.run([Case([1], 4, {}, {"stop_token_ids": list(range(MASK)), "min_tokens": 2})])
+
+
 def test_a_finished_block_costs_no_pass_of_its_own(engine):
     keys = {"decoding": "fixed", "tokens_per_step": 4, "block_length": 8}
     (answer,) = engine.run([Case(list(range(16)), 32, keys, {"ignore_eos": True})])

@@ -213,7 +213,6 @@ def test_bad_requests_get_a_400_that_names_the_cause(api, stream):
         ({"logit_bias": {"99999": 1}}, "logit_bias"),
         ({"stop_token_ids": [99999], "min_tokens": 2}, "stop_token_ids"),
         ({"stop_token_ids": [-99999], "min_tokens": 2}, "stop_token_ids"),
-        ({"stop_token_ids": list(range(480)), "min_tokens": 2}, "no token to draw"),
         ({"temperature": math.nan}, "temperature"),
         ({"min_p": math.nan}, "min_p"),
     ]

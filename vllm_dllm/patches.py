@@ -8,8 +8,10 @@ from functools import wraps
 from typing import Any
 
 from vllm.engine.arg_utils import EngineArgs
+from vllm.entrypoints.serve.engine.serving import BaseServing
 from vllm.model_executor.models.registry import ModelRegistry, _LazyRegisteredModel, _ModelInfo
 from vllm.renderers.online_renderer import OnlineRenderer
+from vllm.sampling_params import RequestOutputKind
 from vllm.transformers_utils.config import _CONFIG_REGISTRY
 from vllm.v1.engine.input_processor import InputProcessor
 from vllm.v1.engine.output_processor import RequestState
@@ -29,6 +31,7 @@ def apply() -> None:
     _inspect_models_in_process()
     _add_flags()
     _check_requests()
+    _check_streams_early()
     _take_suffix()
     _attach_reports()
     _export_metrics()
@@ -104,6 +107,24 @@ def _check_requests() -> None:
         return request
 
     InputProcessor.process_inputs = process_and_admit
+
+
+def _check_streams_early() -> None:
+    """vLLM checks a streamed request after it has sent status 200. This call comes before."""
+    log_inputs = BaseServing._log_inputs
+
+    @wraps(log_inputs)
+    def log_and_check(
+        self: BaseServing, request_id: str, inputs: Any, params: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        log_inputs(self, request_id, inputs, params, *args, **kwargs)
+        streamed = getattr(params, "output_kind", None) == RequestOutputKind.DELTA
+        if streamed and self.model_config.architecture in FAMILIES:
+            self.engine_client.input_processor.process_inputs(
+                request_id, inputs, params, ("generate",)
+            )
+
+    BaseServing._log_inputs = log_and_check
 
 
 def _take_suffix() -> None:

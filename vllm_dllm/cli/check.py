@@ -2,12 +2,17 @@
 
 import argparse
 import gc
+import json
+import os
 import platform
+import subprocess
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -16,6 +21,7 @@ from huggingface_hub import snapshot_download
 from torch import Tensor
 from vllm import SamplingParams
 
+from vllm_dllm.cli import own_code
 from vllm_dllm.cli.answers import Generation
 from vllm_dllm.cli.engine import defaults_of, parse_engine_flags, running_engine
 from vllm_dllm.cli.settings import usable_policies
@@ -41,7 +47,7 @@ class FirstPass:
 
     tokens: list[int]
     prompt_length: int
-    block: int
+    block: int | None  # None on a bidirectional model
     logprobs: list[dict[int, float]]  # for each masked position
 
 
@@ -61,7 +67,8 @@ def _first_pass(llm: Any, prompt: str) -> FirstPass:
     )
     (request,) = llm.generate({"prompt_token_ids": tokens}, params, use_tqdm=False)
     rows = [{t: entry.logprob for t, entry in row.items()} for row in request.outputs[0].logprobs]
-    return FirstPass(tokens + [model.mask_id] * masks, len(tokens), block, rows)
+    pattern = None if model.bidirectional else block
+    return FirstPass(tokens + [model.mask_id] * masks, len(tokens), pattern, rows)
 
 
 def _run_policy(llm: Any, policy: str) -> Verdict:
@@ -77,67 +84,66 @@ def _run_policy(llm: Any, policy: str) -> Verdict:
     return "pass" if sound else "FAIL", detail
 
 
-def _attention_mask(first: FirstPass, model: ModelTraits, device: torch.device) -> Tensor:
-    """[1, 1, rows, rows], true where a row sees a key."""
-    size = len(first.tokens) if model.bidirectional else first.block
-    block = torch.arange(len(first.tokens), device=device) // size
-    return (block <= block[:, None])[None, None]
-
-
-def _masked_logits(network: Any, first: FirstPass, model: ModelTraits) -> Tensor:
-    ids = torch.tensor([first.tokens], device=network.device)
-    mask = _attention_mask(first, model, network.device)
-    return network(ids, attention_mask=mask, use_cache=False).logits[0]
-
-
-def _own_logits(network: Any, first: FirstPass, model: ModelTraits) -> Tensor:
-    """Each family's code takes its attention pattern in its own way."""
-    ids = torch.tensor([first.tokens], device=network.device)
-    if model.bidirectional:
-        return network(ids).logits[0]
-    if network.config.model_type == "Fast_dLLM_Qwen":
-        return network(ids, block_size=first.block).logits[0]
-    mask = _attention_mask(first, model, network.device)
-    if network.config.model_type == "llada2_moe":
-        mask = mask.to(network.dtype).log()
-    positions = torch.arange(ids.size(1), device=ids.device)[None]
-    return network(ids, attention_mask=mask, position_ids=positions, use_cache=False).logits[0]
-
-
 @torch.inference_mode()
+def _backbone_logits(folder: Path, dtype: torch.dtype, passes: list[FirstPass]) -> list[Tensor]:
+    network, results = load_backbone(folder, dtype).to(torch_device()), []
+    for first in passes:
+        ids = torch.tensor([first.tokens], device=network.device)
+        block = torch.arange(ids.size(1), device=ids.device) // (first.block or ids.size(1))
+        mask = (block <= block[:, None])[None, None]
+        results.append(network(ids, attention_mask=mask, use_cache=False).logits[0].cpu())
+    return results
+
+
+def _own_logits(
+    folder: Path, dtype: torch.dtype, passes: list[FirstPass], release: str
+) -> list[Tensor]:
+    """`release` of transformers goes into a temporary folder, for that process alone."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    job = {
+        "folder": str(folder),
+        "dtype": str(dtype).removeprefix("torch."),
+        "device": str(torch_device()),
+        "inputs": [(first.tokens, first.block) for first in passes],
+    }
+    with TemporaryDirectory() as workspace:
+        site, job_file, logits_file = (Path(workspace, n) for n in ("site", "job", "logits"))
+        job_file.write_text(json.dumps(job))
+        install = ["-m", "uv", "pip", "install", "--python", sys.executable, "--target", str(site)]
+        _python([*install, f"transformers=={release}", f"numpy=={version('numpy')}"], {})
+        paths = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))
+        _python(["-P", own_code.__file__, str(job_file), str(logits_file)], {"PYTHONPATH": paths})
+        return torch.load(logits_file)
+
+
+def _python(arguments: list[str], variables: dict[str, str]) -> None:
+    ran = subprocess.run(
+        [sys.executable, *arguments], env=os.environ | variables, capture_output=True, text=True
+    )
+    if ran.returncode:
+        raise ValueError(" ".join(ran.stderr.strip().splitlines()[-1:]))
+
+
 def _compare(
-    load: Callable[[], Any],
-    logits_of: Callable[[Any, FirstPass, ModelTraits], Tensor],
+    other: Callable[[], list[Tensor]],
     passes: list[FirstPass],
     model: ModelTraits,
     dtype: torch.dtype,
 ) -> Verdict:
-    gc.collect()
-    gaps = []
     try:
-        network = load().to(torch_device()).eval()
-        for first in passes:
-            logits = logits_of(network, first, model)[first.prompt_length - model.shifted :]
-            theirs = allowed_logits(logits, model).log_softmax(-1).cpu()
-            for position, ours in enumerate(first.logprobs):
-                gaps += [abs(float(theirs[position, t]) - value) for t, value in ours.items()]
-    except Exception as error:  # other people's code can fail in any way
-        return "FAIL", f"it did not run: {error!r:.160}"
+        results = other()
+    except ValueError as error:
+        return "FAIL", f"it did not run: {error!s:.200}"
+    gaps = []
+    for first, logits in zip(passes, results, strict=True):
+        masked = logits[first.prompt_length - model.shifted :].clone()
+        theirs = allowed_logits(masked, model).log_softmax(-1)
+        for position, ours in enumerate(first.logprobs):
+            gaps += [abs(float(theirs[position, t]) - value) for t, value in ours.items()]
     mean = sum(gaps) / len(gaps)
     detail = f"logprobs differ by {mean:.1e} on average, {max(gaps):.1e} at most"
     return "pass" if mean <= TOLERANCE[dtype] else "FAIL", detail
-
-
-def _load_own_code(folder: Path, auto_map: dict[str, str], dtype: torch.dtype) -> Any:
-    """By class, since this process has registered our own config for the model type."""
-    from transformers.dynamic_module_utils import get_class_from_dynamic_module
-
-    with_head = auto_map.get("AutoModelForCausalLM") or auto_map["AutoModel"]
-    config_class, model_class = (
-        get_class_from_dynamic_module(name, folder) for name in (auto_map["AutoConfig"], with_head)
-    )
-    config = config_class.from_pretrained(folder)
-    return model_class.from_pretrained(folder, config=config, dtype=dtype)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -153,15 +159,16 @@ def run(args: argparse.Namespace) -> int:
         )
     transformers.logging.disable_progress_bar()
     compare = partial(_compare, passes=passes, model=defaults.model, dtype=dtype)
-    verdicts["transformers' backbone"] = compare(
-        partial(load_backbone, folder, dtype), _masked_logits
-    )
-    if not (auto_map := getattr(config.hf_config, "auto_map", None)):
+    verdicts["transformers' backbone"] = compare(partial(_backbone_logits, folder, dtype, passes))
+    if not getattr(config.hf_config, "auto_map", None):
         own = "skipped", "the checkpoint has none"
     elif not config.trust_remote_code:
         own = "skipped", "add --trust-remote-code to run it"
     else:
-        own = compare(partial(_load_own_code, folder, auto_map, dtype), _own_logits)
+        usual = "4.52.4" if config.hf_config.model_type == "sdar" else "4.57.1"
+        release = args.own_transformers or usual
+        result, detail = compare(partial(_own_logits, folder, dtype, passes, release))
+        own = result, f"{detail} (transformers {release})"
     verdicts["the checkpoint's own code"] = own
 
     packages = [

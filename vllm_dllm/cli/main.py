@@ -85,7 +85,13 @@ def build_parser() -> argparse.ArgumentParser:
     demo.add_argument("--seed", type=int, default=0)
     demo.add_argument("--json", type=_output_file, metavar="FILE")
 
-    _add_model(command("check", "Compare the engine with a checkpoint's own code.", "cli.check"))
+    check = command("check", "Compare the engine with a checkpoint's own code.", "cli.check")
+    _add_model(check)
+    check.add_argument(
+        "--own-transformers",
+        metavar="VERSION",
+        help="the release of transformers that is downloaded to run that code on",
+    )
 
     bench = command("bench", "Measure speed beside other ways to run a model.", "bench.run")
     bench.add_argument("suites", nargs="*", metavar="SUITE", help="default: all of them")

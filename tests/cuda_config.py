@@ -1,0 +1,52 @@
+"""Build an engine's config under vLLM's CUDA platform, told that it has an H100."""
+
+import json
+import sys
+
+import torch
+import vllm.platforms
+from vllm.platforms.cuda import NonNvmlCudaPlatform
+from vllm.platforms.interface import DeviceCapability
+
+
+class H100(NonNvmlCudaPlatform):
+    get_device_capability = classmethod(lambda cls, device_id=0: DeviceCapability(9, 0))
+    get_device_name = classmethod(lambda cls, device_id=0: "NVIDIA H100")
+    get_device_total_memory = classmethod(lambda cls, device_id=0: 80 << 30)
+    device_count = classmethod(lambda cls: 1)
+
+
+def main(model):
+    vllm.platforms.current_platform = H100()
+    from vllm import EngineArgs
+
+    from vllm_dllm.model_executor.attention import WindowAttentionBackend as Backend
+
+    config = EngineArgs(model=model, max_num_batched_tokens=4096).create_engine_config()
+    objections = Backend.validate_configuration(
+        head_size=128,
+        dtype=torch.bfloat16,
+        kv_cache_dtype="auto",
+        block_size=config.cache_config.block_size,
+        use_mla=False,
+        has_sink=False,
+        use_sparse=False,
+        use_mm_prefix=False,
+        use_per_head_quant_scales=False,
+        device_capability=DeviceCapability(9, 0),
+        attn_type="decoder",
+    )
+    facts = {
+        "platform": config.device_config.device_type,
+        "worker": config.parallel_config.worker_cls,
+        "graphs": config.compilation_config.cudagraph_mode.name,
+        "largest graph": config.compilation_config.max_cudagraph_capture_size,
+        "async": config.scheduler_config.async_scheduling,
+        "builder": Backend.get_builder_cls().__name__,
+        "backend objections": objections,
+    }
+    print(json.dumps(facts))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,42 @@
+"""The benchmark compares like with like. Its speeds are not tested."""
+
+import pytest
+import torch
+
+from tests.engines import Case, engine_on
+from vllm_dllm.bench import llama_cpp, shapes
+from vllm_dllm.bench.engine import measure_engine
+from vllm_dllm.bench.loops import PaddedBatch, measure_loop
+from vllm_dllm.bench.measure import Workload
+from tests.copies import LLADA, SDAR
+
+PROMPTS = [list(range(3, 3 + length)) for length in (2, 8, 13)]
+
+
+@pytest.mark.parametrize(("name", "cache"), [(LLADA, "none"), (LLADA, "dual"), (SDAR, None)])
+def test_every_runner_decodes_the_same_tokens(small_copy, name, cache):
+    keys = {"decoding": "threshold", "threshold": 0.9, "block_length": 4}
+    keys |= {"cache": cache} if cache else {}
+    workload = Workload("small", PROMPTS, 12, keys)
+    with engine_on(small_copy(name), {"trace": False}) as engine:
+        cases = [Case(prompt, 12, keys, {"ignore_eos": True}) for prompt in PROMPTS]
+        answers, model = engine.run(cases), engine.defaults.model
+        engine.reference(cases[0])
+        ours, limit = measure_engine(engine.llm, workload)
+    assert ours.tokens == limit.tokens == 36
+    assert ours.forward_passes == sum(a.spec_decode_metrics.forward_passes for a in answers)
+    assert all(0 < share < 1 for share in ours.shares.values()) and len(ours.shares) == 4
+
+    engine.network.lm_head.weight.data[model.tokenizer_size :] = 0  # the loops ban no such id
+    batch = PaddedBatch(engine.network, model, PROMPTS, workload)
+    assert batch.decode(cached=cache != "none") == [list(a.token_ids) for a in answers]
+    alone = measure_loop(engine.network, model, workload, "loop", 1, cache != "none")
+    assert alone.tokens == 36 and alone.forward_passes >= ours.forward_passes
+
+
+@pytest.mark.skipif(not llama_cpp.is_available(), reason="llama.cpp is not installed")
+def test_llama_cpp_loads_the_real_shape(tmp_path):
+    folder = shapes.write_real_shape("llada", 1, tmp_path / "llada")
+    workload = Workload("small", [[0] * 32], 32, {"block_length": 32, "tokens_per_step": 1})
+    result = llama_cpp.measure_llama_cpp(folder, torch.bfloat16, workload)
+    assert (result.tokens, result.rows) == (32, 32 * 64) and result.seconds > 0

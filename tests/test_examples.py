@@ -1,0 +1,88 @@
+"""Everything in examples/ that can run on a CPU."""
+
+import json
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from scripts.local_server import local_server
+from vllm_dllm.checkpoints import checkpoint_path
+
+ROOT = Path(__file__).parents[1]
+EXAMPLES, BIN = ROOT / "examples", Path(sys.executable).parent
+
+
+def output_of(*command, **environment):
+    environment = os.environ | {"PATH": f"{BIN}:{os.environ['PATH']}"} | environment
+    ran = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert ran.returncode == 0, ran.stdout[-3000:] + ran.stderr[-3000:]
+    return ran.stdout
+
+
+def test_the_offline_example():
+    model, usual = checkpoint_path("tiny-llada"), {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
+    printed = output_of(sys.executable, EXAMPLES / "offline.py", model, **usual)
+    assert printed.count("passes: Sorted: 1, 2, 4, 5, 9, 10, 12, 13, 15, 17, 18, 21, 22, 23.") == 3
+
+
+def test_an_outside_policy_installs_passes_the_checks_and_runs_in_the_engine(tmp_path):
+    source = shutil.copytree(EXAMPLES / "entropy_bounded", tmp_path / "source")
+    assert len((source / "entropy_bounded.py").read_text().splitlines()) < 60
+    site = str(tmp_path / "site")
+    output_of("uv", "pip", "install", "--python", sys.executable, "--target", site, source)
+    script = f"""
+from vllm_dllm.cli.main import main
+from vllm_dllm.testing import check_policy
+check_policy("entropy_bounded")
+flags = ["--decoding=entropy_bounded", "--decoding=entropy_bounded:entropy_bound=0"]
+raise SystemExit(main(["eval", "tiny-sdar", "--prompts=8", "--out={tmp_path}", *flags]))
+"""
+    output_of(sys.executable, "-c", script, PYTHONPATH=site)
+    usual, strict = json.loads((tmp_path / "results.json").read_bytes())["rows"]
+    assert usual["accuracy"] > 0.85 and usual["tokens_per_pass"] > 2 * strict["tokens_per_pass"]
+
+
+def harness_score(folder, *arguments):
+    task = "--tasks sort --include_path examples/lm_eval --output_path".split()
+    output_of("lm_eval", *task, folder, *arguments, HF_DATASETS_CACHE=str(folder / "cache"))
+    (results,) = folder.glob("*/results*.json")
+    return json.loads(results.read_bytes())["results"]["sort"]["exact_match,none"]
+
+
+def test_the_harness_drives_the_plugin_offline(tmp_path):
+    model = {"pretrained": str(checkpoint_path("tiny-llada"))}
+    model["additional_config"] = {"decoding": {"decoding": "asrd"}}
+    arguments = "--model", "vllm", "--model_args", json.dumps(model), "--batch_size", "auto"
+    assert harness_score(tmp_path, *arguments) > 0.9
+
+
+def test_the_harness_drives_the_server(tmp_path):
+    with local_server(checkpoint_path("tiny-sdar"), "--decoding=s2d2") as server:
+        model = f"model=model,base_url={server.url}/v1/chat/completions,num_concurrent=4"
+        arguments = "--model", "local-chat-completions", "--model_args", model
+        assert harness_score(tmp_path, *arguments, "--apply_chat_template") > 0.9
+        assert server.metric("vllm:dllm_tokens_total", policy="s2d2") > 300
+
+
+@pytest.mark.parametrize("script", sorted(EXAMPLES.glob("papers/*.sh")), ids=lambda path: path.stem)
+def test_a_papers_commands_name_valid_settings(script, small_copy):
+    """They need real weights and a GPU to run, so here they are only printed."""
+    from vllm import EngineArgs
+
+    from vllm_dllm.model_executor.config import decoding_defaults
+
+    commands = [shlex.split(line) for line in output_of("bash", script, DRY_RUN="1").splitlines()]
+    assert len(commands) >= 8
+    for command in commands:
+        model = json.loads(command[command.index("--model_args") + 1])
+        copy = {"G": "LLaDA-1.5", "D": "Dream-v0-Instruct-7B", "J": "SDAR-4B-Chat"}[
+            model["pretrained"][0]
+        ]
+        args = EngineArgs(model=str(small_copy(copy)), additional_config=model["additional_config"])
+        keys = model["additional_config"]["decoding"]
+        assert keys.items() <= decoding_defaults(args.create_engine_config()).resolve({}).items()

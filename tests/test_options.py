@@ -1,0 +1,91 @@
+"""How the keys of a family, a server and a request combine, and how they are read."""
+
+import argparse
+import re
+from pathlib import Path
+
+import pytest
+
+from vllm_dllm.decoding import (
+    CANVAS_OPTIONS,
+    ENGINE_OPTIONS,
+    OPERATOR_OPTIONS,
+    DecodingDefaults,
+)
+from vllm_dllm.flags import read_decoding_config
+from vllm_dllm.policies.registry import BUILT_IN
+from vllm_dllm.testing.simulator import made_up_model
+
+FAMILY = {"decoding": "threshold", "block_length": 16, "threshold": {"threshold": 0.85}}
+
+
+def resolve(server, request, bidirectional=True):
+    return DecodingDefaults(made_up_model(bidirectional, False), FAMILY, server).resolve(request)
+
+
+def test_a_request_overrides_the_server_which_overrides_the_family():
+    assert resolve({}, {})["threshold"] == 0.85
+    assert resolve({"threshold": 0.7}, {})["threshold"] == 0.7
+    assert resolve({"threshold": 0.7}, {"threshold": "0.6"})["threshold"] == 0.6
+
+
+def test_another_policy_inherits_only_the_engines_options():
+    values = resolve(
+        {"decoding": "asrd", "threshold": 0.3, "cache": "none"}, {"decoding": "threshold"}
+    )
+    assert (values["threshold"], values["cache"]) == (0.85, "none")
+
+
+@pytest.mark.parametrize("value", [True, 1, "1", "TRUE", 1.0])
+def test_a_flag_takes_every_usual_spelling(value):
+    assert resolve({}, {"decoding": "asrd", "final_check": value})["final_check"] is True
+
+
+@pytest.mark.parametrize(
+    ("server", "request_keys", "complaint"),
+    [
+        ({}, {"threshold": True}, "threshold must be a number in"),
+        ({}, {"threshold": None}, "threshold must be"),
+        ({}, {"threshold": 10**400}, "threshold must be"),
+        ({}, {"factor": 1e-60}, r"factor must be a number in \(0"),
+        ({}, {"block_length": 0}, "block_length must be an integer from 1 to 1024, or whole"),
+        ({}, {"sub_block": 5}, "sub_block must divide block_length, which is 16"),
+        ({"policies": "fixed, DICO"}, {"decoding": "asrd"}, "Valid policies: fixed, dico"),
+        ({"policies": ["fixed"], "decoding": "asrd"}, {}, "Valid policies: fixed"),
+        ({"policies": []}, {}, "policies must be a list of policies"),
+    ],
+)
+def test_an_error_names_what_is_valid(server, request_keys, complaint):
+    with pytest.raises(ValueError, match=complaint):
+        resolve(server, request_keys)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_preset_reads_however_it_was_saved(tmp_path, encoding):
+    (preset := tmp_path / "preset.json").write_text('{"version": 1,\r\n"window": 3}', encoding)
+    assert (
+        read_decoding_config(str(preset)) == read_decoding_config('{"window": 3}') == {"window": 3}
+    )
+
+
+@pytest.mark.parametrize(
+    ("argument", "complaint"),
+    [("absent.json", "No such file"), ("{window: 2}", "column 2"), ('{"version": 2}', "version 2")],
+)
+def test_a_bad_preset_names_the_cause(argument, complaint):
+    with pytest.raises(argparse.ArgumentTypeError, match=complaint):
+        read_decoding_config(argument)
+
+
+def test_the_docs_give_every_option_with_its_default():
+    docs = Path(__file__).parents[1] / "docs"
+    shared = (docs / "policies.md").read_text() + (docs / "serving.md").read_text()
+    for name in (*ENGINE_OPTIONS, *CANVAS_OPTIONS, *OPERATOR_OPTIONS):
+        assert f"| `{name}` |" in shared
+    for policy, policy_class in BUILT_IN.items():
+        page = docs / f"{policy}.md"
+        text = (page.read_text() if page.exists() else "") + shared
+        for name, option in policy_class.options.items():
+            default = f"{option.default:g}" if type(option.default) is float else option.default
+            stated = re.search(rf"^\| `{name}` \| `?([\w.-]+)", text, re.MULTILINE)
+            assert stated and stated[1] == str(default).lower(), (policy, name)

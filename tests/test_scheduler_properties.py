@@ -1,0 +1,97 @@
+"""The real scheduler under random arrivals, aborts, budgets and cache sizes."""
+
+import random
+
+import pytest
+
+from tests.copies import DREAM, FAST, LLADA, SDAR
+from tests.engines import Case, engine_on
+from vllm_dllm.scheduler.windows import Kind
+
+
+def watch(engine, budget):
+    """Checks every step's windows. Returns each request's longest wait once it has started."""
+    scheduler, waits, last_turn = engine.scheduler, {}, {}
+    schedule = scheduler.schedule
+
+    def checked_schedule(*args):
+        output = schedule(*args)
+        assert output.total_num_scheduled_tokens <= budget
+        for req_id, window in output.windows.items():
+            assert output.num_scheduled_tokens[req_id] == window.rows
+            end, layout = window.start + window.rows, scheduler._cursors[req_id].layout
+            if window.kind == Kind.DRAFT:
+                assert window.start <= window.block_start and end >= window.sub_end
+            elif window.kind == Kind.WRITE and not layout.bidirectional:
+                assert window.start % layout.block == end % layout.block == 0
+            (pages,) = scheduler.kv_cache_manager.get_block_ids(req_id)
+            assert len(pages) * scheduler.block_size >= end
+            last_turn[req_id] = scheduler.current_step
+        held = [
+            p
+            for r in scheduler.running
+            for p in scheduler.kv_cache_manager.get_block_ids(r.request_id)[0]
+        ]
+        pool = scheduler.kv_cache_manager.block_pool
+        assert len(set(held)) + pool.get_num_free_blocks() == pool.num_gpu_blocks - 1
+        for request in scheduler.running:
+            wait = scheduler.current_step - last_turn[request.request_id]
+            waits[request.request_id] = max(wait, waits.get(request.request_id, 0))
+        return output
+
+    scheduler.schedule = checked_schedule
+    return waits
+
+
+@pytest.mark.parametrize(("seed", "name"), list(enumerate([LLADA, SDAR, DREAM, FAST, SDAR, LLADA])))
+def test_no_split_window_no_leaked_page_and_no_starved_request(small_copy, seed, name):
+    rng, wide = random.Random(seed), name in (LLADA, DREAM)
+    budget, seats = rng.randint(110, 150) if wide else rng.randint(48, 64), rng.randint(4, 12)
+    limits = {"max_num_batched_tokens": budget, "max_num_seqs": seats, "max_model_len": 128}
+    limits |= {"num_gpu_blocks_override": rng.randint(9, 24)}
+    limits |= {"scheduling_policy": "priority" if seed >= 4 else "fcfs"}
+    with engine_on(small_copy(name), {"trace": False}, **limits) as engine:
+        core, waits = engine.llm.llm_engine, watch(engine, budget)
+        cases = engine.random_cases(30, seed)
+        arriving, live, finished = list(enumerate(cases)), set(), {}
+        while arriving or live:
+            if arriving and rng.random() < 0.4:
+                index, case = arriving.pop()
+                prompt = {"type": "token", "prompt_token_ids": case.prompt}
+                core.add_request(
+                    str(index), prompt, case.params(), priority=(seed >= 4) * (index % 3)
+                )
+                live.add(index)
+            if live and rng.random() < 0.03:
+                live.remove(index := rng.choice(sorted(live)))
+                core.abort_request([str(index)])
+            for output in core.step() if live else ():
+                if output.finished:
+                    live.remove(index := int(output.request_id))
+                    finished[index] = list(output.outputs[0].token_ids)
+            assert engine.scheduler.current_step < 5000
+        assert seed >= 4 or max(waits.values()) <= seats  # priorities may make others wait
+        engine.assert_idle()
+        assert len(finished) >= 10
+        assert all(tokens == engine.reference(cases[i]).tokens for i, tokens in finished.items())
+
+
+@pytest.mark.parametrize("wide_first", [True, False])
+def test_a_long_canvas_and_short_requests_take_turns(small_copy, wide_first):
+    keys, endless = {"decoding": "fixed", "block_length": 8}, {"ignore_eos": True}
+    wide = Case([1] * 112, 16, keys | {"cache": "none", "tokens_per_step": 4}, endless)  # all rows
+    with engine_on(small_copy(LLADA), max_num_batched_tokens=128) as engine:
+        core, ended = engine.llm.llm_engine, {}
+
+        def add(name, case):
+            core.add_request(
+                name, {"type": "token", "prompt_token_ids": case.prompt}, case.params()
+            )
+
+        for step in range(40):
+            if step == (0 if wide_first else 5):
+                add("wide", wide)
+            add(f"short {step}", Case([2], 2, keys | {"tokens_per_step": 4}, endless))
+            ended |= {output.request_id: step for output in core.step() if output.finished}
+    assert ended["wide"] <= (0 if wide_first else 5) + 2 * 4 + 2
+    assert max(ended[f"short {step}"] - step for step in range(30)) <= 5
