@@ -20,7 +20,7 @@ logger = init_logger("vllm.dllm")
 ATTENTION_BACKEND = "vllm_dllm.model_executor.attention.WindowAttentionBackend"
 _SCHEDULER = "vllm_dllm.scheduler.scheduler.WindowScheduler"
 _GPU_WORKER = "vllm_dllm.model_executor.worker.DiffusionWorker"
-_GRAPH_ROWS = 2048
+_GRAPH_ROWS = (4, 8, 16, *range(32, 512, 32), *range(512, 2049, 128))
 
 
 def decoding_defaults(config: VllmConfig) -> DecodingDefaults | None:
@@ -37,6 +37,9 @@ class DiffusionConfigHook(VerifyAndUpdateConfig):
         family = family_of(model_config.architecture, model_config.model)
         if family.context and model_config.original_max_model_len is None:
             model_config.max_model_len = min(model_config.max_model_len, family.context)
+        if family.mask_token and model_config.tokenizer == model_config.model:
+            # Or the tokenizer would be the checkpoint's slow copy of one in transformers.
+            model_config.trust_remote_code = False
         # These files hold sampling values that the authors' own samplers never read.
         if model_config.generation_config == "auto":
             model_config.generation_config = "vllm"
@@ -83,10 +86,14 @@ def _choose_graphs(config: VllmConfig) -> None:
     compilation = config.compilation_config
     if compilation.cudagraph_mode is None:
         compilation.cudagraph_mode = CUDAGraphMode.PIECEWISE
-    if not (compilation.max_cudagraph_capture_size or compilation.cudagraph_capture_sizes):
-        limit = min(_GRAPH_ROWS, config.scheduler_config.max_num_batched_tokens)
-        sizes = {4, 8, 16, *range(32, 512, 32), *range(512, _GRAPH_ROWS + 1, 128)}
-        compilation.cudagraph_capture_sizes = sorted(size for size in sizes if size <= limit)
+    chosen = (
+        compilation.prefill_cudagraph_capture_token_sizes,
+        compilation.max_prefill_cudagraph_capture_tokens,
+        compilation.cudagraph_capture_sizes,
+        compilation.max_cudagraph_capture_size,
+    )
+    if all(choice is None for choice in chosen):
+        compilation.prefill_cudagraph_capture_token_sizes = list(_GRAPH_ROWS)
 
 
 def _worker_class() -> str:

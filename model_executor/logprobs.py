@@ -43,13 +43,14 @@ class LogprobKeeper:
         if not self._wanted:
             return None
         self._keep(step, outcome)
-        w, hidden, tokens, first_rows, count = step.windows, [], [], [], 0
+        tokens: list[int] = []
+        w, hidden, first_rows, count = step.windows, [], [], 0
         for index, req_id in enumerate(step.req_ids):
             first_rows.append(len(tokens))
             if (wanted := self._wanted.get(req_id)) and emitted[index]:
                 assert wanted.hidden is not None
-                hidden.append(wanted.hidden[w.known[index] - w.sub_start[index] :])
-                hidden[-1] = hidden[-1][: len(emitted[index])]
+                first = w.known[index] - w.sub_start[index]
+                hidden.append(wanted.hidden[first : first + len(emitted[index])])
                 tokens += emitted[index]
                 count = max(count, wanted.count)
         if not tokens:

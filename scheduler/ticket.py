@@ -1,7 +1,7 @@
 """A request's checked settings, as they travel from the front end to the engine."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from vllm_dllm.scheduler.windows import Layout
@@ -17,7 +17,7 @@ class Ticket:
     suffix: Sequence[int] = ()
 
     def as_extra_args(self) -> dict[str, Any]:
-        return {_KEY: asdict(self)}
+        return {_KEY: {**vars(self), "layout": dict(vars(self.layout))}}
 
     @classmethod
     def of(cls, sampling_params: Any) -> "Ticket":

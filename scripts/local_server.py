@@ -36,7 +36,8 @@ class Server:
         )
 
     def processes(self) -> list[psutil.Process]:
-        return [root := psutil.Process(self.pid), *root.children(recursive=True)]
+        root = psutil.Process(self.pid)
+        return [root, *root.children(recursive=True)]
 
     def resident_mib(self) -> float:
         return sum(process.memory_info().rss for process in self.processes()) / 2**20

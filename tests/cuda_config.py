@@ -2,9 +2,18 @@
 
 import json
 import sys
+from types import ModuleType
 
 import torch
 import vllm.platforms
+
+# The platform imports its compiled kernels, which cannot load without NVIDIA's driver.
+if not torch.cuda.is_available():
+    for extension in ("_C_stable_libtorch", "vllm_flash_attn._vllm_fa2_C"):
+        sys.modules[f"vllm.{extension}"] = ModuleType("absent")
+    for query in ("cutlass_scaled_mm_supports_fp8", "cutlass_scaled_mm_supports_block_fp8"):
+        setattr(torch.ops._C, query, lambda capability: False)
+
 from vllm.platforms.cuda import NonNvmlCudaPlatform
 from vllm.platforms.interface import DeviceCapability
 
@@ -40,7 +49,7 @@ def main(model):
         "platform": config.device_config.device_type,
         "worker": config.parallel_config.worker_cls,
         "graphs": config.compilation_config.cudagraph_mode.name,
-        "largest graph": config.compilation_config.max_cudagraph_capture_size,
+        "largest graph": max(config.compilation_config.prefill_cudagraph_capture_token_sizes),
         "async": config.scheduler_config.async_scheduling,
         "builder": Backend.get_builder_cls().__name__,
         "backend objections": objections,

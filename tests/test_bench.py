@@ -3,12 +3,12 @@
 import pytest
 import torch
 
+from tests.copies import LLADA, SDAR
 from tests.engines import Case, engine_on
 from vllm_dllm.bench import llama_cpp, shapes
 from vllm_dllm.bench.engine import measure_engine
 from vllm_dllm.bench.loops import PaddedBatch, measure_loop
 from vllm_dllm.bench.measure import Workload
-from tests.copies import LLADA, SDAR
 
 PROMPTS = [list(range(3, 3 + length)) for length in (2, 8, 13)]
 

@@ -54,7 +54,7 @@ def test_eval_resumes_where_it_was_interrupted(tmp_path, monkeypatch, capsys):
 
     def interrupted_once(self, llm, prompts, setting, first=0):
         batches.extend([(setting["decoding"], first)] if setting else [])
-        if batches[-1:] == [("fixed", 8)] and len(batches) == 4:
+        if setting and len(batches) == 4:
             raise KeyboardInterrupt
         return answer(self, llm, prompts, setting, first)
 

@@ -85,7 +85,7 @@ def test_a_small_copy_matches_the_backbone_of_transformers(small_copy, name):
 @pytest.mark.parametrize("name", ONE_OF_EACH)
 def test_a_small_copy_serves_and_stops_at_its_end_of_turn(small_copy, name):
     dtype = ["bfloat16", "float16"][ONE_OF_EACH.index(name) % 2]
-    trust = ["--trust-remote-code"] * (name in (LLADA, LLADA2, LLADA_MOE))
+    trust = ["--trust-remote-code"] * (name in (LLADA, LLADA2, DREAM))
     with local_server(
         small_copy(name), f"--dtype={dtype}", "--max-model-len=128", *trust
     ) as server:

@@ -34,7 +34,7 @@ def mixed_jobs(per_policy):
 
 
 def test_a_policy_step_is_one_graph_with_no_host_read_on_buffers_that_stay_put():
-    """Tracing on fake tensors fails at any read of a value, and the replay runs no Python of ours."""
+    """Tracing on fake tensors fails at any read of a value. The replay runs none of our code."""
     replays = []
 
     def record(program, buffers):

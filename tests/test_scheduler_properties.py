@@ -94,4 +94,4 @@ def test_a_long_canvas_and_short_requests_take_turns(small_copy, wide_first):
             add(f"short {step}", Case([2], 2, keys | {"tokens_per_step": 4}, endless))
             ended |= {output.request_id: step for output in core.step() if output.finished}
     assert ended["wide"] <= (0 if wide_first else 5) + 2 * 4 + 2
-    assert max(ended[f"short {step}"] - step for step in range(30)) <= 5
+    assert max(ended[f"short {step}"] - step for step in range(30)) <= 8

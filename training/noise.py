@@ -27,7 +27,8 @@ class Example:
 class Noiser:
     def __init__(self, family: str, tokenizer: Tokenizer, rng: random.Random) -> None:
         self.tokenizer, self.rng = tokenizer, rng
-        self.pad, self.end, self.mask = map(tokenizer.token_to_id, SPECIAL_TOKENS[family])
+        vocab: dict[str, int] = tokenizer.get_vocab()
+        self.pad, self.end, self.mask = (vocab[token] for token in SPECIAL_TOKENS[family])
         texts = [tokenizer.decode([i]) for i in range(tokenizer.get_vocab_size())]
         self.kinds = [(t[:1] == " ", t.strip().isdigit(), t.strip().istitle()) for t in texts]
         self.names = set(map(tokenizer.token_to_id, NAMES))

@@ -34,6 +34,9 @@ _UNSUPPORTED = {
 class RequestError(VLLMValidationError, ValueError):
     """HTTP 400 from the server, and a ValueError offline."""
 
+    def __init__(self, message: str, parameter: str | None = None) -> None:
+        VLLMValidationError.__init__(self, message, parameter=parameter)
+
 
 class Checked(NamedTuple):
     values: dict[str, Any]

@@ -26,7 +26,8 @@ def _serve(llm: Any, workload: Workload) -> tuple[int, float, float]:
         ignore_eos=workload.to_the_limit,
         extra_args=workload.keys,
     )
-    started, tokens, first_token = now(), 0, {}
+    first_token: dict[str, float] = {}
+    started, tokens = now(), 0
     for index, prompt in enumerate(workload.prompts):
         engine.add_request(str(index), {"type": "token", "prompt_token_ids": prompt}, params)
     while engine.has_unfinished_requests():

@@ -18,6 +18,7 @@ class Workload:
     new_tokens: int
     keys: dict[str, Any]
     to_the_limit: bool = True  # False stops at the end token
+    repeats: int = 1  # of which the median counts
 
 
 @dataclass

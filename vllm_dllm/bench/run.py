@@ -27,7 +27,7 @@ def _shown(result: Result, ours: Result) -> dict[str, str]:
     return {
         "workload": result.workload if result is ours else "",
         "runner": result.runner,
-        "tokens/s": f"{result.tokens_per_second:.4g}",
+        "tokens/s": f"{result.tokens_per_second:.{0 if result.tokens_per_second > 99 else 2}f}",
         "ours / this": ""
         if result is ours
         else f"{ours.tokens_per_second / result.tokens_per_second:.2f}",

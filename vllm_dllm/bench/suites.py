@@ -29,16 +29,20 @@ def in_own_process(function: Callable[..., T], *args: Any) -> T:
         return pool.submit(function, *args).result()
 
 
+def _median(workload: Workload, measure: Callable[..., list[Result]], *args: Any) -> list[Result]:
+    runs = [measure(*args) for _ in range(workload.repeats)]
+    return sorted(runs, key=lambda results: results[0].seconds)[len(runs) // 2]
+
+
 def _engine(
     folder: Path, dtype: torch.dtype, workloads: list[Workload]
 ) -> tuple[DecodingDefaults, list[Result]]:
     from vllm_dllm.bench.engine import measure_engine
 
-    limits = {"max_num_seqs": 160, "max_num_batched_tokens": 4096, "kv_cache_memory_bytes": 1 << 29}
+    limits: dict[str, Any] = {"max_num_seqs": 160, "max_num_batched_tokens": 8192}
+    limits["kv_cache_memory_bytes"] = 256 << 20
     with running_engine(str(folder), dtype=dtype, use_tqdm_on_load=False, **limits) as llm:
-        return defaults_of(llm), [
-            r for workload in workloads for r in measure_engine(llm, workload)
-        ]
+        return defaults_of(llm), [r for w in workloads for r in _median(w, measure_engine, llm, w)]
 
 
 def _loops(
@@ -51,29 +55,32 @@ def _loops(
 
     transformers.logging.disable_progress_bar()
     network = TransformersModel(load_backbone(folder, dtype).to(torch_device()))
+
+    def measure(*loop: Any) -> list[Result]:
+        return [measure_loop(network, defaults.model, *loop)]
+
     first = loops[0][0]
-    warm_up = replace(first, prompts=[first.prompts[0][:8]], new_tokens=1)
-    measure_loop(network, defaults.model, warm_up, "", cached=True)
-    return [measure_loop(network, defaults.model, *loop) for loop in loops]
+    keys = first.keys | {"tokens_per_step": first.keys["block_length"]}
+    measure(replace(first, prompts=[first.prompts[0][:8]], new_tokens=1, keys=keys), "warm-up")
+    return [_median(loop[0], measure, *loop)[0] for loop in loops]
 
 
 def _reference(folder: Path, defaults: DecodingDefaults, workload: Workload) -> Result:
+    """It always runs in float32, on the CPU."""
     from vllm_dllm.reference.loop import generate
     from vllm_dllm.reference.model import DenseModel
     from vllm_dllm.sampling import Sampling
 
-    network, model, options = (
-        DenseModel.load(folder),
-        defaults.model,
-        defaults.resolve(workload.keys),
-    )
-    started = now()
-    runs = [
-        generate(network, model, prompt, options, Sampling(), workload.new_tokens, model.end_ids)
-        for prompt in workload.prompts
-    ]
-    tokens, passes = sum(len(r.tokens) for r in runs), sum(len(r.steps) for r in runs)
-    return Result(workload.name, "reference loop", tokens, now() - started, None, passes)
+    network, model = DenseModel.load(folder), defaults.model
+    settings = defaults.resolve(workload.keys), Sampling(), workload.new_tokens, model.end_ids
+
+    def measure() -> list[Result]:
+        started = now()
+        runs = [generate(network, model, prompt, *settings) for prompt in workload.prompts]
+        tokens, passes = sum(len(r.tokens) for r in runs), sum(len(r.steps) for r in runs)
+        return [Result(workload.name, "reference loop", tokens, now() - started, None, passes)]
+
+    return _median(workload, measure)[0]
 
 
 def _random_prompts(requests: int, length: int) -> list[list[int]]:
@@ -142,13 +149,28 @@ class Suites:
             folder, block = checkpoint_path(name), 32 if name == "tiny-llada" else 16
             tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
             prompts = [tokenizer.encode(problem.prompt).ids for problem in draw_problems(64)]
-            keys = {"decoding": "threshold", "threshold": 0.9, "block_length": block}
-            many = Workload(f"{name}, 64 requests, threshold", prompts, 64, keys, False)
-            asrd = Workload(
-                f"{name}, 32 requests, asrd", prompts[:32], 64, {"decoding": "asrd"}, False
+            fixed, threshold, asrd = (
+                Workload(
+                    f"{name}, {count} requests, {keys['decoding']}",
+                    prompts[:count],
+                    64,
+                    {"block_length": block, **keys},
+                    to_the_limit=False,
+                    repeats=repeats,
+                )
+                for count, repeats, keys in (
+                    (64, 1, {"decoding": "fixed"}),
+                    (64, 3, {"decoding": "threshold", "threshold": 0.9}),
+                    (32, 5, {"decoding": "asrd"}),
+                )
             )
-            defaults, results = in_own_process(_engine, folder, self.dtype, [many, asrd])
-            loops = [(many, "research loop", 1, False), (many, "padded batch", 64, False)]
+            defaults, results = in_own_process(
+                _engine, folder, self.dtype, [threshold, fixed, asrd]
+            )
+            runners = ("research loop", 1), ("padded batch", 64)
+            loops = [
+                (w, runner, size, False) for w in (threshold, fixed) for runner, size in runners
+            ]
             yield from results + in_own_process(_loops, folder, self.dtype, defaults, loops)
             yield in_own_process(_reference, folder, defaults, asrd)
 

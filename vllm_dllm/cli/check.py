@@ -147,7 +147,8 @@ def _compare(
 
 
 def run(args: argparse.Namespace) -> int:
-    with running_engine(args.model, **parse_engine_flags(args.engine_flags)) as llm:
+    engine_args = parse_engine_flags(args.engine_flags)
+    with running_engine(args.model, **engine_args) as llm:
         config, defaults = llm.llm_engine.vllm_config.model_config, defaults_of(llm)
         passes = [_first_pass(llm, prompt) for prompt in PROMPTS]
         verdicts = {f"policy {p}": _run_policy(llm, p) for p in usable_policies(defaults)}
@@ -162,7 +163,7 @@ def run(args: argparse.Namespace) -> int:
     verdicts["transformers' backbone"] = compare(partial(_backbone_logits, folder, dtype, passes))
     if not getattr(config.hf_config, "auto_map", None):
         own = "skipped", "the checkpoint has none"
-    elif not config.trust_remote_code:
+    elif not engine_args.get("trust_remote_code"):
         own = "skipped", "add --trust-remote-code to run it"
     else:
         usual = "4.52.4" if config.hf_config.model_type == "sdar" else "4.57.1"

@@ -1,19 +1,29 @@
 """vLLM's CPU worker, less the set-up that needs its CPU build."""
 
+import ctypes
 import os
 from typing import Any
 
 import torch
+from vllm import envs
 from vllm.platforms import current_platform
 from vllm.utils.torch_utils import available_cpu_count, set_random_seed
 from vllm.v1.worker.cpu_worker import CPUModelRunner, CPUWorker, Worker
 from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 
-import vllm_dllm.host.experts  # noqa: F401  (registers itself with vLLM)
+from vllm_dllm.host import experts, layers  # noqa: F401  (they register themselves with vLLM)
 from vllm_dllm.host.linear import pack_weights
 from vllm_dllm.model_executor.worker import DiffusionWorker
 
 _THREADED_HIDDEN_SIZE = 256
+
+
+def _keep_freed_memory() -> None:
+    """glibc would return each step's tensors to the system, and fault them in again."""
+    trim_threshold, mmap_threshold = -1, -3
+    libc = ctypes.CDLL(None)
+    libc.mallopt(mmap_threshold, 128 << 20)
+    libc.mallopt(trim_threshold, 512 << 20)
 
 
 class HostWorker(CPUWorker):
@@ -23,6 +33,7 @@ class HostWorker(CPUWorker):
 
     def init_device(self) -> None:
         self.device = torch.device("cpu")
+        _keep_freed_memory()
         parallel = self.parallel_config
         if "OMP_NUM_THREADS" not in os.environ:
             workers = parallel.local_world_size * max(1, parallel.data_parallel_size_local)
@@ -40,8 +51,10 @@ class HostWorker(CPUWorker):
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         threads = torch.get_num_threads()
         super().load_model(*args, **kwargs)
-        # vLLM drops to one thread here, which suits a GPU's host and a toy model.
-        if self.model_config.get_hidden_size() >= _THREADED_HIDDEN_SIZE:
+        # vLLM drops to one thread here. That suits only a toy model, whose front end is
+        # as busy as it is, and then only if the front end is another process.
+        toy = self.model_config.get_hidden_size() < _THREADED_HIDDEN_SIZE
+        if not (toy and envs.VLLM_ENABLE_V1_MULTIPROCESSING):
             torch.set_num_threads(threads)
         pack_weights(self.model_runner.model)
 

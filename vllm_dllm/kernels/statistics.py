@@ -48,15 +48,29 @@ def summarise_allowed(logits: Tensor, model: ModelTraits) -> Summary:
     return summarise(allowed_logits(logits, model))
 
 
+def _top_two(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The two largest values, and the first's id. Only a maximum with no index is fast."""
+    size = math.gcd(logits.size(-1), 128)
+    buckets, rows = (
+        logits.unflatten(-1, (-1, size)),
+        torch.arange(len(logits), device=logits.device),
+    )
+    peaks = buckets.amax(-1)
+    bucket = peaks.argmax(-1)
+    inside = buckets[rows, bucket]
+    largest, place = inside.max(-1)
+    peaks[rows, bucket] = inside.scatter_(-1, place[:, None], BANNED).amax(-1)
+    return largest, peaks.amax(-1), bucket * size + place
+
+
 def summarise(logits: Tensor) -> Summary:
     """Summarise softmax(logits). Leaves `logits` less their maximum, in place."""
-    largest, top = logits.max(-1, keepdim=True)
-    logits.sub_(largest).scatter_(-1, top, BANNED)
-    second = logits.amax(-1)
-    weights = logits.scatter_(-1, top, 0.0).exp()
+    largest, second, top = _top_two(logits)
+    second = second - largest
+    weights = (logits.sub_(largest[:, None]) * math.log2(math.e)).exp2_()  # exp is slower
     total = weights.sum(-1)
     return Summary(
-        top=top[:, 0],
+        top=top,
         top_probability=1 / total,
         margin=(1 - second.exp()) / total,
         logit_margin=-second,

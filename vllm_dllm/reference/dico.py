@@ -29,6 +29,8 @@ def trim(clusters: Iterable[Cluster], masks: set[int]) -> list[Cluster]:
 
 
 class DiCo(ReferencePolicy):
+    phase: str
+
     def decode(self, block: Block) -> Iterator[None]:
         self.block = block
         self._start_divide()

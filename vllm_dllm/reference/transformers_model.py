@@ -1,6 +1,7 @@
 """A published checkpoint in `transformers`' own backbone, under the reference's masks."""
 
 import json
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,9 @@ from torch import Tensor
 from vllm_dllm.model_executor.hf_configs import CONFIG_CLASSES
 from vllm_dllm.model_executor.weight_names import llada_as_llama
 from vllm_dllm.reference.passes import Keys
+
+# Its new name does not exist in every release that vLLM accepts.
+warnings.filterwarnings("ignore", "`past_key_values` is deprecated", FutureWarning)
 
 _LLADA2_AS_GLM = {
     "word_embeddings": "embed_tokens",
