@@ -54,6 +54,7 @@ def _write_gguf(folder: Path, dtype: torch.dtype) -> Path:
     writer.add_bos_token_id(shapes.END)
     writer.add_eos_token_id(shapes.END)
     writer.add_mask_token_id(shapes.MASK)
+    writer.add_chat_template("{% for message in messages %}{{ message.content }}{% endfor %}")
     for name, weight in load_file(folder / "model.safetensors").items():
         names = _NAMES | {"ff_out": "ffn_down" if "blocks" in name else "output"}
         name = ".".join(names.get(part, part) for part in name.split(".")[2:])
