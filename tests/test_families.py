@@ -18,6 +18,8 @@ from vllm.distributed import (
     initialize_model_parallel,
 )
 from vllm.lora.request import LoRARequest
+from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+from vllm.model_executor.layers.quantization import QuantizationConfig, register_quantization_config
 from vllm.model_executor.model_loader.utils import initialize_model
 
 from scripts.local_server import local_server
@@ -209,3 +211,28 @@ def test_lora_is_chosen_per_request(small_copy, tmp_path):
         chosen = [LoRARequest("adapter", 1, str(tmp_path))] * 4 + [None] * 4
         assert engine.tokens(cases * 2, lora_request=chosen) == adapted + plain
     assert adapted != plain
+
+
+def test_quantisation_reaches_the_layers(small_copy):
+    class Silenced(UnquantizedLinearMethod):
+        def apply(self, layer, x, bias=None):
+            return 0 * super().apply(layer, x, bias)
+
+    @register_quantization_config("silenced")
+    class Config(QuantizationConfig):
+        prefixes = []
+        get_name = classmethod(lambda cls: "silenced")
+        get_supported_act_dtypes = classmethod(lambda cls: [torch.float32])
+        get_min_capability = classmethod(lambda cls: 0)
+        get_config_filenames = staticmethod(list)
+        from_config = classmethod(lambda cls, config: cls())
+
+        def get_quant_method(self, layer, prefix):
+            if isinstance(layer, LinearBase):
+                self.prefixes.append(prefix)
+                return Silenced()
+
+    with engine_on(small_copy(LLADA), quantization="silenced") as engine:
+        # With silent layers, every mask predicts the same token.
+        assert len(set(engine.tokens([Case([1, 2, 3], 16, {}, {"ignore_eos": True})])[0])) == 1
+    assert len(Config.prefixes) == 2 * 4
