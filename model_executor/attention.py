@@ -37,9 +37,16 @@ def _batch(common: CommonAttentionMetadata, visible_end: np.ndarray | None) -> B
     return Batch(row_counts, starts, visible_end)
 
 
+def _group(builder: AttentionMetadataBuilder) -> int:
+    config = builder.vllm_config
+    heads = config.model_config.get_num_attention_heads(config.parallel_config)
+    return heads // builder.kv_cache_spec.num_kv_heads
+
+
 class HostAttentionBuilder(AttentionMetadataBuilder):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        self.group = _group(self)
 
     def build(
         self,
@@ -50,7 +57,8 @@ class HostAttentionBuilder(AttentionMetadataBuilder):
     ) -> WindowAttentionMetadata:
         common, spec = common_attn_metadata, self.kv_cache_spec
         batch = _batch(common, visible_end)
-        buckets = plan_buckets(batch, common.block_table_tensor, spec.block_size, spec.dtype)
+        pages = common.block_table_tensor, spec.block_size
+        buckets = plan_buckets(batch, *pages, spec.dtype, self.group)
         # A dummy run's slots are -1. Page 0 is vLLM's null page, which no request reads.
         slots = common.slot_mapping[: len(batch.request)].clamp(min=0)
         return WindowAttentionMetadata(
@@ -70,9 +78,8 @@ class GpuAttentionBuilder(AttentionMetadataBuilder):
 
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         scheduler = vllm_config.scheduler_config
-        heads = vllm_config.model_config.get_num_attention_heads(vllm_config.parallel_config)
-        rows, group = scheduler.max_num_batched_tokens, heads // kv_cache_spec.num_kv_heads
-        self.plan = TilePlan(rows, scheduler.max_num_seqs, group, device)
+        rows = scheduler.max_num_batched_tokens
+        self.plan = TilePlan(rows, scheduler.max_num_seqs, _group(self), device)
         self.slots = torch.zeros(rows, dtype=torch.long, device=device)
         self.flash_version = _flash_version(kv_cache_spec)
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from contextlib import ExitStack
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import torch
@@ -26,16 +27,22 @@ def _serve(llm: Any, workload: Workload) -> tuple[int, float, float]:
         ignore_eos=workload.to_the_limit,
         extra_args=workload.keys,
     )
-    first_token: dict[str, float] = {}
-    started, tokens = now(), 0
-    for index, prompt in enumerate(workload.prompts):
-        engine.add_request(str(index), {"type": "token", "prompt_token_ids": prompt}, params)
+    unsent, sent_at = enumerate(workload.prompts), {}
+
+    def send(count: int | None) -> None:
+        for index, prompt in islice(unsent, count):
+            sent_at[str(index)] = now()
+            engine.add_request(str(index), {"type": "token", "prompt_token_ids": prompt}, params)
+
+    started, tokens, waited = now(), 0, 0.0
+    send(workload.clients)
     while engine.has_unfinished_requests():
-        outputs, elapsed = engine.step(), now() - started
-        for output in outputs:
-            first_token.setdefault(output.request_id, elapsed)
-            tokens += len(output.outputs[0].token_ids) * output.finished
-    return tokens, now() - started, sum(first_token.values()) / len(first_token)
+        outputs, moment = engine.step(), now()
+        waited += sum(moment - sent_at.pop(output.request_id, moment) for output in outputs)
+        answers = [output.outputs[0] for output in outputs if output.finished]
+        tokens += sum(len(answer.token_ids) for answer in answers)
+        send(len(answers))
+    return tokens, now() - started, waited / len(workload.prompts)
 
 
 def measure_engine(llm: Any, workload: Workload) -> list[Result]:

@@ -126,8 +126,8 @@ def measure_loop(
     started, tokens, passes, rows, waited = now(), 0, 0, 0, 0.0
     for first in range(0, len(workload.prompts), batch_size):
         prompts = workload.prompts[first : first + batch_size]
-        batch = PaddedBatch(network, model, prompts, workload)
+        batch, sent_at = PaddedBatch(network, model, prompts, workload), now()
         tokens += sum(map(len, batch.decode(cached)))
         passes, rows = passes + batch.passes, rows + batch.rows
-        waited += (batch.first_block_at - started) * len(prompts) / len(workload.prompts)
+        waited += (batch.first_block_at - sent_at) * len(prompts) / len(workload.prompts)
     return Result(workload.name, runner, tokens, now() - started, waited, passes, rows, peak_mib())

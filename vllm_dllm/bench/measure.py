@@ -19,6 +19,7 @@ class Workload:
     keys: dict[str, Any]
     to_the_limit: bool = True  # False stops at the end token
     repeats: int = 1  # of which the median counts
+    clients: int | None = None  # each sends its next prompt when its last is answered
 
 
 @dataclass

@@ -88,6 +88,11 @@ def _random_prompts(requests: int, length: int) -> list[list[int]]:
     return [rng.choices(range(shapes.END), k=length) for _ in range(requests)]
 
 
+def _first(count: int, workload: Workload) -> Workload:
+    """A loop's rate does not depend on how many prompts wait, so a sample of them will do."""
+    return replace(workload, prompts=workload.prompts[:count])
+
+
 @dataclass(frozen=True)
 class Suites:
     workspace: Path
@@ -138,41 +143,37 @@ class Suites:
         keys = {"decoding": "fixed", "tokens_per_step": 2, "block_length": 4}
         one = Workload("sdar shape, 1 request", _random_prompts(1, 64), 128, keys)
         many = Workload("sdar shape, 16 requests", _random_prompts(16, 64), 128, keys)
-        # One at a time, the rate does not depend on how many wait.
-        sample = replace(many, prompts=many.prompts[:2])
-        loops = [(one, "research loop", 1, True), (sample, "research loop", 1, True)]
+        loops = [(one, "research loop", 1, True), (_first(2, many), "research loop", 1, True)]
         loops += [(many, "padded batch", 16, True)]
         yield from self._compare(self._real_shape("sdar"), [one, many], loops)
 
     def bundled(self) -> Iterator[Result]:
+        """Answers take from 2 to 64 passes, so clients keep sending, to keep the batch full."""
         for name in NAMES:
             folder, block = checkpoint_path(name), 32 if name == "tiny-llada" else 16
             tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-            prompts = [tokenizer.encode(problem.prompt).ids for problem in draw_problems(64)]
-            fixed, threshold, asrd = (
+            prompts = [tokenizer.encode(problem.prompt).ids for problem in draw_problems(256)]
+            threshold, fixed, asrd = workloads = [
                 Workload(
-                    f"{name}, {count} requests, {keys['decoding']}",
+                    f"{name}, {clients} clients, {keys['decoding']}",
                     prompts[:count],
                     64,
                     {"block_length": block, **keys},
                     to_the_limit=False,
-                    repeats=repeats,
+                    repeats=3,
+                    clients=clients,
                 )
-                for count, repeats, keys in (
-                    (64, 1, {"decoding": "fixed"}),
-                    (64, 3, {"decoding": "threshold", "threshold": 0.9}),
-                    (32, 5, {"decoding": "asrd"}),
+                for clients, count, keys in (
+                    (64, 256, {"decoding": "threshold", "threshold": 0.9}),
+                    (64, 128, {"decoding": "fixed"}),
+                    (32, 256, {"decoding": "asrd"}),
                 )
-            )
-            defaults, results = in_own_process(
-                _engine, folder, self.dtype, [threshold, fixed, asrd]
-            )
-            runners = ("research loop", 1), ("padded batch", 64)
-            loops = [
-                (w, runner, size, False) for w in (threshold, fixed) for runner, size in runners
             ]
+            defaults, results = in_own_process(_engine, folder, self.dtype, workloads)
+            loops = [(_first(16, w), "research loop", 1, False) for w in (threshold, fixed)]
+            loops += [(_first(64, w), "padded batch", 64, False) for w in (threshold, fixed)]
             yield from results + in_own_process(_loops, folder, self.dtype, defaults, loops)
-            yield in_own_process(_reference, folder, defaults, asrd)
+            yield in_own_process(_reference, folder, defaults, _first(64, asrd))
 
     def scaling(self) -> Iterator[Result]:
         keys = {"decoding": "fixed", "tokens_per_step": 2}

@@ -48,7 +48,7 @@ class Bucket(NamedTuple):
 
     rows: Tensor  # [tiles, rows]; padding repeats the tile's last row
     slots: Tensor  # [tiles, keys]; padding repeats the first key, never a stranger's
-    bias: Tensor | None  # [tiles, 1, rows, keys]
+    bias: Tensor | None  # [tiles, 1, group * rows, keys]
 
 
 def plan_buckets(
@@ -56,6 +56,7 @@ def plan_buckets(
     page_table: Tensor,  # [requests, pages]
     page_size: int,
     dtype: torch.dtype,
+    group: int,  # query heads for each KV head
 ) -> list[Bucket]:
     """Planned once for a pass, and used by every layer."""
     request, own_key, visible_end = batch.request, batch.own_key, batch.visible_end
@@ -80,7 +81,7 @@ def plan_buckets(
             if (visible_end[rows] < len(keys)).any():
                 key, end, own = map(on_device, (keys, visible_end[rows], own_key[rows]))
                 sees = (key < end[..., None]) | (key == own[..., None])
-                bias = torch.where(sees, 0.0, -torch.inf).to(dtype)[:, None]
+                bias = torch.where(sees, 0.0, -torch.inf).to(dtype).repeat(1, group, 1)[:, None]
             slots = pages.long() * page_size + stored % page_size
             buckets.append(Bucket(on_device(rows), slots, bias))
     return buckets
@@ -97,7 +98,8 @@ def attend(
         gathered = cache.index_select(0, slots.flatten()).unflatten(0, slots.shape)
         key, value = gathered.transpose(1, 2).chunk(2, dim=-1)
         queries = query.index_select(0, rows.flatten()).unflatten(0, rows.shape).transpose(1, 2)
-        attended = F.scaled_dot_product_attention(
-            queries, key, value, bias, scale=scale, enable_gqa=True
-        )
+        # The heads of a group become rows of one product, which a short block needs to be fast.
+        grouped = queries.reshape(*key.shape[:2], -1, key.size(3))
+        attended = F.scaled_dot_product_attention(grouped, key, value, bias, scale=scale)
+        attended = attended.reshape(queries.shape)
         output.index_copy_(0, rows.flatten(), attended.transpose(1, 2).flatten(0, 1))
