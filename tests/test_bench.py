@@ -1,5 +1,7 @@
 """The benchmark compares like with like. Its speeds are not tested."""
 
+import json
+
 import pytest
 import torch
 
@@ -9,6 +11,9 @@ from vllm_dllm.bench import llama_cpp, shapes
 from vllm_dllm.bench.engine import measure_engine
 from vllm_dllm.bench.loops import PaddedBatch, measure_loop
 from vllm_dllm.bench.measure import Workload
+from vllm_dllm.bench.scratch import measure_scratch
+from vllm_dllm.bench.suites import in_own_process
+from vllm_dllm.cli.main import main
 
 PROMPTS = [list(range(3, 3 + length)) for length in (2, 8, 13)]
 
@@ -40,3 +45,20 @@ def test_llama_cpp_loads_the_real_shape(tmp_path):
     workload = Workload("small", [[0] * 32], 32, {"block_length": 32, "tokens_per_step": 1})
     result = llama_cpp.measure_llama_cpp(folder, torch.bfloat16, workload)
     assert (result.tokens, result.rows) == (32, 32 * 64) and result.seconds > 0
+
+
+def test_the_command_writes_its_results(tmp_path, capsys):
+    arguments = ["bench", "block-causal", "--layers=1", f"--json={tmp_path}/bench.json"]
+    assert main(arguments) == 0 and "ours / this" in capsys.readouterr().out
+    rows = json.loads((tmp_path / "bench.json").read_bytes())["rows"]
+    assert {row["runner"] for row in rows} == {
+        "vllm-dllm",
+        "limit",
+        "research loop",
+        "padded batch",
+    }
+    assert {row["forward_passes"] / row["tokens"] for row in rows} == {0.5, 0.75}
+
+
+def test_the_sampler_needs_under_256_mib_at_256_requests():
+    assert 32 < in_own_process(measure_scratch, torch.float32) < 256

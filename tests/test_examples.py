@@ -86,3 +86,17 @@ def test_a_papers_commands_name_valid_settings(script, small_copy):
         args = EngineArgs(model=str(small_copy(copy)), additional_config=model["additional_config"])
         keys = model["additional_config"]["decoding"]
         assert keys.items() <= decoding_defaults(args.create_engine_config()).resolve({}).items()
+
+
+def test_the_wheel_runs_the_demo_outside_the_checkout(tmp_path):
+    ignored = shutil.ignore_patterns(".*", "build", "*.egg-info", "results", "runs")
+    source = shutil.copytree(ROOT, tmp_path / "source", symlinks=True, ignore=ignored)
+    site = tmp_path / "site"
+    output_of(
+        "uv", "pip", "install", "--python", sys.executable, "--no-deps", "--target", site, source
+    )
+    installed = {path.name for path in site.iterdir() if path.is_dir() and "." not in path.name}
+    assert installed == {"bin", "vllm_dllm"} and (site / "vllm_dllm/cli/trace.html").exists()
+    command = site / "bin/vllm-dllm"
+    assert output_of(command, "path", "tiny-sdar", PYTHONPATH=str(site)).startswith(str(site))
+    assert "| tiny-sdar  | s2d2" in output_of(command, "demo", "--prompts=2", PYTHONPATH=str(site))

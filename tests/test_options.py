@@ -62,7 +62,7 @@ def test_an_error_names_what_is_valid(server, request_keys, complaint):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_preset_reads_however_it_was_saved(tmp_path, encoding):
-    (preset := tmp_path / "preset.json").write_text('{"version": 1,\r\n"window": 3}', encoding)
+    (preset := tmp_path / "preset.json").write_text('{"version": "1",\r\n"window": 3}', encoding)
     assert (
         read_decoding_config(str(preset)) == read_decoding_config('{"window": 3}') == {"window": 3}
     )

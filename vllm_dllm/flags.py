@@ -5,6 +5,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+from vllm_dllm.policies.options import Integer
+
 PRESET_VERSION = 1
 
 
@@ -17,7 +19,8 @@ def read_decoding_config(argument: str) -> dict[str, Any]:
         raise argparse.ArgumentTypeError(f"cannot read {argument!r} as JSON: {error}") from None
     if not isinstance(keys, dict):
         raise argparse.ArgumentTypeError('expected a JSON object, such as {"window": 2}')
-    if (version := keys.pop("version", PRESET_VERSION)) != PRESET_VERSION:
+    version = keys.pop("version", PRESET_VERSION)
+    if Integer(PRESET_VERSION).parse(version) != PRESET_VERSION:
         raise argparse.ArgumentTypeError(
             f"the preset has version {version!r}, and this release reads {PRESET_VERSION}"
         )

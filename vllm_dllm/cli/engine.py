@@ -41,6 +41,7 @@ def running_engine(
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     from vllm import LLM
     from vllm.distributed import cleanup_dist_env_and_memory
+    from vllm.exceptions import VLLMValidationError
 
     args.setdefault("use_tqdm_on_load", model not in NAMES)
     if model in NAMES:
@@ -55,6 +56,8 @@ def running_engine(
     try:
         llm = LLM(model, **args)
         yield llm
+    except VLLMValidationError as error:  # such as a prompt that is too long
+        raise ValueError(str(error)) from None
     finally:
         if llm is not None:
             llm.llm_engine.engine_core.shutdown()
