@@ -124,7 +124,10 @@ class WindowScheduler(Scheduler):
             request = self.requests.get(req_id)
             if request and "frames" in notes and not notes["fixed_at"] and not self.collect_stats:
                 batch = outputs.setdefault(request.client_index, EngineCoreOutputs(outputs=[]))
-                batch.outputs.append(EngineCoreOutput(req_id, []))
+                # The front end looks for these in a request's first output.
+                if prefill := request.take_prefill_stats():
+                    prefill.finalize(self.kv_cache_manager.estimate_cached_tokens(request))
+                batch.outputs.append(EngineCoreOutput(req_id, [], prefill_stats=prefill))
 
     def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
         self.tally.close(request.request_id)

@@ -109,7 +109,7 @@ async def _load(server: Server, model: str, requests: int, clients: int) -> dict
 def run(model: str, requests: int, clients: int) -> tuple[dict[str, Any], list[str]]:
     """Returns the figures, and what went wrong."""
     flags = "--dtype=float32 --max-model-len=256 --num-gpu-blocks-override=40 --max-num-seqs=64"
-    with local_server(checkpoint_path(model), *flags.split()) as server:
+    with local_server(checkpoint_path(model), "--block-size=16", *flags.split()) as server:
         figures = asyncio.run(_load(server, model, requests, clients))
     faults = [
         kind for kind in figures["outcomes"] if kind not in ("same as alone", "dropped", "invalid")

@@ -5,6 +5,7 @@ import pytest
 
 os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
 os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
+os.environ["VLLM_LOGGING_LEVEL"] = "INFO"  # the commands would lower it for later tests too
 # In this process an engine starts in a second or two. The server's tests undo this.
 os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
 

@@ -42,9 +42,12 @@ class Engine:
         return self.llm.llm_engine.engine_core.engine_core.scheduler
 
     @property
+    def worker(self):
+        return self.llm.llm_engine.model_executor.driver_worker.worker
+
+    @property
     def model_state(self):
-        executor = self.llm.llm_engine.model_executor
-        return executor.driver_worker.worker.model_runner.model_state
+        return self.worker.model_runner.model_state
 
     def requests(self, cases, **kwargs):
         prompts = [{"prompt_token_ids": case.prompt} for case in cases]

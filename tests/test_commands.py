@@ -60,7 +60,7 @@ def test_eval_resumes_where_it_was_interrupted(tmp_path, monkeypatch, capsys):
 
     monkeypatch.setattr(Generation, "answer", interrupted_once)
     command = ["eval", "tiny-sdar", "--task", SORT_FILE, "--out", tmp_path]
-    command += ["--decoding", "asrd", "--decoding", "fixed:tokens_per_step=16"]
+    command += ["--decoding", "asrd", "--decoding", "fixed:tokens_per_step=2"]
     assert run(*command) == 130
     with (tmp_path / "answers.jsonl").open("a") as log:
         log.write('{"setting": {"decod')
@@ -69,7 +69,7 @@ def test_eval_resumes_where_it_was_interrupted(tmp_path, monkeypatch, capsys):
     asrd, fixed = json.loads((tmp_path / "results.json").read_bytes())["rows"]
     assert asrd["prompts"] == fixed["prompts"] == 12
     assert asrd["interval"][0] < 0.9 < asrd["accuracy"]
-    assert fixed["tokens_per_pass"] > asrd["tokens_per_pass"]
+    assert 1 < fixed["tokens_per_pass"] <= 2 < asrd["tokens_per_pass"]
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
     assert run(*command, "--seed", 1) == 2
     assert "holds a run with another seed" in capsys.readouterr().err

@@ -41,7 +41,7 @@ def test_any_mix_of_requests_matches_the_reference(small_copy, name):
 @pytest.mark.parametrize("name", KINDS.values(), ids=KINDS)
 def test_preemption_changes_no_step(small_copy, name):
     tiny_cache = {"num_gpu_blocks_override": 9, "max_model_len": 128, "disable_log_stats": False}
-    with engine_on(small_copy(name), decoding_for(name), **tiny_cache) as engine:
+    with engine_on(small_copy(name), decoding_for(name), block_size=16, **tiny_cache) as engine:
         cases = engine.random_cases(20, seed=7, longest_prompt=12)
         for case in cases:
             case.max_tokens, case.sampling["ignore_eos"] = 44, True
@@ -108,11 +108,6 @@ def test_bias_min_tokens_and_stop_tokens_match_the_reference(engine):
     ]
     engine.assert_matches_reference(cases)
     assert list(map(len, engine.tokens(cases))) == [1, 12, 20, 4]
-
-
-def test_stop_tokens_may_not_ban_the_whole_vocabulary(engine):
-    with pytest.raises(ValueError, match="no token to draw"):
-        engine.run([Case([1], 4, {}, {"stop_token_ids": list(range(MASK)), "min_tokens": 2})])
 
 
 def test_a_finished_block_costs_no_pass_of_its_own(engine):

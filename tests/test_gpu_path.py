@@ -80,6 +80,22 @@ def test_the_engines_buffers_keep_their_addresses(small_copy):
         assert addresses() == addresses()
 
 
+def test_the_engine_matches_the_reference_through_the_triton_kernel(small_copy):
+    """The GPU's metadata builder and attention kernel, on the host under the interpreter."""
+    script = f"""
+from tests.engines import Case, engine_on
+from vllm_dllm.model_executor import attention
+attention.HostAttentionBuilder = attention.GpuAttentionBuilder
+with engine_on({str(small_copy(SDAR))!r}) as engine:
+    keys = [{{"decoding": "s2d2"}}, {{"decoding": "asrd"}}]
+    engine.assert_matches_reference([Case(list(range(21)), 6, k) for k in keys])
+    (builder,) = engine.worker.model_runner.attn_groups[0][0].metadata_builders
+    assert builder.plan.tiles.any()
+"""
+    environment = os.environ | {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
+    subprocess.run([sys.executable, "-c", script], env=environment, check=True)
+
+
 def test_vllm_accepts_our_configuration_for_its_cuda_platform():
     environment = {k: v for k, v in os.environ.items() if k != "CUDA_VISIBLE_DEVICES"}
     command = [sys.executable, "-m", "tests.cuda_config", str(checkpoint_path("tiny-sdar"))]

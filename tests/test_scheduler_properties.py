@@ -48,7 +48,7 @@ def test_no_split_window_no_leaked_page_and_no_starved_request(small_copy, seed,
     rng, wide = random.Random(seed), name in (LLADA, DREAM)
     budget, seats = rng.randint(110, 150) if wide else rng.randint(48, 64), rng.randint(4, 12)
     limits = {"max_num_batched_tokens": budget, "max_num_seqs": seats, "max_model_len": 128}
-    limits |= {"num_gpu_blocks_override": rng.randint(9, 24)}
+    limits |= {"num_gpu_blocks_override": rng.randint(9, 24), "block_size": 16}
     limits |= {"scheduling_policy": "priority" if seed >= 4 else "fcfs"}
     with engine_on(small_copy(name), {"trace": False}, **limits) as engine:
         core, waits = engine.llm.llm_engine, watch(engine, budget)

@@ -101,18 +101,11 @@ def admit(
     if not params.ignore_eos:
         params.stop_token_ids = sorted({*params.stop_token_ids, *ends} - {params.eos_token_id})
     params.__post_init__()  # it caches the set of stop tokens
-    if params.min_tokens and _bans_everything(params, defaults):
-        raise RequestError("min_tokens and stop_token_ids leave no token to draw.")
 
     # Pages written under another attention pattern must hash differently.
     if layout.causal_cache or request.cache_salt:
         pattern = "causal" if layout.causal_cache else "block"
         request.cache_salt = f"{pattern}:{request.cache_salt or ''}"
-
-
-def _bans_everything(params: SamplingParams, defaults: DecodingDefaults) -> bool:
-    size = defaults.model.tokenizer_size
-    return sum(i < size for i in {*params.all_stop_token_ids, defaults.model.mask_id}) >= size
 
 
 def _fit(

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 import time
 from collections.abc import Iterator
 from importlib.resources import files
@@ -53,8 +54,9 @@ def _styled(cell: Cell) -> Text:
     style = next((_STYLES[mark] for mark in MARKS if mark in cell.marks), "")
     if cell.text is None:
         return Text(_SHADES[min(3, int(4 * (cell.confidence or 0)))], style or "dim")
+    text = re.sub(r"^<\|.*\|>$", "∎", cell.text)
     # A model's control characters must not reach the terminal.
-    return Text("".join(c if c.isprintable() or c == "\n" else "?" for c in cell.text), style)
+    return Text("".join(c if c.isprintable() or c == "\n" else "?" for c in text), style)
 
 
 def _picture(canvases: list[Canvas], step: int) -> Group:
