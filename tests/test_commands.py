@@ -139,7 +139,8 @@ def test_the_trace_page_steps_through_every_policy(tmp_path, capsys, request):
     assert seen >= {"divide", "conquer", "verify", "done"}
     assert shuffle.accepts(browser.locator(".cells").nth(2).text_content().split("∎")[0])
     browser.get_by_text("Play").click()
-    browser.get_by_text("step 2 of").wait_for()
+    # A step shows for a moment only, which a wait that backs off can miss.
+    browser.wait_for_function("() => counter.textContent.startsWith('step 2 of')")
 
 
 def test_text_stays_text_in_the_page(tmp_path, browser_page):
