@@ -98,11 +98,14 @@ class Head:
         mode[settings["resamples"] & reads.verifying] = RESAMPLED
         self._keep_drafts(hidden, reads, settings["resamples"] & ~reads.verifying)
         by_mode = np.argsort(mode, kind="stable")
-        for chunk in np.array_split(by_mode, max(1, -(-count // self.chunk_rows(hidden)))):
+        for chunk in np.array_split(by_mode, self.chunk_count(count, hidden)):
             self._predict_chunk(hidden, reads, drafts, chunk, mode[chunk], result)
         return result
 
-    def chunk_rows(self, hidden: Tensor) -> int:
+    def chunk_count(self, rows: int, hidden: Tensor) -> int:
+        return max(1, -(-rows // self._chunk_rows(hidden)))
+
+    def _chunk_rows(self, hidden: Tensor) -> int:
         return max(1, CHUNK_BYTES // (self.model.vocab_size * hidden.element_size()))
 
     def _predict_chunk(
@@ -128,7 +131,7 @@ class Head:
 
     def profile(self, hidden: Tensor) -> None:
         """Reach the most scratch memory that a step can need, before the cache is sized."""
-        count = min(self.chunk_rows(hidden), len(self.settings) * self.width)
+        count = min(self._chunk_rows(hidden), len(self.settings) * self.width)
         zeros = np.zeros(count, np.int64)
         self.add(0, Sampling(temperature=1.0, top_p=0.5), 0, True, not self.model.bidirectional)
         for verifying in (False,) if self.model.bidirectional else (False, True):

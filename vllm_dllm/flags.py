@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +41,11 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         metavar="JSON",
         help="The default options, as a JSON object or the path of a JSON file.",
     )
+
+
+def with_decoding(additional_config: dict[str, Any], keys: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy, with `keys` laid over the decoding keys that it has."""
+    return additional_config | {"decoding": {**additional_config.get("decoding", {}), **keys}}
 
 
 def decoding_keys(args: argparse.Namespace) -> dict[str, Any]:

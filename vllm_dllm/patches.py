@@ -73,8 +73,7 @@ def _add_flags() -> None:
     def read_with_flags(cls: type, args: argparse.Namespace) -> EngineArgs:
         engine_args = from_cli_args(cls, args)
         if keys := flags.decoding_keys(args):
-            others = engine_args.additional_config
-            engine_args.additional_config = others | {"decoding": others.get("decoding", {}) | keys}
+            engine_args.additional_config = flags.with_decoding(engine_args.additional_config, keys)
             engine_args.has_decoding_flags = True
         return engine_args
 

@@ -94,7 +94,7 @@ def _products_alone(state: Any, body_rows: Counter[int], head_rows: Counter[int]
         seconds += (now() - started) * passes / repeats
     for rows, passes in head_rows.items():
         hidden = noise(rows, state.inputs_embeds_size)
-        chunks = hidden.tensor_split(max(1, -(-rows // state.denoiser.head.chunk_rows(hidden))))
+        chunks = hidden.tensor_split(state.denoiser.head.chunk_count(rows, hidden))
         repeats, started = min(passes, 4), now()
         for chunk in chunks * repeats:
             state.model.compute_logits(chunk)

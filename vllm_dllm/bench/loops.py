@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from vllm_dllm.bench.measure import Result, Workload, now, peak_mib, reset_peak
-from vllm_dllm.reference.passes import Keys
+from vllm_dllm.reference.passes import Keys, joined
 from vllm_dllm.reference.transformers_model import TransformersModel
 from vllm_dllm.traits import ModelTraits
 
@@ -87,7 +87,7 @@ class PaddedBatch:
                 past = None
             elif start > kept:  # a pass of its own stores what is finished
                 _, written = self._forward(slice(kept, start), past, seen)
-                past = _joined(past, written) if past else written
+                past = joined(past, written)
                 kept, seen = start, columns[:start]
             while (self.tokens[:, block] == self.model.mask_id).any():
                 if self.model.bidirectional and past is None:
@@ -106,11 +106,6 @@ class PaddedBatch:
             if ended and not self.workload.to_the_limit:
                 break
         return answers
-
-
-def _joined(past: Keys, written: Keys) -> Keys:
-    pairs = zip(past, written, strict=True)
-    return [(torch.cat([a[0], b[0]], 2), torch.cat([a[1], b[1]], 2)) for a, b in pairs]
 
 
 def measure_loop(

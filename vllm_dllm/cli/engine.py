@@ -9,6 +9,7 @@ from typing import Any
 
 from vllm_dllm.checkpoints import NAMES, checkpoint_path
 from vllm_dllm.decoding import DecodingDefaults
+from vllm_dllm.flags import with_decoding
 
 
 def defaults_of(llm: Any) -> DecodingDefaults:
@@ -48,10 +49,7 @@ def running_engine(
         model = str(checkpoint_path(model))
         args = {"dtype": "float32", "kv_cache_memory_bytes": 256 << 20, **args}
     if decoding:
-        others = args.get("additional_config", {})
-        args["additional_config"] = others | {
-            "decoding": {**others.get("decoding", {}), **decoding}
-        }
+        args["additional_config"] = with_decoding(args.get("additional_config", {}), decoding)
     llm = None
     try:
         llm = LLM(model, **args)

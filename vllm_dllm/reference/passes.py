@@ -30,6 +30,15 @@ def _select(keys: Keys, positions: list[int]) -> Keys:
     return [(k[:, :, positions], v[:, :, positions]) for k, v in keys]
 
 
+def joined(past: Keys | None, written: Keys) -> Keys:
+    if past is None:
+        return written
+    return [
+        (torch.cat([old[0], new[0]], 2), torch.cat([old[1], new[1]], 2))
+        for old, new in zip(past, written, strict=True)
+    ]
+
+
 class Passes:
     """`tokens` always runs from the prompt's start to the block's end, masks included."""
 
@@ -95,12 +104,7 @@ class BlockCausalPasses(Passes):
             size = 1 if self.options.get("causal_cache") else self.options["block_length"]
             block = torch.arange(self.start, start) // size
             hidden, keys = self._run(tokens[:start], self.start, self.keys, block <= block[:, None])
-            if self.keys is not None:
-                keys = [
-                    (torch.cat([old[0], new[0]], 2), torch.cat([old[1], new[1]], 2))
-                    for old, new in zip(self.keys, keys, strict=True)
-                ]
-            self.keys, self.last_written = keys, hidden[-1]
+            self.keys, self.last_written = joined(self.keys, keys), hidden[-1]
         super().begin_block(tokens, start, canvas_end)
 
     def draft(self, tokens: list[int], embeds: Mapping[int, Tensor], first_mask: int) -> Tensor:
