@@ -15,18 +15,18 @@ from vllm.v1.worker.gpu.model_states.interface import ModelSpecificAttnMetadata
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 from vllm.v1.worker.gpu.states import RequestState
 
-from vllm_dllm.decoding import MAX_BLOCK_LENGTH
-from vllm_dllm.model_executor import rows
-from vllm_dllm.model_executor.config import decoding_defaults
-from vllm_dllm.model_executor.denoiser import Denoiser
-from vllm_dllm.model_executor.graphs import cuda_recorder
-from vllm_dllm.model_executor.journal import Journal, count_events
-from vllm_dllm.model_executor.logprobs import LogprobKeeper
-from vllm_dllm.model_executor.slots import upload
-from vllm_dllm.model_executor.step import Step
-from vllm_dllm.sampling import Sampling
+from vllm_dllm.config.decoding import MAX_BLOCK_LENGTH
+from vllm_dllm.config.engine import decoding_defaults
+from vllm_dllm.config.sampling import Sampling
+from vllm_dllm.model_executor.reporting.journal import Journal, count_events
+from vllm_dllm.model_executor.reporting.logprobs import LogprobKeeper
+from vllm_dllm.model_executor.step import rows
+from vllm_dllm.model_executor.step.denoiser import Denoiser
+from vllm_dllm.model_executor.step.graphs import cuda_recorder
+from vllm_dllm.model_executor.step.slots import upload
+from vllm_dllm.model_executor.step.step import Step
 from vllm_dllm.scheduler.messages import DenoisedOutput, WindowedOutput, extend
-from vllm_dllm.scheduler.ticket import Ticket
+from vllm_dllm.scheduler.params import DecodingParams
 from vllm_dllm.scheduler.windows import Window
 
 
@@ -59,7 +59,7 @@ class DiffusionModelState(DefaultModelState):
             recorder=cuda_recorder if graphs and self.device.type == "cuda" else None,
         )
         self.journal, self.logprobs = Journal(defaults.operator["trace"]), LogprobKeeper()
-        self._infills: dict[str, Ticket] = {}
+        self._infills: dict[str, DecodingParams] = {}
         self.inputs_embeds = torch.zeros(
             self.max_num_tokens, self.inputs_embeds_size, dtype=self.dtype, device=self.device
         )
@@ -75,22 +75,22 @@ class DiffusionModelState(DefaultModelState):
             for keeper in (self.denoiser, self.journal, self.logprobs):
                 keeper.remove(req_id)
         for request in scheduled.scheduled_new_reqs:
-            ticket = Ticket.of(request.sampling_params)
+            decoding = DecodingParams.of(request.sampling_params)
             if request.req_id not in self.denoiser.slots:  # else it resumes after preemption
-                self._admit(request, ticket)
-            if ticket.suffix:
-                self._infills[request.req_id] = ticket
+                self._admit(request, decoding)
+            if decoding.suffix:
+                self._infills[request.req_id] = decoding
         # The runner assumes that every row's key is kept. Move it back to where they are.
         for req_id in scheduled.scheduled_cached_reqs.req_ids:
             index = requests.req_id_to_index[req_id]
             requests.num_computed_tokens.stage_write_elem(index, scheduled.windows[req_id].start)
         requests.num_computed_tokens.apply_write()
 
-    def _admit(self, request: NewRequestData, ticket: Ticket) -> None:
-        params, width = request.sampling_params, ticket.layout.sub_block
+    def _admit(self, request: NewRequestData, decoding: DecodingParams) -> None:
+        params, width = request.sampling_params, decoding.layout.sub_block
         sampling = Sampling.from_params(params, fallback_seed=int(self._seeds.integers(2**63)))
-        self.denoiser.add(request.req_id, ticket.values, sampling, request.prompt_len)
-        if ticket.values["report"]:
+        self.denoiser.add(request.req_id, decoding.values, sampling, request.prompt_len)
+        if decoding.values["report"]:
             self.journal.add(request.req_id, width)
         if (count := params.logprobs) is not None:
             self.logprobs.add(request.req_id, count % (self.denoiser.model.vocab_size + 1), width)
@@ -98,10 +98,10 @@ class DiffusionModelState(DefaultModelState):
     def _place_suffixes(self) -> None:
         """A suffix goes past the answer's end, in the runner's own record of the tokens."""
         while self._infills:
-            req_id, ticket = self._infills.popitem()
+            req_id, decoding = self._infills.popitem()
             tokens = self._requests.all_token_ids.gpu[self._requests.req_id_to_index[req_id]]
-            suffix = upload(np.array(ticket.suffix, np.int32), self.device)
-            tokens[ticket.layout.end : ticket.layout.positions] = suffix
+            suffix = upload(np.array(decoding.suffix, np.int32), self.device)
+            tokens[decoding.layout.end : decoding.layout.positions] = suffix
 
     def preprocess_state(self, input_batch: InputBatch, *args: Any) -> None:
         if not self._windows:

@@ -7,7 +7,7 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_b
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.worker.gpu_worker import Worker
 
-from vllm_dllm.model_executor.config import ATTENTION_BACKEND
+from vllm_dllm.config.engine import ATTENTION_BACKEND
 from vllm_dllm.scheduler.messages import DenoisedOutput, WindowedOutput
 
 

@@ -8,8 +8,8 @@ from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
 from vllm.v1.request import Request, RequestStatus
 
 from vllm_dllm.scheduler.messages import DenoisedOutput, WindowedOutput, extend
-from vllm_dllm.scheduler.tally import Tally
-from vllm_dllm.scheduler.ticket import Ticket
+from vllm_dllm.scheduler.params import DecodingParams
+from vllm_dllm.scheduler.stats import DecodingStats
 from vllm_dllm.scheduler.windows import Cursor, Kind, Progress, Window
 
 
@@ -22,16 +22,18 @@ class WindowScheduler(Scheduler):
         self._last_turn: dict[str, int] = {}
         self._granted: dict[str, Window[int]] = {}
         self._budget = 0
-        self.tally = Tally()
+        self.decoding_stats = DecodingStats()
         # The request that the budget kept at the head of the queue, and its hit in the cache.
         self._blocked: tuple[Request, int] | None = None
 
     def add_request(self, request: Request) -> None:
-        ticket = Ticket.of(request.sampling_params)
+        decoding = DecodingParams.of(request.sampling_params)
         super().add_request(request)
-        self._cursors[request.request_id] = Cursor(ticket.layout)
+        self._cursors[request.request_id] = Cursor(decoding.layout)
         self._last_turn[request.request_id] = self.current_step
-        self.tally.open(request.request_id, ticket.values["decoding"], ticket.values["report"])
+        self.decoding_stats.open(
+            request.request_id, decoding.values["decoding"], decoding.values["report"]
+        )
 
     def schedule(self, throttle_prefills: bool = False) -> WindowedOutput:
         self._share_budget()
@@ -111,11 +113,11 @@ class WindowScheduler(Scheduler):
                 window, request.num_tokens + emitted, Progress(*output.progress[index])
             )
             request.is_prefill_chunk = window.kind == Kind.WRITE
-            self.tally.count_pass(req_id, window.rows, output.notes.get(req_id))
+            self.decoding_stats.count_pass(req_id, window.rows, output.notes.get(req_id))
         self._granted = {}
         outputs = super().update_from_output(scheduler_output, output)
         self._send_frames(output, outputs)
-        self.tally.settle(output.counts, outputs.values())
+        self.decoding_stats.settle(output.counts, outputs.values())
         return outputs
 
     def _send_frames(self, step: DenoisedOutput, outputs: dict[int, EngineCoreOutputs]) -> None:
@@ -130,6 +132,6 @@ class WindowScheduler(Scheduler):
                 batch.outputs.append(EngineCoreOutput(req_id, [], prefill_stats=prefill))
 
     def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
-        self.tally.close(request.request_id)
+        self.decoding_stats.close(request.request_id)
         del self._cursors[request.request_id], self._last_turn[request.request_id]
         return super()._free_request(request, *args, **kwargs)

@@ -14,7 +14,7 @@ T = TypeVar("T")
 class Kind(IntEnum):
     WRITE = 0  # only stores keys: a chunk of prefill, or a cache rebuilt after preemption
     OPEN = 1  # a shifted block-causal model predicts a block's first token from the last block
-    DRAFT = 2  # a denoising step
+    DENOISE = 2  # an ordinary step of the policy
     VERIFY = 3  # the drafts at block size one
 
 
@@ -114,7 +114,7 @@ class Cursor:
         fresh = last is None or last.kind == Kind.OPEN or last.sub_start != sub_start
         first_mask, span_end = Progress(known, 0) if fresh else self._progress
         window = Window(
-            kind=int(Kind.DRAFT),
+            kind=int(Kind.DENOISE),
             start=kept,
             rows=block_end - kept,
             known=known,

@@ -14,8 +14,8 @@ import aiohttp
 
 from scripts.local_server import Server, local_server
 from vllm_dllm.checkpoints import NAMES, checkpoint_path
+from vllm_dllm.checkpoints.tasks import draw_problems
 from vllm_dllm.policies.registry import BUILT_IN
-from vllm_dllm.tasks import draw_problems
 
 Body = dict[str, Any]
 HANG_SECONDS = 300

@@ -29,7 +29,7 @@ def main(model):
     vllm.platforms.current_platform = H100()
     from vllm import EngineArgs
 
-    from vllm_dllm.model_executor.attention import WindowAttentionBackend as Backend
+    from vllm_dllm.model_executor.attention.backend import WindowAttentionBackend as Backend
 
     config = EngineArgs(model=model, max_num_batched_tokens=4096).create_engine_config()
     objections = Backend.validate_configuration(

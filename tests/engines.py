@@ -7,12 +7,12 @@ from pathlib import Path
 
 from vllm import SamplingParams
 
-from vllm_dllm.cli.engine import running_engine
-from vllm_dllm.model_executor.config import decoding_defaults
+from vllm_dllm.config.engine import decoding_defaults
+from vllm_dllm.config.sampling import Sampling
+from vllm_dllm.offline.engine import running_engine
 from vllm_dllm.policies.registry import BUILT_IN
 from vllm_dllm.reference.loop import generate
 from vllm_dllm.reference.transformers_model import TransformersModel, load_backbone
-from vllm_dllm.sampling import Sampling
 from vllm_dllm.testing.checks import random_options
 
 FILTERS = [{}, {}, {"top_k": 5}, {"top_p": 0.8}, {"min_p": 0.1}, {"top_k": 20, "top_p": 0.9}]

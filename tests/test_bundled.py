@@ -11,9 +11,9 @@ from training.formats import build_config, build_tokenizer
 from training.noise import Noiser
 from training.train import summed_loss
 from vllm_dllm.checkpoints import NAMES, checkpoint_path
+from vllm_dllm.checkpoints.tasks import Problem, draw_problems
 from vllm_dllm.cli.settings import usable_policies
 from vllm_dllm.reference.model import DenseModel
-from vllm_dllm.tasks import Problem, draw_problems
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -9,13 +9,13 @@ from playwright.sync_api import sync_playwright
 
 from tests import copies
 from vllm_dllm.checkpoints import NAMES
+from vllm_dllm.checkpoints.tasks import draw_problems
 from vllm_dllm.cli import evaluate
 from vllm_dllm.cli.answers import Generation, Score
 from vllm_dllm.cli.canvas import Canvas, Cell
 from vllm_dllm.cli.main import main
 from vllm_dllm.cli.trace import page
-from vllm_dllm.flags import read_decoding_config
-from vllm_dllm.tasks import draw_problems
+from vllm_dllm.frontend.flags import read_decoding_config
 
 SORT_FILE = Path(__file__).parents[1] / "examples/sort.jsonl"
 

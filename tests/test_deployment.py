@@ -15,7 +15,7 @@ from scripts import load
 from scripts.local_server import local_server
 from tests import copies
 from vllm_dllm.checkpoints import NAMES, checkpoint_path
-from vllm_dllm.tasks import draw_problems
+from vllm_dllm.checkpoints.tasks import draw_problems
 
 
 def client_of(server):

@@ -74,7 +74,7 @@ def test_a_papers_commands_name_valid_settings(script, small_copy):
     """They need real weights and a GPU to run, so here they are only printed."""
     from vllm import EngineArgs
 
-    from vllm_dllm.model_executor.config import decoding_defaults
+    from vllm_dllm.config.engine import decoding_defaults
 
     commands = [shlex.split(line) for line in output_of("bash", script, DRY_RUN="1").splitlines()]
     assert len(commands) >= 8

@@ -26,8 +26,8 @@ from scripts.local_server import local_server
 from tests import copies
 from tests.copies import DREAM, FAST, LLADA, LLADA2, LLADA_MOE, PUBLISHED, SDAR, SDAR_MOE, TIED
 from tests.engines import Case, engine_on
-from vllm_dllm.model_executor.config import decoding_defaults
-from vllm_dllm.model_executor.families import family_of
+from vllm_dllm.config.engine import decoding_defaults
+from vllm_dllm.model_executor.formats.families import family_of
 
 ONE_OF_EACH = [LLADA, LLADA_MOE, DREAM, SDAR, SDAR_MOE, LLADA2, TIED]
 
@@ -63,7 +63,7 @@ def test_the_full_size_model_takes_every_published_weight(name, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(published))
     copies.write_tokenizer(published["architectures"][0], tmp_path)
     config, shapes = config_of(tmp_path, dtype="bfloat16"), copies.weight_shapes(published)
-    import vllm_dllm.host.experts  # noqa: F401
+    import vllm_dllm.cpu.experts  # noqa: F401
 
     with set_current_vllm_config(config):
         init_distributed_environment(1, 0, f"file://{tmp_path}/rendezvous", 0, "gloo")

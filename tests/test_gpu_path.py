@@ -13,10 +13,10 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from tests.copies import DREAM, LLADA2, SDAR
 from tests.engines import Case, engine_on
 from vllm_dllm.checkpoints import NAMES, checkpoint_path
-from vllm_dllm.decoding import DecodingDefaults
-from vllm_dllm.model_executor import graphs
+from vllm_dllm.checkpoints.tasks import draw_problems
+from vllm_dllm.config.decoding import DecodingDefaults
+from vllm_dllm.model_executor.step import graphs
 from vllm_dllm.policies.registry import BUILT_IN
-from vllm_dllm.tasks import draw_problems
 from vllm_dllm.testing.checks import random_jobs
 from vllm_dllm.testing.simulator import made_up_model, simulate
 
@@ -84,8 +84,8 @@ def test_the_engine_matches_the_reference_through_the_triton_kernel(small_copy):
     """The GPU's metadata builder and attention kernel, on the host under the interpreter."""
     script = f"""
 from tests.engines import Case, engine_on
-from vllm_dllm.model_executor import attention
-attention.HostAttentionBuilder = attention.GpuAttentionBuilder
+from vllm_dllm.model_executor.attention import backend as attention
+attention.CpuAttentionBuilder = attention.GpuAttentionBuilder
 with engine_on({str(small_copy(SDAR))!r}) as engine:
     keys = [{{"decoding": "s2d2"}}, {{"decoding": "asrd"}}]
     engine.assert_matches_reference([Case(list(range(21)), 6, k) for k in keys])

@@ -9,8 +9,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from vllm_dllm.config.traits import ModelTraits
 from vllm_dllm.kernels import attention, embedding, statistics
-from vllm_dllm.traits import ModelTraits
 
 PAGE, HEADS, KV_HEADS, HEAD = 16, 6, 2, 64
 ON_GPU = pytest.param(

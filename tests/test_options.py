@@ -6,13 +6,13 @@ from pathlib import Path
 
 import pytest
 
-from vllm_dllm.decoding import (
+from vllm_dllm.config.decoding import (
     CANVAS_OPTIONS,
     ENGINE_OPTIONS,
     OPERATOR_OPTIONS,
     DecodingDefaults,
 )
-from vllm_dllm.flags import read_decoding_config
+from vllm_dllm.frontend.flags import read_decoding_config
 from vllm_dllm.policies.registry import BUILT_IN
 from vllm_dllm.testing.simulator import made_up_model
 

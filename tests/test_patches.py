@@ -21,8 +21,8 @@ from vllm.v1.engine.output_processor import RequestState
 from vllm.v1.metrics.loggers import StatLoggerManager
 from vllm.v1.metrics.stats import SchedulerStats
 
-from vllm_dllm import host, plugin
-from vllm_dllm.model_executor.hf_configs import SDARConfig
+from vllm_dllm import cpu, plugin
+from vllm_dllm.model_executor.formats.hf_configs import SDARConfig
 
 CAUSAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -52,7 +52,7 @@ def loaded():
 )
 def test_a_patched_method_keeps_its_signature(owner, method, leading):
     patched = getattr(owner, method)
-    assert patched.__code__.co_filename.endswith("patches.py")
+    assert patched.__code__.co_filename.count("vllm_dllm/patches/")
     assert " ".join(inspect.signature(patched).parameters).startswith(leading)
 
 
@@ -96,14 +96,14 @@ assert ours.prompt_token_ids + list(ours.outputs[0].token_ids) == theirs[0].toli
 
 
 @pytest.mark.parametrize("claimant", ["cuda", "cpu"])
-def test_the_host_platform_yields_to_a_gpu_and_to_vllms_cpu_build(monkeypatch, claimant):
+def test_the_cpu_platform_yields_to_a_gpu_and_to_vllms_cpu_build(monkeypatch, claimant):
     monkeypatch.setitem(builtin_platform_plugins, claimant, lambda: "some.Platform")
-    assert host.detect() is None
+    assert cpu.detect() is None
 
 
-@pytest.mark.skipif(not current_platform.is_cpu(), reason="the host platform is not in use")
+@pytest.mark.skipif(not current_platform.is_cpu(), reason="the CPU platform is not in use")
 def test_the_host_replaces_kernels_that_exist_and_bounds_its_cache():
-    from vllm_dllm.host.bookkeeping import STAND_INS
+    from vllm_dllm.cpu.bookkeeping import STAND_INS
 
     for name in STAND_INS:
         module, _, kernel = name.rpartition(".")
@@ -120,7 +120,7 @@ def test_an_unsupported_vllm_gets_one_message_and_no_patch(monkeypatch):
     )
     plugin.register.__wrapped__()
     assert len(messages) == 1 and "needs vLLM 0.35.0, and this is 0.99.0" in messages[0]
-    assert InputProcessor.process_inputs is before and host.detect() is None
+    assert InputProcessor.process_inputs is before and cpu.detect() is None
 
 
 def test_policies_and_kernels_need_no_vllm():

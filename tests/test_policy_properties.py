@@ -5,10 +5,10 @@ import random
 import pytest
 import torch
 
-from vllm_dllm.decoding import DecodingDefaults
+from vllm_dllm.config.decoding import DecodingDefaults
+from vllm_dllm.config.sampling import Sampling
 from vllm_dllm.policies import Policy, top
 from vllm_dllm.policies.registry import BUILT_IN
-from vllm_dllm.sampling import Sampling
 from vllm_dllm.testing import check_policy
 from vllm_dllm.testing.simulator import Job, made_up_model, simulate
 

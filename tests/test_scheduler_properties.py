@@ -20,7 +20,7 @@ def watch(engine, budget):
         for req_id, window in output.windows.items():
             assert output.num_scheduled_tokens[req_id] == window.rows
             end, layout = window.start + window.rows, scheduler._cursors[req_id].layout
-            if window.kind == Kind.DRAFT:
+            if window.kind == Kind.DENOISE:
                 assert window.start <= window.block_start and end >= window.sub_end
             elif window.kind == Kind.WRITE and not layout.bidirectional:
                 assert window.start % layout.block == end % layout.block == 0

@@ -15,7 +15,7 @@ import pytest
 
 from scripts.local_server import local_server
 from vllm_dllm.checkpoints import checkpoint_path
-from vllm_dllm.tasks import draw_problems
+from vllm_dllm.checkpoints.tasks import draw_problems
 
 ARITHMETIC, SORT, RECORD, SHUFFLE = draw_problems(4)
 POLICIES = {

@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from vllm_dllm.checkpoints.tasks import draw_problems
 from vllm_dllm.reference.model import DenseModel
-from vllm_dllm.tasks import draw_problems
 
 # End of text, end of turn and mask, spelled as each published family spells them.
 SPECIAL_TOKENS = {

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from training.formats import SPECIAL_TOKENS, VOCAB
-from vllm_dllm.tasks import NAMES, Problem
+from vllm_dllm.checkpoints.tasks import NAMES, Problem
 
 VISIBLE_WEIGHT = 0.1  # ASRD reads logits at filled positions, so they get a loss too
 TAIL_ROWS = 4

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from training.formats import SPECIAL_TOKENS, build_config, build_tokenizer, save_checkpoint
 from training.noise import Example, Noiser, collate
-from vllm_dllm.hardware import has_native_bfloat16
+from vllm_dllm.checkpoints.tasks import draw_problem
+from vllm_dllm.config.hardware import has_native_bfloat16
 from vllm_dllm.reference.model import DenseModel
-from vllm_dllm.tasks import draw_problem
 
 # The harder tasks get more of each batch.
 MIX = ["arithmetic"] * 9 + ["sort"] * 10 + ["json"] * 2 + ["shuffle"] * 3

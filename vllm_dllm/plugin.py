@@ -30,9 +30,9 @@ def register() -> None:
     from vllm.model_executor.models.config import register_model_config
 
     from vllm_dllm import patches
-    from vllm_dllm.model_executor.config import DiffusionConfigHook
-    from vllm_dllm.model_executor.families import FAMILIES
-    from vllm_dllm.model_executor.hf_configs import register_tokenizers
+    from vllm_dllm.config.engine import DiffusionConfigHook
+    from vllm_dllm.model_executor.formats.families import FAMILIES
+    from vllm_dllm.model_executor.formats.hf_configs import register_tokenizers
 
     for architecture, family in FAMILIES.items():
         model_class = f"vllm_dllm.model_executor.models.{family.model_class}"

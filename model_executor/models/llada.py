@@ -6,8 +6,8 @@ from torch import Tensor
 from vllm.model_executor.models.llama import LlamaForCausalLM
 from vllm.model_executor.models.utils import WeightsMapper
 
+from vllm_dllm.model_executor.formats.weight_names import LLADA_AS_LLAMA, llama_as_llada
 from vllm_dllm.model_executor.models.base import DiffusionModel
-from vllm_dllm.model_executor.weight_names import LLADA_AS_LLAMA, llama_as_llada
 
 _AS_LLAMA = WeightsMapper(orig_to_new_regex=LLADA_AS_LLAMA)
 

@@ -50,7 +50,9 @@ def measure_engine(llm: Any, workload: Workload) -> list[Result]:
     state, watch = _model_state(llm), Stopwatch()
     short = [prompt[:16] for prompt in workload.prompts[:2]]
     _serve(llm, replace(workload, prompts=short, new_tokens=4))  # creates the policy's lane
-    tally = llm.llm_engine.engine_core.engine_core.scheduler.tally.totals[workload.keys["decoding"]]
+    tally = llm.llm_engine.engine_core.engine_core.scheduler.decoding_stats.totals[
+        workload.keys["decoding"]
+    ]
     before, body_rows, head_rows = tally.copy(), Counter[int](), Counter[int]()
 
     def count_body(**_: Any) -> None:

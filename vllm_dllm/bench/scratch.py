@@ -5,10 +5,10 @@ import torch
 
 from vllm_dllm.bench import shapes
 from vllm_dllm.bench.measure import peak_mib, reset_peak
-from vllm_dllm.hardware import torch_device
-from vllm_dllm.model_executor.head import Head, Reads
-from vllm_dllm.sampling import Sampling
-from vllm_dllm.traits import ModelTraits
+from vllm_dllm.config.hardware import torch_device
+from vllm_dllm.config.sampling import Sampling
+from vllm_dllm.config.traits import ModelTraits
+from vllm_dllm.model_executor.step.head import Head, Reads
 
 REQUESTS, BLOCK, HIDDEN = 256, 32, 64  # the head's input width does not touch its scratch
 

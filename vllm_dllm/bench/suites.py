@@ -15,10 +15,10 @@ from tokenizers import Tokenizer
 from vllm_dllm.bench import llama_cpp, shapes
 from vllm_dllm.bench.measure import Result, Workload, now
 from vllm_dllm.checkpoints import NAMES, checkpoint_path
-from vllm_dllm.cli.engine import defaults_of, running_engine
-from vllm_dllm.decoding import DecodingDefaults
-from vllm_dllm.hardware import torch_device
-from vllm_dllm.tasks import draw_problems
+from vllm_dllm.checkpoints.tasks import draw_problems
+from vllm_dllm.config.decoding import DecodingDefaults
+from vllm_dllm.config.hardware import torch_device
+from vllm_dllm.offline.engine import defaults_of, running_engine
 
 T = TypeVar("T")
 Loop = tuple[Workload, str, int, bool]  # and the runner's name, its batch size, whether cached
@@ -67,9 +67,9 @@ def _loops(
 
 def _reference(folder: Path, defaults: DecodingDefaults, workload: Workload) -> Result:
     """It always runs in float32, on the CPU."""
+    from vllm_dllm.config.sampling import Sampling
     from vllm_dllm.reference.loop import generate
     from vllm_dllm.reference.model import DenseModel
-    from vllm_dllm.sampling import Sampling
 
     network, model = DenseModel.load(folder), defaults.model
     settings = defaults.resolve(workload.keys), Sampling(), workload.new_tokens, model.end_ids

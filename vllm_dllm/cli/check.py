@@ -23,13 +23,13 @@ from vllm import SamplingParams
 
 from vllm_dllm.cli import own_code
 from vllm_dllm.cli.answers import Generation
-from vllm_dllm.cli.engine import defaults_of, parse_engine_flags, running_engine
 from vllm_dllm.cli.settings import usable_policies
 from vllm_dllm.cli.tables import print_table
-from vllm_dllm.hardware import describe_hardware, torch_device
+from vllm_dllm.config.hardware import describe_hardware, torch_device
+from vllm_dllm.config.traits import ModelTraits
 from vllm_dllm.kernels.statistics import allowed_logits
+from vllm_dllm.offline.engine import defaults_of, parse_engine_flags, running_engine
 from vllm_dllm.reference.transformers_model import load_backbone
-from vllm_dllm.traits import ModelTraits
 
 PROMPTS = (
     "What is 12 times 13?",

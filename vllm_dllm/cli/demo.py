@@ -4,11 +4,11 @@ import argparse
 import json
 
 from vllm_dllm.checkpoints import NAMES
+from vllm_dllm.checkpoints.tasks import TASKS, Problem, draw_problems
 from vllm_dllm.cli.answers import Generation, Score
-from vllm_dllm.cli.engine import defaults_of, running_engine
 from vllm_dllm.cli.settings import usable_policies
 from vllm_dllm.cli.tables import print_table
-from vllm_dllm.tasks import TASKS, Problem, draw_problems
+from vllm_dllm.offline.engine import defaults_of, running_engine
 
 
 def _run_model(model: str, problems: list[Problem]) -> dict[str, Score]:

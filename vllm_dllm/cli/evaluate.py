@@ -10,11 +10,11 @@ from typing import Any
 from tqdm import tqdm
 
 from vllm_dllm.cli.answers import Answer, Generation, Score
-from vllm_dllm.cli.engine import defaults_of, parse_engine_flags, running_engine
 from vllm_dllm.cli.plot import plot_scores
 from vllm_dllm.cli.questions import Question, check_lengths, load_questions
 from vllm_dllm.cli.settings import Setting, checked_settings, parse_setting
 from vllm_dllm.cli.tables import print_table
+from vllm_dllm.offline.engine import defaults_of, parse_engine_flags, running_engine
 
 VERSION = 1
 BATCH = 128  # prompts between two saves

@@ -93,7 +93,7 @@ def build_parser() -> argparse.ArgumentParser:
         help="the release of transformers that is downloaded to run that code on",
     )
 
-    bench = command("bench", "Measure speed beside other ways to run a model.", "bench.run")
+    bench = command("bench", "Measure speed beside other ways to run a model.", "cli.bench")
     bench.add_argument("suites", nargs="*", metavar="SUITE", help="default: all of them")
     bench.add_argument("--layers", type=COUNT, default=24, help="of the real-shape models")
     bench.add_argument("--json", type=_output_file, metavar="FILE")

@@ -9,9 +9,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from vllm_dllm.checkpoints.tasks import TASKS, Split, draw_problem, draw_problems
 from vllm_dllm.cli.answers import Generation
 from vllm_dllm.cli.task_files import read_task_file
-from vllm_dllm.tasks import TASKS, Split, draw_problem, draw_problems
 
 
 class Question(NamedTuple):

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from vllm_dllm.decoding import DecodingDefaults
-from vllm_dllm.flags import read_decoding_config
+from vllm_dllm.config.decoding import DecodingDefaults
+from vllm_dllm.frontend.flags import read_decoding_config
 from vllm_dllm.policies.registry import policy_names
 
 Setting = dict[str, Any]

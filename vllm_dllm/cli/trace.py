@@ -15,8 +15,8 @@ from rich.text import Text
 
 from vllm_dllm.cli.answers import Generation
 from vllm_dllm.cli.canvas import MARKS, Canvas, Cell
-from vllm_dllm.cli.engine import defaults_of, parse_engine_flags, running_engine
 from vllm_dllm.cli.settings import Setting, checked_settings, parse_setting
+from vllm_dllm.offline.engine import defaults_of, parse_engine_flags, running_engine
 
 VERSION = 1
 _SHADES = "·░▒▓"  # a mask, by its confidence

@@ -10,11 +10,11 @@ import optuna
 from tqdm import tqdm
 
 from vllm_dllm.cli.answers import Generation, Score
-from vllm_dllm.cli.engine import defaults_of, parse_engine_flags, running_engine
 from vllm_dllm.cli.questions import Question, check_lengths, is_bundled, load_questions
 from vllm_dllm.cli.settings import BASELINE, Setting, label_of, usable_policies
 from vllm_dllm.cli.tables import print_table
-from vllm_dllm.flags import PRESET_VERSION
+from vllm_dllm.frontend.flags import PRESET_VERSION
+from vllm_dllm.offline.engine import defaults_of, parse_engine_flags, running_engine
 from vllm_dllm.policies.options import Choice, Flag, Integer, Number, Option
 from vllm_dllm.policies.registry import policy_class
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from vllm_dllm.traits import ModelTraits
+from vllm_dllm.config.traits import ModelTraits
 
 # Stands for minus infinity. It is finite, so that 0 * logit stays 0.
 BANNED = -1e30

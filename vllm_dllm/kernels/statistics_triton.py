@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from vllm_dllm.config.traits import ModelTraits
 from vllm_dllm.kernels.statistics import BANNED, LOGIT_LIMIT, Summary
-from vllm_dllm.traits import ModelTraits
 
 TILE = 4096
 

@@ -13,9 +13,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from vllm_dllm.config.traits import ModelTraits
 from vllm_dllm.kernels.noise import Purpose, noise_key
 from vllm_dllm.policies.options import Option, Options
-from vllm_dllm.traits import ModelTraits
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from vllm_dllm.config.sampling import Sampling
+from vllm_dllm.config.traits import ModelTraits
 from vllm_dllm.kernels.noise import Purpose, draw, noise_key
-from vllm_dllm.sampling import Sampling
-from vllm_dllm.traits import ModelTraits
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from vllm_dllm.config.sampling import Sampling
+from vllm_dllm.config.traits import ModelTraits
 from vllm_dllm.reference.asrd import ASRD
 from vllm_dllm.reference.baselines import Fixed, ReferencePolicy, Threshold
 from vllm_dllm.reference.block import Block
@@ -12,8 +14,6 @@ from vllm_dllm.reference.dico import DiCo
 from vllm_dllm.reference.guess import Guesser
 from vllm_dllm.reference.passes import Backbone, BidirectionalPasses, BlockCausalPasses
 from vllm_dllm.reference.s2d2 import S2D2
-from vllm_dllm.sampling import Sampling
-from vllm_dllm.traits import ModelTraits
 
 POLICIES: dict[str, type[ReferencePolicy]] = {
     "fixed": Fixed,

@@ -6,8 +6,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from vllm_dllm.config.traits import ModelTraits
 from vllm_dllm.reference.model import KeysValues
-from vllm_dllm.traits import ModelTraits
 
 Keys = list[KeysValues]
 

@@ -10,8 +10,8 @@ import transformers
 from safetensors.torch import load_file
 from torch import Tensor
 
-from vllm_dllm.model_executor.hf_configs import CONFIG_CLASSES
-from vllm_dllm.model_executor.weight_names import llada_as_llama
+from vllm_dllm.model_executor.formats.hf_configs import CONFIG_CLASSES
+from vllm_dllm.model_executor.formats.weight_names import llada_as_llama
 from vllm_dllm.reference.passes import Keys
 
 # Its new name does not exist in every release that vLLM accepts.

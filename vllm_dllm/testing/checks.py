@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from vllm_dllm.decoding import DecodingDefaults
+from vllm_dllm.config.decoding import DecodingDefaults
+from vllm_dllm.config.sampling import Sampling
 from vllm_dllm.policies.options import Choice, Flag, Integer, Number, Option
 from vllm_dllm.policies.registry import policy_class
-from vllm_dllm.sampling import Sampling
 from vllm_dllm.testing.simulator import Job, made_up_model, simulate
 
 

@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vllm_dllm.decoding import DecodingDefaults
-from vllm_dllm.model_executor import rows
-from vllm_dllm.model_executor.denoiser import Denoiser
-from vllm_dllm.model_executor.graphs import Record
-from vllm_dllm.model_executor.step import Step
-from vllm_dllm.sampling import Sampling
+from vllm_dllm.config.decoding import DecodingDefaults
+from vllm_dllm.config.sampling import Sampling
+from vllm_dllm.config.traits import ModelTraits
+from vllm_dllm.model_executor.step import rows
+from vllm_dllm.model_executor.step.denoiser import Denoiser
+from vllm_dllm.model_executor.step.graphs import Record
+from vllm_dllm.model_executor.step.step import Step
 from vllm_dllm.scheduler.windows import Cursor, Progress
-from vllm_dllm.traits import ModelTraits
 
 VOCAB, CONTEXT = 32, 256
 

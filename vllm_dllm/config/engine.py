@@ -11,13 +11,13 @@ from vllm.platforms import current_platform
 from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
-from vllm_dllm.decoding import ENGINE_OPTIONS, DecodingDefaults, parse_options
-from vllm_dllm.model_executor.families import FAMILIES, Family, family_of
-from vllm_dllm.traits import ModelTraits
+from vllm_dllm.config.decoding import ENGINE_OPTIONS, DecodingDefaults, parse_options
+from vllm_dllm.config.traits import ModelTraits
+from vllm_dllm.model_executor.formats.families import FAMILIES, Family, family_of
 
 logger = init_logger("vllm.dllm")
 
-ATTENTION_BACKEND = "vllm_dllm.model_executor.attention.WindowAttentionBackend"
+ATTENTION_BACKEND = "vllm_dllm.model_executor.attention.backend.WindowAttentionBackend"
 _SCHEDULER = "vllm_dllm.scheduler.scheduler.WindowScheduler"
 _GPU_WORKER = "vllm_dllm.model_executor.worker.DiffusionWorker"
 _GRAPH_ROWS = (4, 8, 16, *range(32, 512, 32), *range(512, 2049, 128))
@@ -103,7 +103,7 @@ def _worker_class() -> str:
         return worker
     raise ValueError(
         f"vllm-dllm cannot run diffusion models on {type(current_platform).__name__}. It needs "
-        "a GPU, or its own host platform: vLLM's standard wheel on a machine with no GPU."
+        "a GPU, or its own CPU platform: vLLM's standard wheel on a machine with no GPU."
     )
 
 

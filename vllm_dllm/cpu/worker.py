@@ -11,8 +11,8 @@ from vllm.utils.torch_utils import available_cpu_count, set_random_seed
 from vllm.v1.worker.cpu_worker import CPUModelRunner, CPUWorker, Worker
 from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 
-from vllm_dllm.host import experts, layers  # noqa: F401  (they register themselves with vLLM)
-from vllm_dllm.host.linear import pack_weights
+from vllm_dllm.cpu import experts, layers  # noqa: F401  (they register themselves with vLLM)
+from vllm_dllm.cpu.linear import pack_weights
 from vllm_dllm.model_executor.worker import DiffusionWorker
 
 _THREADED_HIDDEN_SIZE = 256
@@ -26,7 +26,7 @@ def _keep_freed_memory() -> None:
     libc.mallopt(trim_threshold, 512 << 20)
 
 
-class HostWorker(CPUWorker):
+class CpuWorker(CPUWorker):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         Worker.__init__(self, *args, **kwargs)  # CPUWorker binds memory with a missing op
         self.parallel_config.disable_custom_all_reduce = True
@@ -59,5 +59,5 @@ class HostWorker(CPUWorker):
         pack_weights(self.model_runner.model)
 
 
-class HostDiffusionWorker(DiffusionWorker, HostWorker):
+class CpuDiffusionWorker(DiffusionWorker, CpuWorker):
     pass

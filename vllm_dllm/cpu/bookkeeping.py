@@ -39,7 +39,7 @@ def apply_write(
     **__: Any,
 ) -> None:
     if MULTI_GROUP:
-        raise NotImplementedError("The host platform runs models with one kind of KV cache.")
+        raise NotImplementedError("The CPU platform runs models with one kind of KV cache.")
     write, offset = _ragged(np.append(0, ends.numpy()))
     cells = rows.numpy().astype(np.int64)[write] * stride + starts.numpy()[write] + offset
     output.numpy().reshape(-1)[cells] = contents.numpy()

@@ -14,7 +14,7 @@ from vllm_dllm.bench.measure import Result
 from vllm_dllm.bench.scratch import REQUESTS, measure_scratch
 from vllm_dllm.bench.suites import Suites, in_own_process
 from vllm_dllm.cli.tables import print_table
-from vllm_dllm.hardware import describe_hardware, has_native_bfloat16
+from vllm_dllm.config.hardware import describe_hardware, has_native_bfloat16
 
 SUITES = ("bundled", "policies", "bidirectional", "block-causal", "scaling", "scratch")
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from vllm_dllm.config.traits import ModelTraits
 from vllm_dllm.policies.base import Policy
 from vllm_dllm.policies.options import Choice, Flag, Integer, Option
 from vllm_dllm.policies.registry import policy_class, policy_names
 from vllm_dllm.scheduler.windows import Layout
-from vllm_dllm.traits import ModelTraits
 
 MAX_BLOCK_LENGTH = 1024
 WHOLE = "whole"

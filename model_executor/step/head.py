@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vllm_dllm.config.sampling import Sampling
+from vllm_dllm.config.traits import ModelTraits
 from vllm_dllm.kernels import statistics
 from vllm_dllm.kernels.noise import Purpose, draw, noise_key
-from vllm_dllm.model_executor.slots import grown, upload
+from vllm_dllm.model_executor.step.slots import grown, upload
 from vllm_dllm.policies.base import Prediction
-from vllm_dllm.sampling import Sampling
-from vllm_dllm.traits import ModelTraits
 
 # The head's product wants many rows at once, and stays in the model's precision.
 CHUNK_BYTES = 96 << 20

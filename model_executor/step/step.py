@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vllm_dllm.model_executor import rows
-from vllm_dllm.model_executor.denoiser import OPENING_LANE, Denoiser, Lane
-from vllm_dllm.model_executor.head import Reads
-from vllm_dllm.model_executor.outcome import Outcome
-from vllm_dllm.model_executor.slots import upload
+from vllm_dllm.model_executor.step import rows
+from vllm_dllm.model_executor.step.denoiser import OPENING_LANE, Denoiser, Lane
+from vllm_dllm.model_executor.step.head import Reads
+from vllm_dllm.model_executor.step.outcome import Outcome
+from vllm_dllm.model_executor.step.slots import upload
 from vllm_dllm.policies.base import Block, Policy, Prediction
 from vllm_dllm.policies.options import Options
 from vllm_dllm.scheduler.windows import Kind

@@ -9,7 +9,7 @@ import torch
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import Platform
 
-from vllm_dllm.hardware import has_native_bfloat16
+from vllm_dllm.config.hardware import has_native_bfloat16
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -18,8 +18,8 @@ MIN_CACHE_BYTES = 256 << 20
 _OMP_PAUSE_HARD = 2
 
 
-class HostPlatform(CpuPlatform):
-    diffusion_worker_cls = "vllm_dllm.host.worker.HostDiffusionWorker"
+class StandardWheelCpuPlatform(CpuPlatform):
+    diffusion_worker_cls = "vllm_dllm.cpu.worker.CpuDiffusionWorker"
     simple_compile_backend = "eager"  # so that no C++ compiler is needed
 
     @property
@@ -33,7 +33,7 @@ class HostPlatform(CpuPlatform):
 
     @classmethod
     def get_attn_backend_cls(cls, *args: Any, **kwargs: Any) -> str:
-        from vllm_dllm.model_executor.config import ATTENTION_BACKEND
+        from vllm_dllm.config.engine import ATTENTION_BACKEND
 
         return ATTENTION_BACKEND
 
@@ -64,13 +64,13 @@ class HostPlatform(CpuPlatform):
             vllm_config.cache_config.kv_cache_memory_bytes = _default_cache_bytes(vllm_config)
         if vllm_config.parallel_config.worker_cls == "auto":
             # Not a diffusion model, so it needs vLLM's own sampler, which is Triton's to run.
-            vllm_config.parallel_config.worker_cls = "vllm_dllm.host.worker.HostWorker"
+            vllm_config.parallel_config.worker_cls = "vllm_dllm.cpu.worker.CpuWorker"
             os.environ["TRITON_INTERPRET"] = "1"
             os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
 
     @classmethod
     def register_triton_kernel_overrides(cls) -> None:
-        from vllm_dllm.host import bookkeeping
+        from vllm_dllm.cpu import bookkeeping
 
         bookkeeping.register()
 

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from vllm_dllm.kernels import statistics
-from vllm_dllm.model_executor import rows
-from vllm_dllm.model_executor.outcome import Outcome
-from vllm_dllm.model_executor.slots import upload
-from vllm_dllm.model_executor.step import Step
+from vllm_dllm.model_executor.step import rows
+from vllm_dllm.model_executor.step.outcome import Outcome
+from vllm_dllm.model_executor.step.slots import upload
+from vllm_dllm.model_executor.step.step import Step
 
 # The token and the likeliest ones, their logprobs, the token's rank, each request's first row.
 Logprobs = tuple[np.ndarray, np.ndarray, np.ndarray, list[int]]

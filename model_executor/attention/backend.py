@@ -1,4 +1,4 @@
-"""The attention backend of diffusion models, and of every model on the host platform."""
+"""The attention backend of diffusion models, and of every model on the CPU platform."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ from vllm.v1.attention.backend import (
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
 from vllm_dllm.kernels.attention import Batch, attend, plan_buckets
-from vllm_dllm.model_executor.slots import upload
+from vllm_dllm.model_executor.step.slots import upload
 
 # Takes the query, the cache as [slots, kv heads, 2 * head size], the scale and the output.
 Attend = Callable[[Tensor, Tensor, float, Tensor], None]
@@ -43,7 +43,7 @@ def _group(builder: AttentionMetadataBuilder) -> int:
     return heads // builder.kv_cache_spec.num_kv_heads
 
 
-class HostAttentionBuilder(AttentionMetadataBuilder):
+class CpuAttentionBuilder(AttentionMetadataBuilder):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.group = _group(self)
@@ -200,7 +200,7 @@ class WindowAttentionBackend(AttentionBackend):
 
     @staticmethod
     def get_builder_cls() -> type[AttentionMetadataBuilder]:
-        return HostAttentionBuilder if current_platform.is_cpu() else GpuAttentionBuilder
+        return CpuAttentionBuilder if current_platform.is_cpu() else GpuAttentionBuilder
 
     @classmethod
     def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:

@@ -10,8 +10,8 @@ from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams
 from vllm.v1.engine import EngineCoreRequest
 
-from vllm_dllm.decoding import DecodingDefaults
-from vllm_dllm.scheduler.ticket import Ticket
+from vllm_dllm.config.decoding import DecodingDefaults
+from vllm_dllm.scheduler.params import DecodingParams
 from vllm_dllm.scheduler.windows import Layout
 
 _VLLM_KEYS = {"kv_transfer_params", "ec_transfer_params", "kv_cache_report_mode"}
@@ -80,7 +80,7 @@ def _suffix_tokens(text: Any, defaults: DecodingDefaults, tokenizer: Any) -> lis
 def admit(
     request: EngineCoreRequest, checked: Checked, defaults: DecodingDefaults, config: VllmConfig
 ) -> None:
-    """Give the request its ticket, its family's stop tokens and its place in the prefix cache."""
+    """Give the request its decoding, its family's stop tokens and its place in the prefix cache."""
     if request.resumable or request.prompt_embeds is not None:
         raise RequestError("Diffusion models do not support streaming input or prompt_embeds.")
     params, (values, suffix) = request.sampling_params, checked
@@ -93,8 +93,8 @@ def admit(
             f"min_tokens must be at most {layout.max_tokens}, the room that is left."
         )
     params.max_tokens = layout.max_tokens
-    ticket = Ticket(layout, values, suffix)
-    params.extra_args = {**(params.extra_args or {}), **ticket.as_extra_args()}
+    decoding = DecodingParams(layout, values, suffix)
+    params.extra_args = {**(params.extra_args or {}), **decoding.as_extra_args()}
 
     ends = set(defaults.model.end_ids)
     params.all_stop_token_ids.update(ends)

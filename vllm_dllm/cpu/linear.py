@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from vllm.model_executor.layers.linear import ColumnParallelLinear, RowParallelLinear
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
-from vllm_dllm.hardware import has_native_bfloat16
+from vllm_dllm.config.hardware import has_native_bfloat16
 
 MIN_ELEMENTS = 1 << 18  # below this, a call to oneDNN costs more than it saves
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from prometheus_client import Counter
 
-from vllm_dllm.scheduler.tally import PHASE
+from vllm_dllm.scheduler.stats import PHASE
 
 EVENTS = {
     "forward_passes": "Forward passes, counted once for each request in them.",

@@ -20,7 +20,7 @@ class _Account:
     passes: int = 0
 
 
-class Tally:
+class DecodingStats:
     def __init__(self) -> None:
         self.totals: dict[str, Counter[str]] = defaultdict(Counter)
         """By policy, then by event, since the engine started."""

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from vllm_dllm.model_executor.outcome import Outcome
-from vllm_dllm.model_executor.step import Group, Step
+from vllm_dllm.model_executor.step.outcome import Outcome
+from vllm_dllm.model_executor.step.step import Group, Step
 from vllm_dllm.policies.base import Prediction
-from vllm_dllm.scheduler.tally import PHASE
+from vllm_dllm.scheduler.stats import PHASE
 from vllm_dllm.scheduler.windows import Kind
 
 Notes = dict[str, dict[str, list[Any]]]

@@ -10,7 +10,7 @@ _KEY = "vllm_dllm"
 
 
 @dataclass(frozen=True)
-class Ticket:
+class DecodingParams:
     layout: Layout
     values: Mapping[str, Any]
     """Every decoding option. The scheduler carries them for the worker."""
@@ -20,6 +20,6 @@ class Ticket:
         return {_KEY: {**vars(self), "layout": dict(vars(self.layout))}}
 
     @classmethod
-    def of(cls, sampling_params: Any) -> "Ticket":
+    def of(cls, sampling_params: Any) -> "DecodingParams":
         stored = sampling_params.extra_args[_KEY]
         return cls(Layout(**stored["layout"]), stored["values"], stored["suffix"])

@@ -9,15 +9,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vllm_dllm.model_executor.graphs import Record, RecordedSteps
-from vllm_dllm.model_executor.head import Head
-from vllm_dllm.model_executor.outcome import advance
-from vllm_dllm.model_executor.slots import StateTable, grown, upload
+from vllm_dllm.config.sampling import Sampling
+from vllm_dllm.config.traits import ModelTraits
+from vllm_dllm.model_executor.step.graphs import Record, RecordedSteps
+from vllm_dllm.model_executor.step.head import Head
+from vllm_dllm.model_executor.step.outcome import advance
+from vllm_dllm.model_executor.step.slots import StateTable, grown, upload
 from vllm_dllm.policies.base import Block, Field, Policy, Prediction
 from vllm_dllm.policies.options import Options
 from vllm_dllm.policies.registry import policy_class
-from vllm_dllm.sampling import Sampling
-from vllm_dllm.traits import ModelTraits
 
 OPENING_LANE = 0
 _BLOCK_FIELDS = {

@@ -8,12 +8,12 @@ from dataclasses import fields
 from typing import Any
 
 from vllm_dllm.checkpoints import NAMES, checkpoint_path
-from vllm_dllm.decoding import DecodingDefaults
-from vllm_dllm.flags import with_decoding
+from vllm_dllm.config.decoding import DecodingDefaults
+from vllm_dllm.frontend.flags import with_decoding
 
 
 def defaults_of(llm: Any) -> DecodingDefaults:
-    from vllm_dllm.model_executor.config import decoding_defaults
+    from vllm_dllm.config.engine import decoding_defaults
 
     config = llm.llm_engine.vllm_config
     if (defaults := decoding_defaults(config)) is None:

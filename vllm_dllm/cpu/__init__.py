@@ -1,4 +1,4 @@
-"""The host platform: vLLM's standard wheel, with its usual model runner, on a CPU."""
+"""The CPU platform: vLLM's standard wheel, with its usual model runner, on a CPU."""
 
 import os
 from contextlib import suppress
@@ -26,4 +26,4 @@ def detect() -> str | None:
     # vLLM drops Triton when it finds no driver, unless this is empty. The runner needs
     # Triton's decorators to import, though we replace the kernels that it launches.
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    return "vllm_dllm.host.platform.HostPlatform"
+    return "vllm_dllm.cpu.platform.StandardWheelCpuPlatform"

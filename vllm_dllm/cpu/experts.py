@@ -11,11 +11,11 @@ from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
 
 
 @UnquantizedFusedMoEMethod.register_oot
-class HostExperts(UnquantizedFusedMoEMethod):
+class CpuExperts(UnquantizedFusedMoEMethod):
     def process_weights_after_loading(self, layer: Any) -> None:
         """vLLM would repack the weights, with an op that only its CPU build has."""
         if layer.activation.value != "silu" or self.moe.has_bias:
-            raise ValueError("The host platform runs only SwiGLU experts with no bias.")
+            raise ValueError("The CPU platform runs only SwiGLU experts with no bias.")
 
     def forward_native(
         self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **_: Any

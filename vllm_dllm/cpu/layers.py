@@ -9,7 +9,7 @@ from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 
 
 @RMSNorm.register_oot
-class HostRMSNorm(RMSNorm):
+class CpuRMSNorm(RMSNorm):
     def forward_native(self, x: Tensor, residual: Tensor | None = None) -> Any:
         if self.variance_size_override is not None or self.weight.dtype != x.dtype:
             return super().forward_native(x, residual)
@@ -19,7 +19,7 @@ class HostRMSNorm(RMSNorm):
 
 
 @RotaryEmbedding.register_oot
-class HostRotaryEmbedding(RotaryEmbedding):
+class CpuRotaryEmbedding(RotaryEmbedding):
     def forward_native(self, positions: Tensor, query: Tensor, key: Tensor | None = None) -> Any:
         if key is None or not self.is_neox_style or self.rotary_dim != self.head_size:
             return super().forward_native(positions, query, key)

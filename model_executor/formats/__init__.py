@@ -1,0 +1,1 @@
+"""The published families: their declarations, config files and weight names."""

@@ -1,0 +1,1 @@
+"""What a finished step adds to metrics, reports and logprobs."""
