@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 from tests.engines import Case, engine_on
 from training.formats import build_config, build_tokenizer
 from training.noise import Noiser
-from training.train import summed_loss
+from training.word_tasks import summed_loss
 from vllm_dllm.checkpoints import NAMES, checkpoint_path
 from vllm_dllm.checkpoints.tasks import Problem, draw_problems
 from vllm_dllm.cli.settings import usable_policies
@@ -19,7 +19,7 @@ from vllm_dllm.reference.model import DenseModel
 @pytest.mark.parametrize("name", NAMES)
 def test_the_recipe_is_that_of_the_checkpoint(name):
     family, folder = name.removeprefix("tiny-"), checkpoint_path(name)
-    tokenizer = build_tokenizer(family)
+    tokenizer = build_tokenizer(family, draw_problems(4000, "train"))
     assert tokenizer.get_vocab() == Tokenizer.from_file(str(folder / "tokenizer.json")).get_vocab()
     config = build_config(family, tokenizer)
     assert config == json.loads((folder / "config.json").read_bytes())

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from vllm_dllm.checkpoints.tasks import draw_problems
+from vllm_dllm.checkpoints.tasks import Problem
 from vllm_dllm.reference.model import DenseModel
 
 # End of text, end of turn and mask, spelled as each published family spells them.
@@ -19,12 +19,12 @@ SPECIAL_TOKENS = {
 HIDDEN, MLP, LAYERS, HEADS, VOCAB, CONTEXT = 128, 256, 5, 2, 480, 1024
 
 
-def build_tokenizer(family: str) -> Tokenizer:
+def build_tokenizer(family: str, problems: list[Problem]) -> Tokenizer:
     """One token for each word of the tasks, and bytes for any other text."""
     splitter = pre_tokenizers.ByteLevel(add_prefix_space=False)
     words = {
         word
-        for problem in draw_problems(4000, "train")
+        for problem in problems
         for text in (problem.prompt, problem.answer)
         for word, _ in splitter.pre_tokenize_str(text)
     }

@@ -2,10 +2,12 @@
 
 from pathlib import Path
 
+# One of each attention pattern, trained on the same tasks. The demo and benchmarks use these.
 NAMES = ("tiny-llada", "tiny-sdar")
+ALL_NAMES = NAMES
 
 
 def checkpoint_path(name: str) -> Path:
-    if name not in NAMES:
-        raise ValueError(f"Unknown checkpoint {name!r}. Valid names: {', '.join(NAMES)}.")
+    if name not in ALL_NAMES:
+        raise ValueError(f"Unknown checkpoint {name!r}. Valid names: {', '.join(ALL_NAMES)}.")
     return Path(__file__).parent / name

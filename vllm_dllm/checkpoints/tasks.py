@@ -8,6 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
+from vllm_dllm.checkpoints import sudoku
+
 Split = Literal["train", "tune", "test"]
 
 NAMES = "Ada Ben Cleo Dan Eva Finn Gus Hana Ivy Jon Kim Leo Mia Ned Omar Pia".split()
@@ -24,11 +26,13 @@ class Problem:
     task: str
     prompt: str
     answer: str
-    """A right answer. A shuffle has many."""
+    """A right answer. A shuffle has many, and a Sudoku may have several."""
 
     def accepts(self, text: str) -> bool:
         if self.task == "shuffle":
             return _frame_and_names(text.strip()) == _frame_and_names(self.answer)
+        if self.task == "sudoku":
+            return sudoku.solves(self.prompt, text)
         return text.strip() == self.answer
 
 
@@ -77,12 +81,23 @@ def _shuffle(rng: random.Random) -> Problem:
     return Problem("shuffle", f"{opening} {', '.join(names)}.", answer)
 
 
+def _sudoku(rng: random.Random) -> Problem:
+    return Problem("sudoku", *sudoku.draw_puzzle(rng))
+
+
+# What tiny-llada and tiny-sdar answer.
 TASKS: dict[str, Callable[[random.Random], Problem]] = {
     "arithmetic": _arithmetic,
     "sort": _sort,
     "json": _record,
     "shuffle": _shuffle,
 }
+ALL_TASKS = TASKS | {"sudoku": _sudoku}
+TASK_NAMES = tuple(ALL_TASKS)
+
+
+def tasks_of(model: str) -> tuple[str, ...]:
+    return ("sudoku",) if model == "tiny-sudoku" else tuple(TASKS)
 
 
 def split_of(prompt: str) -> Split:
@@ -92,7 +107,7 @@ def split_of(prompt: str) -> Split:
 
 
 def draw_problem(task: str, split: Split, rng: random.Random) -> Problem:
-    while split_of((problem := TASKS[task](rng)).prompt) != split:
+    while split_of((problem := ALL_TASKS[task](rng)).prompt) != split:
         pass
     return problem
 
