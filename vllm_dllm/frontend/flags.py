@@ -6,8 +6,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from vllm_dllm.policies.options import Integer
-
 PRESET_VERSION = 1
 
 
@@ -21,7 +19,7 @@ def read_decoding_config(argument: str) -> dict[str, Any]:
     if not isinstance(keys, dict):
         raise argparse.ArgumentTypeError('expected a JSON object, such as {"window": 2}')
     version = keys.pop("version", PRESET_VERSION)
-    if Integer(PRESET_VERSION).parse(version) != PRESET_VERSION:
+    if version not in (PRESET_VERSION, str(PRESET_VERSION)):
         raise argparse.ArgumentTypeError(
             f"the preset has version {version!r}, and this release reads {PRESET_VERSION}"
         )
