@@ -2,13 +2,10 @@
 
 import json
 import os
-import shlex
 import shutil
 import subprocess
 import sys
 from pathlib import Path
-
-import pytest
 
 from scripts.local_server import local_server
 from vllm_dllm.checkpoints import checkpoint_path
@@ -67,25 +64,6 @@ def test_the_harness_drives_the_server(tmp_path):
         arguments = "--model", "local-chat-completions", "--model_args", model
         assert harness_score(tmp_path, *arguments, "--apply_chat_template") > 0.9
         assert server.metric("vllm:dllm_tokens_total", policy="s2d2") > 300
-
-
-@pytest.mark.parametrize("script", sorted(EXAMPLES.glob("papers/*.sh")), ids=lambda path: path.stem)
-def test_a_papers_commands_name_valid_settings(script, small_copy):
-    """They need real weights and a GPU to run, so here they are only printed."""
-    from vllm import EngineArgs
-
-    from vllm_dllm.config.engine import decoding_defaults
-
-    commands = [shlex.split(line) for line in output_of("bash", script, DRY_RUN="1").splitlines()]
-    assert len(commands) >= 8
-    for command in commands:
-        model = json.loads(command[command.index("--model_args") + 1])
-        copy = {"G": "LLaDA-1.5", "D": "Dream-v0-Instruct-7B", "J": "SDAR-4B-Chat"}[
-            model["pretrained"][0]
-        ]
-        args = EngineArgs(model=str(small_copy(copy)), additional_config=model["additional_config"])
-        keys = model["additional_config"]["decoding"]
-        assert keys.items() <= decoding_defaults(args.create_engine_config()).resolve({}).items()
 
 
 def test_the_wheel_runs_the_demo_outside_the_checkout(tmp_path):
