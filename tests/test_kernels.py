@@ -48,7 +48,7 @@ def paged(requests, dtype):
 def torch_attention(batch, table, cache, query):
     output, buckets = (
         torch.empty_like(query),
-        attention.plan_buckets(batch, table, PAGE, query.dtype, HEADS // KV_HEADS),
+        attention.plan_buckets(batch, table.numpy(), PAGE, query.dtype, HEADS // KV_HEADS),
     )
     attention.attend(query, cache, buckets, 0.125, output)
     return output

@@ -28,6 +28,11 @@ class Batch:
         self.own_key = starts[self.request] + self.offset
         self.visible_end = self.own_key + 1 if visible_end is None else visible_end
 
+    def cells(self, slots: np.ndarray, pages: np.ndarray, page_size: int) -> np.ndarray:
+        """Where in the cache each row's key goes. `slots` is each request's row of `pages`."""
+        page, place = np.divmod(self.own_key, page_size)
+        return pages[slots[self.request], page].astype(np.int64) * page_size + place
+
     def tiles(self, height: int) -> tuple[np.ndarray, np.ndarray]:
         """Cut each request into runs of at most `height` rows: their first rows and lengths."""
         first = np.flatnonzero(self.offset % height == 0)
@@ -53,7 +58,7 @@ class Bucket(NamedTuple):
 
 def plan_buckets(
     batch: Batch,
-    page_table: Tensor,  # [requests, pages]
+    pages: np.ndarray,  # [requests, pages]
     page_size: int,
     dtype: torch.dtype,
     group: int,  # query heads for each KV head
@@ -63,10 +68,6 @@ def plan_buckets(
     first, heights = batch.tiles(TILE_ROWS)
     widths = np.maximum.reduceat(np.maximum(visible_end, own_key + 1), first)
     size_class = np.ceil(2 * np.log2(heights)) * 64 + np.ceil(np.log2(np.maximum(widths, 128)))
-
-    def on_device(array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(page_table.device, non_blocking=True)
-
     buckets = []
     for size in np.unique(size_class):
         similar = np.flatnonzero(size_class == size)
@@ -75,15 +76,16 @@ def plan_buckets(
             height, width = heights[tiles, None], widths[tiles, None]
             rows = first[tiles, None] + np.minimum(np.arange(height.max()), height - 1)
             keys = np.arange(width.max())
-            stored = on_device(np.where(keys < width, keys, 0))
-            pages = page_table[on_device(request[first[tiles], None]), stored // page_size]
+            every_cell = pages[request[first[tiles]], : -(-len(keys) // page_size), None]
+            every_cell = every_cell.astype(np.int64) * page_size + np.arange(page_size)
+            cells = every_cell.reshape(len(tiles), -1)[:, : len(keys)]
+            cells = np.where(keys < width, cells, cells[:, :1])
             bias = None
             if (visible_end[rows] < len(keys)).any():
-                key, end, own = map(on_device, (keys, visible_end[rows], own_key[rows]))
-                sees = (key < end[..., None]) | (key == own[..., None])
-                bias = torch.where(sees, 0.0, -torch.inf).to(dtype).repeat(1, group, 1)[:, None]
-            slots = pages.long() * page_size + stored % page_size
-            buckets.append(Bucket(on_device(rows), slots, bias))
+                sees = (keys < visible_end[rows][..., None]) | (keys == own_key[rows][..., None])
+                bias = torch.where(torch.from_numpy(sees), 0.0, -torch.inf)
+                bias = bias.to(dtype).repeat(1, group, 1)[:, None]
+            buckets.append(Bucket(torch.from_numpy(rows), torch.from_numpy(cells), bias))
     return buckets
 
 
