@@ -15,6 +15,16 @@ class DecodingParams:
     values: Mapping[str, Any]
     """Every decoding option. The scheduler carries them for the worker."""
     suffix: Sequence[int] = ()
+    customer: str = ""
+    """The same for the `n` answers of one request, which share one turn at the passes."""
+    alias: str = ""
+    """The alias that the request named as its model, if any."""
+
+    @property
+    def stats_key(self) -> str:
+        """What the request's events are counted under: `policy`, or `policy@alias`."""
+        policy = self.values["decoding"]
+        return f"{policy}@{self.alias}" if self.alias else policy
 
     def as_extra_args(self) -> dict[str, Any]:
         return {_KEY: {**vars(self), "layout": dict(vars(self.layout))}}
@@ -22,4 +32,4 @@ class DecodingParams:
     @classmethod
     def of(cls, sampling_params: Any) -> "DecodingParams":
         stored = sampling_params.extra_args[_KEY]
-        return cls(Layout(**stored["layout"]), stored["values"], stored["suffix"])
+        return cls(**{**stored, "layout": Layout(**stored["layout"])})

@@ -7,6 +7,7 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
 from vllm.v1.request import Request, RequestStatus
 
+from vllm_dllm.scheduler.fairness import FairShare
 from vllm_dllm.scheduler.messages import DenoisedOutput, WindowedOutput, extend
 from vllm_dllm.scheduler.params import DecodingParams
 from vllm_dllm.scheduler.stats import DecodingStats
@@ -22,22 +23,38 @@ class WindowScheduler(Scheduler):
         self._last_turn: dict[str, int] = {}
         self._granted: dict[str, Window[int]] = {}
         self._budget = 0
+        self._share = FairShare()
         self.decoding_stats = DecodingStats()
         # The request that the budget kept at the head of the queue, and its hit in the cache.
         self._blocked: tuple[Request, int] | None = None
 
     def add_request(self, request: Request) -> None:
         decoding = DecodingParams.of(request.sampling_params)
-        super().add_request(request)
         self._cursors[request.request_id] = Cursor(decoding.layout)
+        super().add_request(request)
         self._last_turn[request.request_id] = self.current_step
-        self.decoding_stats.open(
-            request.request_id, decoding.values["decoding"], decoding.values["report"]
-        )
+        self.decoding_stats.open(request.request_id, decoding.stats_key, decoding.values["report"])
+
+    def _enqueue_waiting_request(self, request: Request) -> None:
+        """Park the answers with which one request would take every seat or every page."""
+        decoding = DecodingParams.of(request.sampling_params)
+        pages = -(-decoding.layout.positions // self.block_size)
+        room = min(self.max_num_active_reqs, (self.kv_cache_config.num_blocks - 1) // pages)
+        priority = request.priority if self.policy == SchedulingPolicy.PRIORITY else 0
+        customer, widest = decoding.customer or request.request_id, decoding.layout.widest_window
+        if self._share.add(request.request_id, customer, priority, widest, room):
+            super()._enqueue_waiting_request(request)
+
+    def get_request_counts(self) -> tuple[int, int]:
+        running, waiting = super().get_request_counts()
+        return running, waiting + self._share.num_parked
 
     def schedule(self, throttle_prefills: bool = False) -> WindowedOutput:
+        for req_id in self._share.unpark():
+            super()._enqueue_waiting_request(self.requests[req_id])
         self._share_budget()
         output = super().schedule(throttle_prefills)
+        self._share.charge(output.num_scheduled_tokens)
         windows = {req_id: self._granted[req_id] for req_id in output.num_scheduled_tokens}
         self._last_turn.update(dict.fromkeys(windows, self.current_step))
         return extend(output, WindowedOutput, windows=windows)
@@ -45,6 +62,7 @@ class WindowScheduler(Scheduler):
     def _share_budget(self) -> None:
         """Serve whoever has waited longest, so that wide and narrow windows take turns."""
         self._granted, self._budget = {}, self.max_num_scheduled_tokens
+        self._share.start_pass(request.request_id for request in self.running)
         claims = [(request, request.num_computed_tokens) for request in self.running]
         blocked, self._blocked = self._blocked, None
         if blocked and not blocked[0].is_finished():
@@ -54,10 +72,13 @@ class WindowScheduler(Scheduler):
         for request, kept in claims:
             self._grant(request, kept)
 
-    def _grant(self, request: Request, kept: int) -> int:
+    def _grant(self, request: Request, kept: int) -> int | None:
+        """The rows granted: 0 if the budget is short, and None if it is not this one's turn."""
         self._revoke(request)
         cursor = self._cursors[request.request_id]
         whole = cursor.window(kept, request.num_tokens)
+        if not self._share.allows(request.request_id, whole.rows):
+            return None
         window: Window[int] | None = whole if whole.rows <= self._budget else None
         if self.scheduler_config.enable_chunked_prefill:
             cap = self.scheduler_config.long_prefill_token_threshold or self._budget
@@ -67,11 +88,13 @@ class WindowScheduler(Scheduler):
             return 0
         self._granted[request.request_id] = window
         self._budget -= window.rows
+        self._share.take(request.request_id, window.rows)
         return window.rows
 
     def _revoke(self, request: Request) -> Window[int] | None:
         if window := self._granted.pop(request.request_id, None):
             self._budget += window.rows
+            self._share.give_back(request.request_id, window.rows)
         return window
 
     def _reserve_prefill_lookahead(
@@ -84,7 +107,7 @@ class WindowScheduler(Scheduler):
         rows = self._grant(request, num_computed_tokens)
         if rows == 0:
             self._blocked = request, num_computed_tokens
-        return rows
+        return rows or 0
 
     def _next_waiting_queue(self, take_async_kv: bool) -> RequestQueue | None:
         # Narrow windows must not overtake a wide one for ever.
@@ -133,5 +156,6 @@ class WindowScheduler(Scheduler):
 
     def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
         self.decoding_stats.close(request.request_id)
+        self._share.remove(request.request_id)
         del self._cursors[request.request_id], self._last_turn[request.request_id]
         return super()._free_request(request, *args, **kwargs)

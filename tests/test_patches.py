@@ -58,7 +58,13 @@ def test_a_patched_method_keeps_its_signature(owner, method, leading):
 
 @pytest.mark.parametrize(
     "method",
-    ["_reserve_prefill_lookahead", "_next_waiting_queue", "_preempt_request", "_free_request"],
+    [
+        "_enqueue_waiting_request",
+        "_reserve_prefill_lookahead",
+        "_next_waiting_queue",
+        "_preempt_request",
+        "_free_request",
+    ],
 )
 def test_the_scheduler_still_calls_the_private_methods_that_we_override(method):
     assert f"self.{method}(" in inspect.getsource(Scheduler)

@@ -3,9 +3,11 @@
 import random
 
 import pytest
+from vllm import SamplingParams
 
 from tests.copies import DREAM, FAST, LLADA, SDAR
 from tests.engines import Case, engine_on
+from vllm_dllm.scheduler.fairness import FREE_ROWS
 from vllm_dllm.scheduler.windows import Kind
 
 
@@ -95,3 +97,27 @@ def test_a_long_canvas_and_short_requests_take_turns(small_copy, wide_first):
             ended |= {output.request_id: step for output in core.step() if output.finished}
     assert ended["wide"] <= (0 if wide_first else 5) + 2 * 4 + 2
     assert max(ended[f"short {step}"] - step for step in range(30)) <= 8
+
+
+def test_a_request_with_many_wide_answers_leaves_seats_and_passes_to_a_short_one(small_copy):
+    keys, endless = {"decoding": "fixed", "block_length": 8}, {"ignore_eos": True}
+    wide = Case([1] * 504, 8, keys | {"cache": "none", "tokens_per_step": 2}, endless)
+    many = SamplingParams(n=6, max_tokens=8, extra_args=wide.keys, temperature=1, **endless)
+    limits = {"max_model_len": 512, "max_num_batched_tokens": 2048, "max_num_seqs": 4}
+    with engine_on(small_copy(LLADA), {"trace": False}, **limits) as engine:
+        core, rows = engine.llm.llm_engine, engine.scheduler.decoding_stats.totals["fixed"]
+        core.add_request("many", {"type": "token", "prompt_token_ids": wide.prompt}, many)
+        core.step()
+        before, short = rows["rows"], Case([2], 8, keys, endless)
+        core.add_request("short", {"type": "token", "prompt_token_ids": [2]}, short.params())
+        ended = [output.request_id for _ in range(8) for output in core.step() if output.finished]
+        assert ended == ["short"]  # one token a pass, and it missed none
+        assert rows["rows"] - before <= 8 * (FREE_ROWS + 9)
+        ended = [output.request_id for _ in range(20) for output in core.step() if output.finished]
+        assert ended == ["many"]
+
+        core.add_request("dropped", {"type": "token", "prompt_token_ids": wide.prompt}, many)
+        core.step()
+        core.abort_request(["dropped"])
+        assert engine.scheduler.get_request_counts() == (0, 0)
+        engine.assert_idle()

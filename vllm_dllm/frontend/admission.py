@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from vllm.config import VllmConfig
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams
+from vllm.utils import random_uuid
 from vllm.v1.engine import EngineCoreRequest
 
 from vllm_dllm.config.decoding import DecodingDefaults
@@ -93,7 +94,7 @@ def admit(
             f"min_tokens must be at most {layout.max_tokens}, the room that is left."
         )
     params.max_tokens = layout.max_tokens
-    decoding = DecodingParams(layout, values, suffix)
+    decoding = DecodingParams(layout, values, suffix, customer=random_uuid())
     params.extra_args = {**(params.extra_args or {}), **decoding.as_extra_args()}
 
     ends = set(defaults.model.end_ids)
