@@ -1,46 +1,139 @@
 """Turn a request's frames into pictures of its whole answer, one for each step."""
 
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-# What a trace highlights. Where a position has several, the first one shows.
-MARKS = {
-    "remasked": "masked again",
-    "rejected": "rejected draft",
-    "accepted": "accepted draft",
-    "draft": "draft",
-    "seed": "seed",
-    "written": "just written",
-    "anchor": "anchor",
-    "pending": "may still change",
-    "cluster": "cluster",
-}
+Decode = Callable[[tuple[int, ...]], str]
+_BROKEN = "\N{REPLACEMENT CHARACTER}"
 
 
-@dataclass(frozen=True)
-class Cell:
+class Cell(NamedTuple):
     text: str | None  # None is a mask
-    confidence: float | None
+    confidence: float | None  # for a token, the one with which it was written or drafted
     marks: tuple[str, ...] = ()
+    undone: str | None = None  # the token or draft that this step took away
+
+
+class Picture(NamedTuple):
+    phase: str
+    cells: list[Cell]
+
+
+class _Position(NamedTuple):
+    token: int | None = None
+    confidence: float | None = None
+
+
+def token_texts(tokens: Sequence[int | None], decode: Decode) -> Iterator[str | None]:
+    """What each token adds to the text. A character belongs to the token that completes it."""
+    context: tuple[int, ...] = ()  # some tokenizers drop a space at the start of a text
+    held: tuple[int, ...] = ()
+    shown = 0
+    for token in tokens:
+        if token is None:
+            context, held, shown = (), (), 0
+            yield None
+            continue
+        held += (token,)
+        text = decode(context + held)
+        added = text.replace(_BROKEN, "")[shown:]
+        shown += len(added)
+        if not text.endswith(_BROKEN):
+            context, held, shown = held, (), len(decode(held).replace(_BROKEN, ""))
+        yield added
+
+
+def _marks_of(flags: list[str], before: _Position) -> tuple[str, ...]:
+    """The engine flags as rejected every draft that it did not accept, whatever came of it."""
+    if "rejected" in flags:
+        renamed = {"rejected": "replacement" if "written" in flags else "discarded"}
+    elif "accepted" not in flags and before.token is not None:
+        renamed = {"written": "edited"}
+    else:
+        renamed = {}
+    return tuple(renamed.get(flag, flag) for flag in flags if flag != "masked")
+
+
+def _confidence_of(
+    marks: tuple[str, ...], token: int | None, predicted: float | None, before: _Position
+) -> float | None:
+    """A later pass that reads a filled position predicts anew, which is no news of its token."""
+    if "replacement" in marks:  # it is drawn from what is left of two distributions
+        return None
+    if "accepted" in marks or "discarded" in marks or predicted is None:
+        return before.confidence
+    is_news = token is None or not {"written", "edited", "draft"}.isdisjoint(marks)
+    return predicted if is_news else before.confidence
 
 
 @dataclass
 class Canvas:
     label: str
     prompt_length: int
-    tokenizer: Any
-    steps: list[tuple[str, list[Cell]]] = field(default_factory=list)
+    max_tokens: int
+    end_ids: Collection[int]
+    decode: Decode
+    steps: list[Picture] = field(default_factory=list)
+    # As the engine last reported them.
+    passes: int = 0
+    answer: str = ""
+    finished: bool = False
+    _positions: list[_Position] = field(default_factory=list)
 
     def add(self, frame: dict[str, Any]) -> None:
-        start, marks = frame["start"] - self.prompt_length, frame["marks"]
-        before = self.steps[-1][1] if self.steps else []
-        cells = [Cell(cell.text, cell.confidence) for cell in before[: max(0, start)]]
+        start = frame["start"] - self.prompt_length
+        positions = self._positions[: max(0, start)]
+        marks: list[tuple[str, ...]] = [()] * len(positions)
         for column in range(max(0, -start), len(frame["tokens"])):
-            own = tuple(name for name, columns in marks.items() if column in columns)
-            hidden = "masked" in own and "draft" not in own
-            text = None if hidden else self.tokenizer.decode([frame["tokens"][column]])
-            confidence = frame["confidence"][column]
-            if confidence is None and start + column < len(before):
-                confidence = before[start + column].confidence
-            cells.append(Cell(text, confidence, tuple(name for name in own if name != "masked")))
-        self.steps.append((frame["phase"], cells))
+            index = start + column
+            before = self._positions[index] if index < len(self._positions) else _Position()
+            flags = [name for name, columns in frame["marks"].items() if column in columns]
+            token = None if "masked" in flags and "draft" not in flags else frame["tokens"][column]
+            marks.append(_marks_of(flags, before))
+            confidence = _confidence_of(marks[-1], token, frame["confidence"][column], before)
+            positions.append(_Position(token, confidence))
+        self._positions = positions
+        self.steps.append(Picture(frame["phase"], list(self._cells(marks))))
+
+    def _cells(self, step_marks: list[tuple[str, ...]]) -> Iterator[Cell]:
+        texts = token_texts([position.token for position in self._positions], self.decode)
+        ended = False
+        for index, text in enumerate(texts):
+            (token, confidence), marks = self._positions[index], step_marks[index]
+            kinds = {
+                "past": ended or index >= self.max_tokens,
+                "end": token in self.end_ids,
+                "part": text == "",
+            }
+            ended |= kinds["end"] and "draft" not in marks
+            undoes = not {"remasked", "replacement", "discarded", "edited"}.isdisjoint(marks)
+            undone = printed(self.steps[-1].cells[index]) if undoes else None
+            yield Cell(text, confidence, marks + tuple(k for k in kinds if kinds[k]), undone)
+
+
+def printed(cell: Cell) -> str:
+    """The text that stands for a token."""
+    return "∎" if "end" in cell.marks else cell.text or "⋯"
+
+
+def marks_used(canvases: Sequence[Canvas]) -> set[str]:
+    cells = (cell for canvas in canvases for step in canvas.steps for cell in step.cells)
+    used = {mark for cell in cells for mark in cell.marks}
+    return used | {"rejected"} if "replacement" in used else used
+
+
+def verdict(canvases: Sequence[Canvas]) -> str:
+    """Who needed the fewest passes, in a sentence or two."""
+    fewest = min(canvas.passes for canvas in canvases)
+    winners = [canvas.label for canvas in canvases if canvas.passes == fewest]
+    if len(winners) == len(canvases):
+        subject = winners[0] if len(winners) == 1 else "Every setting"
+        sentence = f"{subject} needed {fewest} forward {'pass' if fewest == 1 else 'passes'}."
+    else:
+        sentence = f"{' and '.join(winners)} needed the fewest forward passes: {fewest}."
+    if len(canvases) == 1:
+        return sentence
+    if len({canvas.answer for canvas in canvases}) == 1:
+        return f"{sentence} All gave the same answer."
+    return f"{sentence} The answers differ, so compare them too."

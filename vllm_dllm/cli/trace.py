@@ -1,12 +1,11 @@
 """`vllm-dllm trace`: the engine's steps, in the terminal and as a page."""
 
 import argparse
-import json
-import re
 import time
 from collections.abc import Iterator
-from importlib.resources import files
+from functools import cache
 from typing import Any
+from unicodedata import category
 
 from rich.console import Console, Group
 from rich.live import Live
@@ -14,17 +13,22 @@ from rich.panel import Panel
 from rich.text import Text
 
 from vllm_dllm.cli.answers import Generation
-from vllm_dllm.cli.canvas import MARKS, Canvas, Cell
+from vllm_dllm.cli.canvas import Canvas, Cell, printed, verdict
 from vllm_dllm.cli.settings import Setting, checked_settings, parse_setting
+from vllm_dllm.cli.trace_legend import MARKS
+from vllm_dllm.cli.trace_page import page
 from vllm_dllm.offline.engine import defaults_of, parse_engine_flags, running_engine
 
-VERSION = 1
 _SHADES = "·░▒▓"  # a mask, by its confidence
 _STYLES = {
-    "remasked": "white on red",
-    "rejected": "black on bright_red",
+    "past": "dim",
+    "remasked": "strike white on red",
+    "rejected": "strike black on bright_red",
+    "replacement": "black on bright_cyan",
+    "discarded": "strike dim",
     "accepted": "black on bright_green",
     "draft": "italic magenta",
+    "edited": "bold cyan",
     "seed": "black on yellow",
     "written": "bold green",
     "anchor": "bold blue",
@@ -39,24 +43,37 @@ def _steps(
     """Run all settings as one batch. Yields after each pass of the engine."""
     engine, encoded = llm.llm_engine, generation.encode(llm, prompt)
     length, tokenizer = len(encoded["prompt_token_ids"]), llm.get_tokenizer()
-    canvases = [Canvas(label, length, tokenizer) for label in settings]
+    decode = cache(lambda tokens: tokenizer.decode(list(tokens)))
+    end_ids = defaults_of(llm).model.end_ids
+    canvases = [Canvas(name, length, generation.max_tokens, end_ids, decode) for name in settings]
     for index, setting in enumerate(settings.values()):
         engine.add_request(str(index), dict(encoded), generation.params(setting))
     while engine.has_unfinished_requests():
         for output in engine.step():
-            canvas = canvases[int(output.request_id)]
-            for frame in output.outputs[0].spec_decode_metrics.frames[len(canvas.steps) :]:
+            canvas, answer = canvases[int(output.request_id)], output.outputs[0]
+            report = answer.spec_decode_metrics
+            for frame in report.frames[len(canvas.steps) :]:
                 canvas.add(frame)
+            canvas.passes, canvas.answer = report.forward_passes, answer.text
+            canvas.finished = output.finished
         yield canvases
 
 
+def _harmless(text: str) -> str:
+    """A model's control characters must not reach the terminal."""
+    return "".join("?" if category(c) == "Cc" and c != "\n" else c for c in text)
+
+
 def _styled(cell: Cell) -> Text:
-    style = next((_STYLES[mark] for mark in MARKS if mark in cell.marks), "")
-    if cell.text is None:
+    style = next((style for mark, style in _STYLES.items() if mark in cell.marks), "")
+    if cell.text is None and cell.undone is None:
         return Text(_SHADES[min(3, int(4 * (cell.confidence or 0)))], style or "dim")
-    text = re.sub(r"^<\|.*\|>$", "∎", cell.text)
-    # A model's control characters must not reach the terminal.
-    return Text("".join(c if c.isprintable() or c == "\n" else "?" for c in text), style)
+    if cell.text is None:
+        return Text(_harmless(cell.undone or ""), style)
+    text = Text(_harmless(cell.text and printed(cell)), style)
+    if "replacement" in cell.marks:
+        return Text.assemble((_harmless(cell.undone or ""), _STYLES["rejected"]), text)
+    return text
 
 
 def _picture(canvases: list[Canvas], step: int) -> Group:
@@ -65,26 +82,11 @@ def _picture(canvases: list[Canvas], step: int) -> Group:
         shown = min(step, len(canvas.steps))
         phase, cells = canvas.steps[shown - 1]
         title = Text(f"{canvas.label}: step {shown} {phase}".strip())
+        if canvas.finished:
+            title += f", done in {canvas.passes} passes"
         panels.append(Panel(Text().join(map(_styled, cells)), title=title, title_align="left"))
-    legend = Text("  ").join(Text(meaning, _STYLES[mark]) for mark, meaning in MARKS.items())
-    return Group(*panels, legend + f"  {_SHADES} mask, by confidence")
-
-
-def page(model: str, prompt: str, canvases: list[Canvas]) -> str:
-    def entry(cell: Cell) -> list[Any]:
-        return [cell.text, cell.confidence and round(cell.confidence, 3), cell.marks]
-
-    runs = [
-        {
-            "label": canvas.label,
-            "steps": [{"phase": p, "cells": list(map(entry, cells))} for p, cells in canvas.steps],
-        }
-        for canvas in canvases
-    ]
-    trace = {"version": VERSION, "model": model, "prompt": prompt, "marks": MARKS, "runs": runs}
-    # With no "<" in it, no text can close the script element.
-    data = json.dumps(trace, separators=(",", ":")).replace("<", "\\u003c")
-    return files(__package__).joinpath("trace.html").read_text("utf-8").replace("TRACE_DATA", data)
+    legend = Text("  ").join(Text(MARKS[mark][0], style) for mark, style in _STYLES.items())
+    return Group(*panels, legend + f"  {_SHADES} mask, by confidence  ∎ end token")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -99,7 +101,8 @@ def run(args: argparse.Namespace) -> int:
             for step, canvases in enumerate(_steps(llm, args.prompt, generation, settings), 1):
                 live.update(_picture(canvases, step), refresh=True)
                 time.sleep(args.delay if console.is_terminal else 0)
+    print(f"\n{verdict(canvases)}")
     if args.html:
         args.html.write_text(page(args.model, args.prompt, canvases), "utf-8")
-        print(f"\nWrote {args.html}.")
+        print(f"Wrote {args.html}.")
     return 0
