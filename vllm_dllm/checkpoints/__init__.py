@@ -4,7 +4,7 @@ from pathlib import Path
 
 # One of each attention pattern, trained on the same tasks. The demo and benchmarks use these.
 NAMES = ("tiny-llada", "tiny-sdar")
-ALL_NAMES = NAMES
+ALL_NAMES = (*NAMES, "tiny-sudoku")
 
 
 def checkpoint_path(name: str) -> Path:

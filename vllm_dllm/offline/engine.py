@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import fields
 from typing import Any
 
-from vllm_dllm.checkpoints import NAMES, checkpoint_path
+from vllm_dllm.checkpoints import ALL_NAMES, checkpoint_path
 from vllm_dllm.config.decoding import DecodingDefaults
 from vllm_dllm.frontend.flags import with_decoding
 
@@ -44,8 +44,8 @@ def running_engine(
     from vllm.distributed import cleanup_dist_env_and_memory
     from vllm.exceptions import VLLMValidationError
 
-    args.setdefault("use_tqdm_on_load", model not in NAMES)
-    if model in NAMES:
+    args.setdefault("use_tqdm_on_load", model not in ALL_NAMES)
+    if model in ALL_NAMES:
         model = str(checkpoint_path(model))
         args = {"dtype": "float32", "kv_cache_memory_bytes": 256 << 20, **args}
     if decoding:
