@@ -1,31 +1,67 @@
-"""Compile every Triton kernel for sm_80 and sm_90, at a 7B model's sizes. It needs no GPU."""
+"""Compile every Triton kernel for sm_80 and sm_90, at a 7B model's sizes. It needs no GPU.
 
+The real launchers run, so Triton specialises each kernel on its arguments as it would on a card.
+"""
+
+from types import SimpleNamespace
+
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
 
-from vllm_dllm.kernels import attention_triton, embedding_triton, statistics_triton
+from tests import gpu_twins
+from vllm_dllm.config.traits import ModelTraits
+from vllm_dllm.fast_paths.sample_pass import SamplePass, paged_attention
+from vllm_dllm.kernels import embedding_triton, statistics_triton
+from vllm_dllm.model_executor.attention import flash
+from vllm_dllm.model_executor.attention.paged import Shape
 
-KERNELS = [
-    (
-        attention_triton.window_attention_kernel,
-        "*bf16 *bf16 *bf16 *i32 *i32 *i32 fp32 i32 i32 i32 i32",
-        [7, 8, 128, 128, 16, attention_triton.QUERIES, attention_triton.KEYS],
-    ),
-    (
-        statistics_triton.summarise_kernel,
-        "*bf16 *i64 *fp32 i32 i32 i32",
-        [statistics_triton.TILE, statistics_triton.BANNED, statistics_triton.LOGIT_LIMIT],
-    ),
-    (embedding_triton.guide_and_probe_kernel, "*fp32 " * 5 + "i32", [3584, 4096, 1e-12]),
-]
+SHAPE = Shape(28, 4, 128, 16, torch.bfloat16)
+MODEL = ModelTraits(False, False, 151666, (), vocab_size=152064, tokenizer_size=151667)
+
+
+def compile_for(architecture):
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: architecture,
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: GPUTarget("cuda", architecture, 32),
+        )
+    )
+
+
+def compile_and_do_not_launch(kernel, grid):
+    def launch(*args, **kwargs):
+        compiled = kernel.warmup(*args, grid=grid, **kwargs)
+        assert compiled.metadata.shared <= 99 << 10  # the least that any such GPU offers
+        launched.add(compiled.hash)
+
+    return launch
+
+
+def attend(rows, **options):
+    SamplePass([], SHAPE, rows).run(paged_attention(SHAPE, torch.device("cpu"), **options))
+
+
+def launch_all(architecture, rows):
+    if architecture == 90:
+        attend(rows, flash_version=3)
+    else:
+        attend(rows)
+    attend(rows, splits_keys=True)
+    statistics_triton.summarise_allowed(torch.zeros(rows, MODEL.vocab_size).bfloat16(), MODEL)
+    embeds, weights = torch.zeros(rows, 4, 3584), torch.zeros(rows, 4)
+    embedding_triton.guide_and_probe(embeds, embeds[:, :1], weights, weights)
+
 
 if __name__ == "__main__":
-    for kernel, types, constants in KERNELS:
-        types = types.split() + ["constexpr"] * len(constants)
-        signature = dict(zip(kernel.arg_names, types, strict=True))
-        values = dict(zip(kernel.arg_names[-len(constants) :], constants, strict=True))
-        for architecture in (80, 90):
-            target = GPUTarget("cuda", architecture, 32)
-            compiled = triton.compile(ASTSource(kernel, signature, values), target)
-            assert compiled.metadata.shared <= 99 << 10  # the least that any such GPU offers
+    launched = set()
+    triton.JITFunction.__getitem__ = compile_and_do_not_launch
+    flash.compiled = lambda: gpu_twins.COMPILED
+    for architecture in (80, 90):
+        compile_for(architecture)
+        launch_all(architecture, rows=16)
+        warm = set(launched)
+        for rows in (1, 7):
+            launch_all(architecture, rows)
+        assert launched == warm, "a new count of rows would compile in live traffic"

@@ -55,11 +55,14 @@ class WindowAttentionImpl(AttentionImpl):
     ) -> Tensor:
         if attn_metadata is None:  # the memory profile's run
             return output.zero_()
-        slots = attn_metadata.slot_mapping
+        cells, whole = attn_metadata.slot_mapping, output
+        if (rows := cells.shape[0]) < query.shape[0]:  # the plan leaves out the padding
+            output[rows:] = 0
+            query, key, value, output = query[:rows], key[:rows], value[:rows], output[:rows]
         cache = kv_cache.transpose(1, 2).view(-1, kv_cache.size(1), kv_cache.size(3))
-        cache.index_copy_(0, slots, torch.cat([key, value], dim=-1)[: len(slots)])
+        attn_metadata.write(key, value, cache, cells)
         attn_metadata.attend(query, cache, self.scale, output)
-        return output
+        return whole
 
 
 class WindowAttentionBackend(AttentionBackend):
@@ -80,4 +83,4 @@ class WindowAttentionBackend(AttentionBackend):
 
     @classmethod
     def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:
-        return (KVCacheLayout.LBNHC,)  # one slot index then addresses a key in every head
+        return (KVCacheLayout.LBNHC,)  # one cell then addresses a key in every head

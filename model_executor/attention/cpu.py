@@ -39,12 +39,10 @@ class CpuAttentionBuilder(WindowAttentionBuilder):
         return self._prepare(batch, common.block_table_tensor.numpy(), cells)
 
     def _prepare(self, batch: Batch, pages: np.ndarray, cells: Tensor) -> WindowAttentionMetadata:
-        spec, used = self.kv_cache_spec, len(cells)
+        spec = self.kv_cache_spec
         buckets = plan_buckets(batch, pages, spec.block_size, spec.dtype, self.group)
 
         def attend_in_buckets(query: Tensor, cache: Tensor, scale: float, output: Tensor) -> None:
             attend(query, cache, buckets, scale, output)
-            if used < output.shape[0]:
-                output[used:] = 0
 
         return WindowAttentionMetadata(cells, attend_in_buckets)

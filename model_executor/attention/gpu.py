@@ -1,44 +1,62 @@
-"""Attention on a GPU."""
+"""Builds `PagedAttention` from vLLM's config, and serves vLLM's dummy passes with it."""
 
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
-from vllm.config import VllmConfig
-from vllm.v1.attention.backend import (
-    AttentionCGSupport,
-    AttentionMetadataBuilder,
-    CommonAttentionMetadata,
+from vllm.utils.torch_utils import async_tensor_h2d
+from vllm.v1.attention.backend import AttentionCGSupport, CommonAttentionMetadata
+
+from vllm_dllm.kernels.attention import Batch, write
+from vllm_dllm.kernels.switches import enabled
+from vllm_dllm.model_executor.attention import flash
+from vllm_dllm.model_executor.attention.interface import (
+    WindowAttentionBuilder,
+    WindowAttentionMetadata,
+    Write,
+    batch_of,
 )
-
-from vllm_dllm.kernels.attention import Batch
-from vllm_dllm.model_executor.attention.interface import Attend, WindowAttentionMetadata, batch_of
-from vllm_dllm.model_executor.step.slots import upload
+from vllm_dllm.model_executor.attention.paged import PagedAttention, Shape
 
 
-def _group(builder: AttentionMetadataBuilder) -> int:
-    config = builder.vllm_config
-    heads = config.model_config.get_num_attention_heads(config.parallel_config)
-    return heads // builder.kv_cache_spec.num_kv_heads
-
-
-class GpuAttentionBuilder(AttentionMetadataBuilder):
-    """FlashAttention where the pattern allows. Elsewhere, and in a full graph, our kernel."""
-
+class GpuAttentionBuilder(WindowAttentionBuilder):
     _cudagraph_support = AttentionCGSupport.ALWAYS
+    requires_block_table_width = True
 
-    def __init__(
-        self, kv_cache_spec: Any, layer_names: list[str], vllm_config: VllmConfig, device: Any
-    ) -> None:
-        from vllm_dllm.kernels.attention_triton import TilePlan
+    def __init__(self, *args: Any, block_table_width: int, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        config, spec = self.vllm_config, self.kv_cache_spec
+        heads = self.group * spec.num_kv_heads
+        version = None
+        if enabled("flash_attention"):
+            version = flash.usable_version(spec.dtype, spec.head_size, spec.block_size)
+        self.attention = PagedAttention(
+            Shape(heads, spec.num_kv_heads, spec.head_size, spec.block_size, spec.dtype),
+            max_rows=config.scheduler_config.max_num_batched_tokens,
+            max_requests=config.scheduler_config.max_num_seqs,
+            max_pages=block_table_width,
+            device=self.device,
+            flash_version=version,
+            max_flash_splits=config.attention_config.flash_attn_max_num_splits_for_cuda_graph,
+            splits_keys=enabled("split_keys"),
+        )
+        self._write: Write = write
+        if enabled("fused_write"):
+            self._write = flash.FusedWrite(spec.block_size, self.device)
 
-        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
-        scheduler = vllm_config.scheduler_config
-        rows = scheduler.max_num_batched_tokens
-        self.plan = TilePlan(rows, scheduler.max_num_seqs, _group(self), device)
-        self.slots = torch.zeros(rows, dtype=torch.long, device=device)
-        self.flash_version = _flash_version(kv_cache_spec)
+    def admit(self, slot: int, pages: np.ndarray) -> None:
+        if len(pages):
+            async_tensor_h2d(pages.astype(np.int32), out=self.attention.pages[slot, : len(pages)])
+
+    def plan(self, batch: Batch, slots: np.ndarray, pages: np.ndarray, rows: int) -> np.ndarray:
+        return self.attention.plan(batch, slots, pages, rows)
+
+    def load(self, plan: Tensor, rows: int) -> None:
+        self.attention.load(plan, rows)
+
+    def metadata(self, rows: int) -> WindowAttentionMetadata:
+        cells = self.attention.cells[:rows]
+        return WindowAttentionMetadata(cells, self.attention.layer(rows), self._write)
 
     def build(
         self,
@@ -47,48 +65,13 @@ class GpuAttentionBuilder(AttentionMetadataBuilder):
         fast_build: bool = False,
         visible_end: np.ndarray | None = None,
     ) -> WindowAttentionMetadata:
-        common, page_size = common_attn_metadata, self.kv_cache_spec.block_size
-        batch, page_table = batch_of(common, visible_end), common.block_table_tensor
-        # A full graph reads these buffers, whatever is returned from here.
-        self.plan.update(batch)
-        slots = self.slots[: common.num_actual_tokens]
-        torch.clamp(common.slot_mapping[: len(slots)], min=0, out=slots)
-        from_windows = visible_end is not None  # never so during a capture
-        if from_windows and self.flash_version and (first := batch.segments()) is not None:
-            return WindowAttentionMetadata(slots, self._flash(batch, first, page_table))
-
-        def tiled(query: Tensor, cache: Tensor, scale: float, output: Tensor) -> None:
-            self.plan.attend(query, cache, page_table, page_size, scale, output)
-
-        return WindowAttentionMetadata(slots, tiled)
-
-    def _flash(self, batch: Batch, first: np.ndarray, page_table: Tensor) -> Attend:
-        """Each run of rows is a non-causal sequence of its own, on its request's pages."""
-        from vllm.vllm_flash_attn import flash_attn_varlen_func
-
-        rows = len(batch.request)
-        bounds, lengths = np.append(first, rows), batch.visible_end[first]
-        layout = {
-            "cu_seqlens_q": upload(bounds.astype(np.int32), self.device),
-            "seqused_k": upload(lengths.astype(np.int32), self.device),
-            "max_seqlen_q": int(np.diff(bounds).max()),
-            "max_seqlen_k": int(lengths.max()),
-            "block_table": page_table[upload(batch.request[first], self.device)],
-            "fa_version": self.flash_version,
-        }
-
-        def flash(query: Tensor, cache: Tensor, scale: float, output: Tensor) -> None:
-            keys, values = cache.unflatten(0, (-1, self.kv_cache_spec.block_size)).chunk(2, -1)
-            flash_attn_varlen_func(
-                query[:rows], keys, values, softmax_scale=scale, out=output[:rows], **layout
-            )
-
-        return flash
-
-
-def _flash_version(spec: Any) -> int | None:
-    from vllm.v1.attention.backends.fa_utils import get_flash_attn_version
-
-    if spec.dtype == torch.float32 or spec.block_size % 16 or spec.head_size % 8:
-        return None
-    return get_flash_attn_version(head_size=spec.head_size)
+        """All of a dummy pass is padding. It launches what a real pass of its size does."""
+        rows, none = common_attn_metadata.num_actual_tokens, np.empty(0, np.int64)
+        batch, slots, pages = Batch(none, none, none), none, none.reshape(0, 1)
+        if visible_end is not None:
+            table = common_attn_metadata.block_table_tensor
+            self.attention.pages[: len(table)] = table
+            batch, pages = batch_of(common_attn_metadata, visible_end), table.cpu().numpy()
+            slots = np.arange(len(pages))
+        self.load(async_tensor_h2d(self.plan(batch, slots, pages, rows), self.device), rows)
+        return self.metadata(rows)

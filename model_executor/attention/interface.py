@@ -9,16 +9,19 @@ import numpy as np
 from torch import Tensor
 from vllm.v1.attention.backend import AttentionMetadataBuilder, CommonAttentionMetadata
 
-from vllm_dllm.kernels.attention import Batch
+from vllm_dllm.kernels.attention import Batch, write
 
 # Takes the query, the cache as [cells, kv heads, 2 * head size], the scale and the output.
 Attend = Callable[[Tensor, Tensor, float, Tensor], None]
+# Takes the key, the value, the cache and the cells.
+Write = Callable[[Tensor, Tensor, Tensor, Tensor], None]
 
 
 @dataclass
 class WindowAttentionMetadata:
     slot_mapping: Tensor  # [rows]: the cell of the cache that takes each row's key and value
     attend: Attend
+    write: Write = write
 
 
 class WindowAttentionBuilder(AttentionMetadataBuilder):

@@ -22,11 +22,21 @@ class Batch:
         self, row_counts: np.ndarray, starts: np.ndarray, visible_end: np.ndarray | None
     ) -> None:
         """`starts` is the index of each request's first key. No `visible_end` means causal."""
+        self.row_counts, self.starts = row_counts, starts
         self.request = np.repeat(np.arange(len(row_counts)), row_counts)
         first_rows = np.cumsum(row_counts) - row_counts
         self.offset = np.arange(len(self.request)) - first_rows[self.request]
         self.own_key = starts[self.request] + self.offset
         self.visible_end = self.own_key + 1 if visible_end is None else visible_end
+
+    def padded(self, rows: int) -> "Batch":
+        """With one more request, of rows that see no key, not even their own."""
+        spare = rows - len(self.request)
+        return Batch(
+            np.append(self.row_counts, spare),
+            np.append(self.starts, -spare),
+            np.append(self.visible_end, np.zeros(spare, np.int64)),
+        )
 
     def cells(self, slots: np.ndarray, pages: np.ndarray, page_size: int) -> np.ndarray:
         """Where in the cache each row's key goes. `slots` is each request's row of `pages`."""
@@ -38,21 +48,12 @@ class Batch:
         first = np.flatnonzero(self.offset % height == 0)
         return first, np.diff(first, append=len(self.request))
 
-    def segments(self) -> np.ndarray | None:
-        """The first rows of the runs that share one `visible_end`, for FlashAttention.
-
-        None if a row's own key lies past what it sees, or if the runs are too short to pay.
-        """
-        first = np.flatnonzero((self.offset == 0) | (np.diff(self.visible_end, prepend=-1) != 0))
-        few = len(first) <= max(2 * (self.offset == 0).sum(), len(self.request) // 16)
-        return first if few and (self.own_key < self.visible_end).all() else None
-
 
 class Bucket(NamedTuple):
     """Tiles of a similar size, padded into one dense batch."""
 
     rows: Tensor  # [tiles, rows]; padding repeats the tile's last row
-    slots: Tensor  # [tiles, keys]; padding repeats the first key, never a stranger's
+    cells: Tensor  # [tiles, keys]; padding repeats the first key, never a stranger's
     bias: Tensor | None  # [tiles, 1, group * rows, keys]
 
 
@@ -89,15 +90,19 @@ def plan_buckets(
     return buckets
 
 
+def write(key: Tensor, value: Tensor, cache: Tensor, cells: Tensor) -> None:
+    cache.index_copy_(0, cells, torch.cat([key, value], dim=-1))
+
+
 def attend(
     query: Tensor,  # [rows, heads, head size]
-    cache: Tensor,  # [slots, kv heads, 2 * head size]: each key, then its value
+    cache: Tensor,  # [cells, kv heads, 2 * head size]: each key, then its value
     buckets: list[Bucket],
     scale: float,
     output: Tensor,  # like query
 ) -> None:
-    for rows, slots, bias in buckets:
-        gathered = cache.index_select(0, slots.flatten()).unflatten(0, slots.shape)
+    for rows, cells, bias in buckets:
+        gathered = cache.index_select(0, cells.flatten()).unflatten(0, cells.shape)
         key, value = gathered.transpose(1, 2).chunk(2, dim=-1)
         queries = query.index_select(0, rows.flatten()).unflatten(0, rows.shape).transpose(1, 2)
         # The heads of a group become rows of one product, which a short block needs to be fast.

@@ -1,31 +1,55 @@
-"""`attention.attend` as one kernel over the paged cache, for any `visible_end`."""
+"""`attention.attend` over the paged cache, for any `visible_end`.
+
+A tile is a few rows of one request. Which tiles there are is read on the device, so a launch
+depends on the count of rows alone, and a CUDA graph can replay it for any batch of that size.
+"""
 
 import math
+from typing import NamedTuple
 
-import numpy as np
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from vllm_dllm.kernels.attention import Batch
+from vllm_dllm.kernels.recorder import one_launch
 
-QUERIES, KEYS = 64, 32  # a program's tile. Its queries are rows times heads of one KV head.
+QUERIES = 64  # of a program: its rows times the query heads of one KV head
+KEY_BYTES = 16 << 10  # of the keys that a program holds at once
+MAX_SPLITS = 32
+MIN_SPLIT_KEYS = 128
+# Enough programs to fill a large card. More would mostly find no tile.
+PROGRAMS = 1024
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
-@triton.jit
-def window_attention_kernel(
+class Tiles(NamedTuple):
+    """Every field is int32."""
+
+    count: Tensor  # [1]
+    # [at least count, 6]: the first row, the rows, the request's slot, the first row's own key,
+    # and the first key and the end of the keys that are left to attend to.
+    table: Tensor
+    visible_end: Tensor  # [rows]. A row that sees no key comes out as zeros.
+    pages: Tensor  # [slots, pages]
+
+
+@triton.jit(do_not_specialize=["lse_head_stride"])
+def attend_kernel(
     query: tl.tensor,
     cache: tl.tensor,
-    output: tl.tensor,
-    page_table: tl.tensor,
-    tiles: tl.tensor,  # [tiles, 4]: first row, rows, request, the first row's own key
+    output: tl.tensor,  # under SPLIT, [rows, heads, splits, head size] in float32
+    lse: tl.tensor,  # read under RESUME, in base e; written under SPLIT, in base 2
+    tile_count: tl.tensor,
+    tiles: tl.tensor,
     visible_ends: tl.tensor,
+    page_table: tl.tensor,
     scale: float,
     query_stride: int,
-    output_stride: int,
-    slot_stride: int,
+    query_head_stride: int,
+    lse_head_stride: int,
     table_stride: int,
+    KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     GROUP_PADDED: tl.constexpr,
     HEAD: tl.constexpr,
@@ -33,78 +57,137 @@ def window_attention_kernel(
     PAGE: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
+    MIN_SPLIT_KEYS: tl.constexpr,
+    SPLIT: tl.constexpr,
+    RESUME: tl.constexpr,
 ) -> None:
-    tile, kv_head = tiles + 4 * tl.program_id(0), tl.program_id(1)
+    kv_head, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
     offset, member = tl.arange(0, QUERIES) // GROUP_PADDED, tl.arange(0, QUERIES) % GROUP_PADDED
-    live = (offset < tl.load(tile + 1)) & (member < GROUP)
-    row, own = (tl.load(tile) + offset).to(tl.int64), tl.load(tile + 3) + offset
-    pages = page_table + tl.load(tile + 2).to(tl.int64) * table_stride
-    end = tl.load(visible_ends + row, live, 0)
-    reach = tl.max(tl.where(live, tl.maximum(end, own + 1), 0))
-
-    dims = tl.arange(0, HEAD_PADDED)[None, :]
-    place, used = (kv_head * GROUP + member)[:, None] * HEAD + dims, live[:, None] & (dims < HEAD)
-    q = tl.load(query + row[:, None] * query_stride + place, used, 0.0)
-    largest = tl.full((QUERIES,), -1e30, tl.float32)
-    total = tl.zeros((QUERIES,), tl.float32)
-    mixed = tl.zeros((QUERIES, HEAD_PADDED), tl.float32)
-    for first in range(0, reach, KEYS):
-        key = first + tl.arange(0, KEYS)
-        slot = tl.load(pages + key // PAGE, key < reach, 0).to(tl.int64) * PAGE + key % PAGE
-        stored = cache + slot[:, None] * slot_stride + kv_head * 2 * HEAD + dims
-        present = (key < reach)[:, None] & (dims < HEAD)
-        k, v = tl.load(stored, present, 0.0), tl.load(stored + HEAD, present, 0.0)
-        sees = (key[None, :] < end[:, None]) | (key[None, :] == own[:, None])
-        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
-        scores = tl.where(sees, scores, float("-inf"))
-        raised = tl.maximum(largest, tl.max(scores, 1))
-        weights, decay = tl.exp2(scores - raised[:, None]), tl.exp2(largest - raised)
-        total = total * decay + tl.sum(weights, 1)
-        mixed = mixed * decay[:, None] + tl.dot(weights.to(v.dtype), v, input_precision="ieee")
-        largest = raised
-    mixed = mixed / tl.where(live, total, 1.0)[:, None]
-    tl.store(output + row[:, None] * output_stride + place, mixed.to(output.dtype.element_ty), used)
-
-
-class TilePlan:
-    """The kernel's inputs, in buffers that never move, so that a CUDA graph can replay it."""
-
-    def __init__(self, max_rows: int, max_requests: int, group: int, device: torch.device) -> None:
-        self.group, self.group_padded = group, triton.next_power_of_2(group)
-        self.tile_rows = QUERIES // self.group_padded
-        self.visible_end = torch.zeros(max_rows, dtype=torch.int32, device=device)
-        self.tiles = self.visible_end.new_zeros(self._most_tiles(max_rows, max_requests), 4)
-
-    def _most_tiles(self, rows: int, requests: int) -> int:
-        return rows // self.tile_rows + requests
-
-    def update(self, batch: Batch) -> None:
-        first, heights = batch.tiles(self.tile_rows)
-        table = np.zeros(self.tiles.shape, np.int32)  # a tile with no rows does nothing
-        table[: len(first)] = np.stack(
-            [first, heights, batch.request[first], batch.own_key[first]], axis=1
+    head, dims = kv_head * GROUP + member, tl.arange(0, HEAD_PADDED)[None, :]
+    for index in range(tl.program_id(0), tl.load(tile_count), tl.num_programs(0)):
+        tile = tiles + 6 * index
+        row, own = (tl.load(tile) + offset).to(tl.int64), tl.load(tile + 3) + offset
+        live = (offset < tl.load(tile + 1)) & (member < GROUP)
+        used = live[:, None] & (dims < HEAD)
+        pages = page_table + tl.load(tile + 2).to(tl.int64) * table_stride
+        first, last = tl.load(tile + 4), tl.load(tile + 5)
+        end = tl.load(visible_ends + row, live, 0)
+        q = tl.load(
+            query + (row * query_stride + head * query_head_stride)[:, None] + dims, used, 0.0
         )
-        ends = torch.from_numpy(batch.visible_end.astype(np.int32))
-        self.tiles.copy_(torch.from_numpy(table), non_blocking=True)
-        self.visible_end[: len(ends)].copy_(ends, non_blocking=True)
+        place = row * (KV_HEADS * GROUP) + head
 
-    def attend(
-        self,
-        query: Tensor,
-        cache: Tensor,
-        page_table: Tensor,
-        page_size: int,
-        scale: float,
-        output: Tensor,
-    ) -> None:
-        """The grid depends on the padded shapes alone."""
-        grid = min(self._most_tiles(len(query), len(page_table)), len(self.tiles)), cache.size(1)
-        strides = (tensor.stride(0) for tensor in (query, output, cache, page_table))
-        head = query.size(-1)
-        window_attention_kernel[grid](
-            *(query, cache, output, page_table, self.tiles, self.visible_end),
-            scale * math.log2(math.e),
-            *strides,
-            *(self.group, self.group_padded, head, max(16, triton.next_power_of_2(head))),
-            *(page_size, QUERIES, KEYS),
-        )
+        largest = tl.full((QUERIES,), -1e30, tl.float32)
+        total = tl.zeros((QUERIES,), tl.float32)
+        mixed = tl.zeros((QUERIES, HEAD_PADDED), tl.float32)
+        if RESUME:
+            begun = live & (first > 0)
+            earlier = tl.load(lse + head * lse_head_stride + row, begun, 0.0)
+            largest = tl.where(begun, earlier * _LOG2_E, largest)
+            total = tl.where(begun, 1.0, total)
+            stored = output + place[:, None] * HEAD + dims
+            mixed = tl.load(stored, used & begun[:, None], 0.0).to(tl.float32)
+        if SPLIT:
+            share = tl.maximum(tl.cdiv(last, splits * KEYS) * KEYS, MIN_SPLIT_KEYS)
+            first = split * share
+            last = tl.minimum(last, first + share)
+
+        for start in range(first, last, KEYS):
+            key = start + tl.arange(0, KEYS)
+            cell = tl.load(pages + key // PAGE, key < last, 0).to(tl.int64) * PAGE + key % PAGE
+            pair = cache + (cell[:, None] * KV_HEADS + kv_head) * (2 * HEAD) + dims
+            present = (key < last)[:, None] & (dims < HEAD)
+            k, v = tl.load(pair, present, 0.0), tl.load(pair + HEAD, present, 0.0)
+            sees = (key[None, :] < end[:, None]) | (key[None, :] == own[:, None])
+            scores = tl.dot(q, tl.trans(k), input_precision="ieee") * (scale * _LOG2_E)
+            scores = tl.where(sees & (key < last)[None, :], scores, float("-inf"))
+            raised = tl.maximum(largest, tl.max(scores, 1))
+            weights, decay = tl.exp2(scores - raised[:, None]), tl.exp2(largest - raised)
+            total = total * decay + tl.sum(weights, 1)
+            mixed = mixed * decay[:, None] + tl.dot(weights.to(v.dtype), v, input_precision="ieee")
+            largest = raised
+
+        divisor = tl.where(total > 0, total, 1.0)
+        if SPLIT:
+            place = place * splits + split
+            tl.store(lse + place, largest + tl.log2(divisor), live)
+            used = used & (total > 0)[:, None]
+        result = (mixed / divisor[:, None]).to(output.dtype.element_ty)
+        tl.store(output + place[:, None] * HEAD + dims, result, used)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def merge_kernel(
+    parts: tl.tensor,
+    lses: tl.tensor,  # -1e30 where a split saw no key, and wrote no part
+    output: tl.tensor,
+    splits: int,
+    MAX_SPLITS: tl.constexpr,
+    HEAD: tl.constexpr,
+    HEAD_PADDED: tl.constexpr,
+) -> None:
+    """One program for each head of each row."""
+    place, dims = tl.program_id(0).to(tl.int64), tl.arange(0, HEAD_PADDED)
+    split = tl.arange(0, MAX_SPLITS)
+    lse = tl.load(lses + place * splits + split, split < splits, -1e30)
+    written = lse > -1e29
+    weights = tl.where(written, tl.exp2(lse - tl.max(lse)), 0.0)
+    stored = parts + (place * splits + split)[:, None] * HEAD + dims[None, :]
+    part = tl.load(stored, written[:, None] & (dims < HEAD)[None, :], 0.0)
+    mixed = tl.sum(part * weights[:, None], 0) / tl.maximum(tl.sum(weights), 1.0)
+    tl.store(output + place * HEAD + dims, mixed.to(output.dtype.element_ty), dims < HEAD)
+
+
+def tile_rows(group: int) -> int:
+    return max(1, QUERIES // triton.next_power_of_2(group))
+
+
+def split_count(rows: int, group: int, kv_heads: int) -> int:
+    """Enough for one request of `rows` to keep the card busy on a long context."""
+    programs = triton.cdiv(rows, tile_rows(group)) * kv_heads
+    return max(1, min(MAX_SPLITS, PROGRAMS // 4 // programs))
+
+
+@one_launch
+def attend(
+    query: Tensor,  # [rows, heads, head size]
+    cache: Tensor,  # [cells, kv heads, 2 * head size], contiguous
+    tiles: Tiles,
+    page_size: int,
+    scale: float,
+    output: Tensor,  # like query, contiguous
+    splits: int = 1,
+    lse: Tensor | None = None,  # [heads, rows]
+) -> None:
+    """With `lse`, `output` already holds the attention to the keys before each tile's first."""
+    assert query.stride(2) == 1 and cache.is_contiguous() and output.is_contiguous()
+    assert lse is None or (splits == 1 and (lse.stride(1) == 1 or lse.size(1) == 1))
+    (rows, heads, head), kv_heads = query.shape, cache.size(1)
+    group, head_padded = heads // kv_heads, max(16, triton.next_power_of_2(head))
+    group_padded, resumes, parts = triton.next_power_of_2(group), lse is not None, output
+    if splits > 1:
+        parts = query.new_empty((rows, heads, splits, head), dtype=torch.float32)
+        lse = query.new_empty((rows, heads, splits), dtype=torch.float32)
+    programs = min(len(tiles.table), max(1, PROGRAMS // (kv_heads * splits)))
+    attend_kernel[programs, kv_heads, splits](
+        *(query, cache, parts, lse, *tiles),
+        scale=scale,
+        query_stride=query.stride(0),
+        query_head_stride=query.stride(1),
+        lse_head_stride=0 if lse is None else lse.stride(0),
+        table_stride=tiles.pages.stride(0),
+        KV_HEADS=kv_heads,
+        GROUP=group,
+        GROUP_PADDED=group_padded,
+        HEAD=head,
+        HEAD_PADDED=head_padded,
+        PAGE=page_size,
+        QUERIES=tile_rows(group) * group_padded,
+        KEYS=max(16, min(64, KEY_BYTES // (head_padded * cache.element_size()))),
+        MIN_SPLIT_KEYS=MIN_SPLIT_KEYS,
+        SPLIT=splits > 1,
+        RESUME=resumes,
+        num_stages=2,
+    )
+    if splits > 1:
+        merge_kernel[(rows * heads,)](parts, lse, output, splits, MAX_SPLITS, head, head_padded)

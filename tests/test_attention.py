@@ -1,0 +1,103 @@
+"""Attention's plans, with dense twins in place of the GPU's kernels. No engine runs here."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests import gpu_twins
+from vllm_dllm.fast_paths.sample_pass import MAX_REQUESTS, WINDOWS, SamplePass, paged_attention
+from vllm_dllm.kernels.recorder import record
+from vllm_dllm.model_executor.attention.flash import FusedWrite
+from vllm_dllm.model_executor.attention.paged import Shape
+
+SHAPE, CPU = Shape(6, 2, 16, 16, torch.float32), torch.device("cpu")
+EVERY_WINDOW = list(WINDOWS.values())
+every_kernel = pytest.mark.parametrize("flash_version", [3, 4, None])
+
+
+@pytest.fixture(autouse=True)
+def twins():
+    with gpu_twins.dense_kernels():
+        yield
+
+
+def random_windows(rng, rows):
+    """Any pattern at all, in up to `rows` rows."""
+    windows = []
+    while rows and len(windows) < MAX_REQUESTS and rng.random() < 0.9:
+        count, start = min(rows, rng.choice([1, 1, 4, 17, 257])), rng.randrange(200)
+        ends = [rng.randint(0, start + count) for _ in range(count)]
+        windows.append((start, rng.choice([ends, sorted(ends), [start + count] * count])))
+        rows -= count
+    return windows
+
+
+def test_the_cpus_attention_is_dense_attention_row_by_row():
+    sample = SamplePass(EVERY_WINDOW[:6], SHAPE, 128)
+    batch, output, cache = sample.batch, sample.expected(), sample.cache.unflatten(0, (-1, 16))
+    query, key, value = sample.split(sample.product)
+    for row, request in enumerate(batch.request):
+        stored, own = cache[sample.pages[sample.slots[request]]].flatten(0, 1), batch.request
+        stored[batch.own_key[own == request]] = torch.cat([key, value], -1)[: len(own)][
+            own == request
+        ]
+        seen = sorted({*range(batch.visible_end[row]), batch.own_key[row]})
+        keys, values = stored[seen].transpose(0, 1).chunk(2, -1)
+        dense = F.scaled_dot_product_attention(query[row, :, None], keys, values, enable_gqa=True)
+        torch.testing.assert_close(output[row], dense[:, 0])
+
+
+@every_kernel
+@pytest.mark.parametrize("rows", [1, 8, 512])
+def test_one_recording_serves_every_batch_of_its_size(flash_version, rows):
+    paged, write = paged_attention(SHAPE, CPU, flash_version), FusedWrite(16, CPU)
+    empty = SamplePass([], SHAPE, rows)
+    plan, product, cache = empty.plan(paged), empty.product, empty.cache
+    output = torch.empty(rows, SHAPE.heads, SHAPE.head_size)
+
+    def layer():
+        query, key, value = empty.split(product)
+        paged.load(plan, rows)
+        write(key, value, cache, paged.cells[:rows])
+        paged.layer(rows)(query, cache, empty.scale, output)
+
+    recording = record(layer)
+    assert not output.any() and cache[16:].isnan().all()  # only the null page was touched
+    rng = random.Random(rows)
+    batches = [random_windows(rng, rows) for _ in range(8)]
+    batches += [[(7, [8])] * min(rows, MAX_REQUESTS), EVERY_WINDOW if rows == 512 else []]
+    for windows in batches:
+        SamplePass(EVERY_WINDOW[1:3], SHAPE, 32).run(paged)  # a pass of another size
+        sample = SamplePass(windows, SHAPE, rows)
+        plan.copy_(sample.plan(paged))
+        product.copy_(sample.product)
+        cache.copy_(sample.cache)
+        recording.replay()
+        torch.testing.assert_close(output, sample.expected())
+
+
+def test_flash_attention_takes_a_lone_kv_head_and_wider_pages():
+    sample = SamplePass(EVERY_WINDOW, shape := Shape(4, 1, 8, 48, torch.float32), 512)
+    torch.testing.assert_close(sample.run(paged_attention(shape, CPU, 3)), sample.expected())
+
+
+def test_our_kernel_gets_only_the_keys_that_flash_attention_cannot_take():
+    def keys_left(*names):
+        windows, paged = [WINDOWS[name] for name in names], paged_attention(SHAPE, CPU, 3)
+        rows = sum(len(ends) for _, ends in windows)
+        SamplePass(windows, SHAPE, rows).run(paged)
+        tiles = paged.layer(rows).tiles
+        return tiles.table[: int(tiles.count), 4:].tolist()
+
+    plain = "a canvas", "a block inside a canvas", "a long context"
+    assert keys_left(*plain) == []
+    assert keys_left(*plain, "drafts and their masks") == [[17, 22]]
+    assert keys_left(*plain, "causal rows") == [[6, 21], [6, 25]]
+    assert keys_left("a finished block and the next") == [[36, 40]]
+
+
+def test_only_a_small_pass_has_its_keys_split():
+    paged = paged_attention(Shape(32, 8, 128, 16, torch.bfloat16), CPU, splits_keys=True)
+    assert [paged.layer(rows).splits for rows in (4, 32, 512)] == [32, 16, 1]
