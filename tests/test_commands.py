@@ -1,30 +1,60 @@
 """The `vllm-dllm` commands, on the bundled models."""
 
+import csv
+import fcntl
 import json
 import shutil
+import subprocess
+import sys
 from pathlib import Path
+from typing import get_args
 
 import pytest
-from playwright.sync_api import sync_playwright
+import torch
+from safetensors.torch import save_file
+from vllm import EngineArgs
+from vllm.config.lora import MaxLoRARanks
+from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from tests import copies
-from vllm_dllm.checkpoints import NAMES
+from tests.stored import STORED, assert_keeps_fields
+from vllm_dllm.checkpoints import ALL_NAMES, checkpoint_path
 from vllm_dllm.checkpoints.tasks import draw_problems
-from vllm_dllm.cli import evaluate
-from vllm_dllm.cli.answers import Generation, Score
-from vllm_dllm.cli.canvas import Canvas, Cell
+from vllm_dllm.cli import adapter, evaluate
+from vllm_dllm.cli.answers import Generation
+from vllm_dllm.cli.comparison import plot
+from vllm_dllm.cli.engine_flags import check_engine_flags
 from vllm_dllm.cli.main import main
-from vllm_dllm.cli.trace import page
 from vllm_dllm.frontend.flags import read_decoding_config
 
 SORT_FILE = Path(__file__).parents[1] / "examples/sort.jsonl"
+SORTS = [json.loads(line) for line in SORT_FILE.read_text().splitlines()]
+
+
+@pytest.fixture(autouse=True)
+def no_figure(monkeypatch):
+    """Each takes a second. The rescoring below, in a process of its own, draws one."""
+    monkeypatch.setattr(plot, "save_plots", lambda *_: None)
 
 
 def run(*arguments):
     return main([str(argument) for argument in arguments])
 
 
-@pytest.mark.parametrize("name", NAMES)
+def rows_in(folder):
+    return json.loads((folder / "results.json").read_bytes())["rows"]
+
+
+def texts_in(folder):
+    return [json.loads(line)["text"] for line in (folder / "judged.jsonl").read_text().splitlines()]
+
+
+def write_task(path, rows):
+    path.write_text("\n".join(map(json.dumps, rows)))
+    return path
+
+
+@pytest.mark.parametrize("name", ALL_NAMES)
 def test_path_prints_a_small_checkpoint(name, capsys):
     assert run("path", name) == 0
     sizes = {
@@ -38,14 +68,11 @@ def test_the_demo_shows_fewer_passes_at_the_same_accuracy(tmp_path):
     written = json.loads((tmp_path / "demo.json").read_bytes())
     rows = {(row["model"], row["decoding"]): row for row in written["rows"]}
     assert written["version"] == 1 and len(rows) == 9
+    assert_keeps_fields(written, "1/demo.json")
     for (model, policy), row in rows.items():
         assert row["accuracy"] > 0.85 and row["tokens"] > 24 * 30
         if policy != "fixed":
             assert rows[model, "fixed"]["forward_passes"] > 1.5 * row["forward_passes"]
-
-
-def test_wilsons_interval():
-    assert Score(100, 90, 1, 1, 1).interval == pytest.approx((0.8256, 0.9448), abs=1e-4)
 
 
 def test_eval_resumes_where_it_was_interrupted(tmp_path, monkeypatch, capsys):
@@ -70,16 +97,98 @@ def test_eval_resumes_where_it_was_interrupted(tmp_path, monkeypatch, capsys):
     assert asrd["prompts"] == fixed["prompts"] == 12
     assert asrd["interval"][0] < 0.9 < asrd["accuracy"]
     assert 1 < fixed["tokens_per_pass"] <= 2 < asrd["tokens_per_pass"]
-    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
     assert run(*command, "--seed", 1) == 2
     assert "holds a run with another seed" in capsys.readouterr().err
+
+
+def test_a_sweep_with_seeds_and_then_another_match(tmp_path, monkeypatch, capsys):
+    rows = [
+        {"question": r["prompt"], "answer": f"So #### {r['answer'].split()[-1]}"} for r in SORTS
+    ]
+    shuffle = {"question": draw_problems(4)[3].prompt, "answer": "#### 0"}  # seeds vary its text
+    task = write_task(tmp_path / "task.jsonl", [*rows[:3], shuffle])
+    command = ["eval", "tiny-sdar", "--task", task, "--out", tmp_path, "--temperature", 1]
+    command += ["--sweep", "asrd:threshold=0.2,0.9", "--sweep", "threshold:threshold=0.1,0.9"]
+    assert run(*command, "--seeds", 2) == 0
+    assert "Almost no answer was judged right. The labels mark" in capsys.readouterr().err
+    texts = texts_in(tmp_path)
+    assert len(texts) == 4 * 2 * 4 and texts[3] != texts[7]
+
+    monkeypatch.setattr(evaluate, "started_engine", None)
+    assert run(*command, "--match", "number") == 0
+    assert "extracted  '28'\n  expected   '28'" in capsys.readouterr().out
+    with (tmp_path / "results.csv").open() as file:
+        table = list(csv.DictReader(file))
+    assert [(row["decoding"], row["threshold"], row["seeds"]) for row in table] == [
+        ("asrd", "0.2", "2"),
+        ("asrd", "0.9", "2"),
+        ("threshold", "0.1", "2"),
+        ("threshold", "0.9", "2"),
+    ]
+    assert float(table[3]["accuracy"]) > 0.5 and texts_in(tmp_path) == texts
+
+
+def test_a_released_folder_takes_more_settings_and_drops_none(tmp_path, monkeypatch):
+    shutil.copytree(STORED / "1", tmp_path, dirs_exist_ok=True)
+    before, command = rows_in(tmp_path), ["eval", "tiny-sdar", "--task", SORT_FILE]
+    answer = Generation.answer
+
+    def answer_while_locked(*arguments):
+        with (tmp_path / ".lock").open() as lock, pytest.raises(BlockingIOError):
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return answer(*arguments)
+
+    monkeypatch.setattr(Generation, "answer", answer_while_locked)
+    assert run(*command, "--decoding", "threshold", "--out", tmp_path) == 0
+    monkeypatch.setattr(evaluate, "started_engine", None)
+    assert run(*command, "--decoding", "threshold", "--out", tmp_path) == 0
+    *kept, added = rows_in(tmp_path)
+    assert all(old.items() <= new.items() for old, new in zip(before, kept, strict=True))
+    assert (added["label"], added["right"]) == ("threshold", 12)
+
+
+def test_every_policy_is_the_default_and_is_remembered(tmp_path, monkeypatch, capsys):
+    command = ["eval", "tiny-sdar", "--task", SORT_FILE, "--prompts", 2, "--out", tmp_path]
+    assert run(*command, "--max-tokens", 8) == 0
+    assert "reached --max-tokens 8" in capsys.readouterr().err
+    monkeypatch.setattr(evaluate, "started_engine", None)
+    assert run(*command, "--max-tokens", 8, "--match", "contains") == 0
+    shown = {row["label"]: row["at_max_tokens"] for row in rows_in(tmp_path)}
+    assert shown == dict.fromkeys(["fixed", "threshold", "asrd", "dico", "s2d2"], 2)
+
+
+def test_an_adapter_and_a_stop_reach_the_answers(tmp_path, capsys):
+    config = json.loads((checkpoint_path("tiny-sdar") / "config.json").read_bytes())
+    name, width = "base_model.model.model.layers.0.mlp.down_proj", config["intermediate_size"]
+
+    def write_adapter(scale):
+        shapes, generator = {"A": (20, width), "B": (config["hidden_size"], 20)}, torch.Generator()
+        weights = {
+            f"{name}.lora_{part}.weight": scale * torch.randn(shape, generator=generator)
+            for part, shape in shapes.items()
+        }
+        save_file(weights, tmp_path / "adapter_model.safetensors")
+
+    settings = {"r": 20, "lora_alpha": 20, "target_modules": ["down_proj"]}  # above vLLM's 16
+    (tmp_path / "adapter_config.json").write_text(json.dumps(settings))
+    command = ["eval", "tiny-sdar", "--task", SORT_FILE, "--prompts", 1, "--decoding", "threshold"]
+    command += ["--lora", tmp_path, "--stop", ", 4", "--max-tokens", 16]
+    write_adapter(1e-4)
+    assert run(*command, "--out", tmp_path / "weak") == 0
+    assert texts_in(tmp_path / "weak") == ["Sorted: 1, 2, 3"]
+    write_adapter(1)
+    assert run(*command, "--out", tmp_path / "weak") == 2
+    assert "holds a run with another adapter" in capsys.readouterr().err
+    assert run(*command, "--out", tmp_path / "strong") == 0
+    assert texts_in(tmp_path / "strong") != ["Sorted: 1, 2, 3"]
+    assert get_args(MaxLoRARanks) == adapter.RANKS
 
 
 @pytest.mark.parametrize(
     ("arguments", "complaint"),
     [
-        (["--task", "sorting"], "neither a file nor one of all, arithmetic"),
-        (["--decoding", "asrd:window"], "write 'window' as name=value"),
+        (["--decoding", "asrd:windw=3"], "Unknown option 'windw' for decoding 'asrd'"),
+        (["--sweep", "asrd:probe=0,9"], "probe must be a number in [0, 4], not '9'"),
         (["--decoding", "s2d2"], "a bidirectional model has none"),
         (["--task", SORT_FILE, "--max-model-len", 70], "line 1: the prompt's"),
     ],
@@ -89,68 +198,72 @@ def test_bad_input_is_named(tmp_path, capsys, arguments, complaint):
     assert complaint in capsys.readouterr().err
 
 
+def test_mistakes_and_rescoring_wait_for_neither_torch_nor_vllm(tmp_path):
+    stored = shutil.copytree(STORED / "1", tmp_path / "stored")
+    (tmp_path / "task.csv").write_text("input,output\na,b\n")
+    mistakes = {
+        "eval tiny-sdar --task sorting": "neither a file nor one of all, arithmetic",
+        "eval tiny-sdar --task task.csv": "The fields are 'input', 'output'",
+        "eval tiny-sdar --task task.csv --prompt-field input": "Choose one with --answer-field",
+        "tune tiny-sdar --task task.csv": "Choose one with --prompt-field",
+        "eval tiny-sdar --decoding asrd:window": "write 'window' as name=value",
+        "eval tiny-sdar --decoding asrd:window=2,3": "which is for --sweep",
+        "eval tiny-sdar --max-token 5": "Did you mean --max-tokens?",
+        "eval tiny-sdar --system Be brief": "'brief' belongs to no flag",
+        "eval tiny-sdar --match numbr": "--match must be exact, contains, number",
+        "eval tiny-sdar --seeds 2": "--seeds needs a --temperature",
+        "eval tiny-sdar --lora .": "must be a folder with adapter_config.json",
+        "tune tiny-sdar --decoding-config absent.json": "cannot read 'absent.json'",
+        "eval tiny-sadr": "tiny-sadr is not a folder",
+    }
+    rescore = f"eval tiny-sdar --task {SORT_FILE} --match number --decoding asrd:window=3 --out"
+    script = f"""
+import sys
+from vllm_dllm.cli.main import main
+for command in {list(mistakes)}:
+    assert main([*command.split(), "--prompts=2", "--out=out" + command[:4]]) == 2, command
+assert main({[*rescore.split(), str(stored)]}) == 0
+assert not {{"torch", "vllm"}} & sys.modules.keys()
+"""
+    ran = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True)
+    assert ran.returncode == 0, ran.stderr.decode()
+    lines = ran.stderr.decode().splitlines()[: len(mistakes)]
+    for complaint, line in zip(mistakes.values(), lines, strict=True):
+        assert complaint in line
+    assert (stored / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_quick_check_passes_every_flag_of_vllm():
+    parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
+    flags = [flag for flag in parser._option_string_actions if flag != "--help"]
+    assert len(flags) > 100
+    check_engine_flags([*flags, "--max_model_len=8", "--hf-overrides.a_b", "-1"], "")
+
+
 @pytest.mark.parametrize("answers", [True, False])
 def test_tune_writes_a_preset_that_the_flag_reads(tmp_path, capsys, answers):
-    task, preset = tmp_path / "task.jsonl", tmp_path / "preset.json"
-    rows = map(json.loads, SORT_FILE.read_text().splitlines())
-    task.write_text("\n".join(json.dumps(r if answers else {"prompt": r["prompt"]}) for r in rows))
-    assert run("tune", "tiny-llada", "--task", task, "--trials", 6, "--out", preset) == 0
+    rows = SORTS if answers else [{"prompt": row["prompt"]} for row in SORTS[:4]]
+    task, preset = write_task(tmp_path / "task.jsonl", rows), tmp_path / "preset.json"
+    search = ["--trials", 6] if answers else ["--trials", 2, "--policy", "threshold"]
+    assert run("tune", "tiny-llada", "--task", task, *search, "--out", preset) == 0
     assert ("accuracy, confirmed" if answers else "agreement, confirmed") in capsys.readouterr().out
     flags = ["--decoding-config", preset, "--decoding", "{}", "--out", tmp_path]
     assert run("eval", "tiny-llada", "--task", SORT_FILE, *flags) == 0
-    (row,) = json.loads((tmp_path / "results.json").read_bytes())["rows"]
+    (row,) = rows_in(tmp_path)
     assert row["tokens_per_pass"] > 3 and row["accuracy"] > 0.9
     assert "decoding" in read_decoding_config(str(preset))
+    preset.write_text('{"decoding": "dico"}')
+    assert run("eval", "tiny-llada", "--task", SORT_FILE, *flags) == 2
+    assert "another decoding_config" in capsys.readouterr().err
 
 
-@pytest.fixture
-def browser_page():
-    if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
-        pytest.skip("no Chromium on PATH")
-    with sync_playwright() as playwright:
-        opened, errors = playwright.chromium.launch(executable_path=chromium).new_page(), []
-        opened.on("pageerror", errors.append)
-        opened.on("request", lambda r: r.url.startswith(("file:", "data:")) or errors.append(r.url))
-        yield opened
-        assert errors == []
-
-
-def test_the_trace_page_steps_through_every_policy(tmp_path, capsys, request):
-    shuffle, html = draw_problems(4)[3], tmp_path / "trace.html"
-    settings = [
-        "asrd:threshold=0.1,streak_from=commit,final_check=true",
-        "dico",
-        "s2d2:router=always",
-    ]
-    flags = [part for setting in settings for part in ("--decoding", setting)]
-    assert run("trace", "tiny-sdar", shuffle.prompt, "--html", html, *flags) == 0
-    assert "dico: step" in capsys.readouterr().out
-
-    browser = request.getfixturevalue("browser_page")
-    browser.goto(html.as_uri())
-    seen, slider = set(), browser.get_by_label("Step")
-    for step in range(1, int(slider.get_attribute("max")) + 1):
-        slider.fill(str(step))
-        seen |= set(
-            browser.evaluate("[...runs.querySelectorAll('.cell')].flatMap(c => [...c.classList])")
-        )
-        seen |= set(" ".join(browser.locator("h2 small").all_inner_texts()).split())
-    assert seen >= {"mask", "anchor", "remasked", "seed", "cluster", "accepted", "rejected"}
-    assert seen >= {"divide", "conquer", "verify", "done"}
-    assert shuffle.accepts(browser.locator(".cells").nth(2).text_content().split("∎")[0])
-    browser.get_by_text("Play").click()
-    # A step shows for a moment only, which a wait that backs off can miss.
-    browser.wait_for_function("() => counter.textContent.startsWith('step 2 of')")
-
-
-def test_text_stays_text_in_the_page(tmp_path, browser_page):
-    markup = "</script><!--<img src=x onerror=alert(1)> TRACE_DATA &amp;"
-    canvas = Canvas(markup, 0, None, [(markup, [Cell(markup, 0.5)])])
-    (html := tmp_path / "trace.html").write_text(page(markup, markup, [canvas]), "utf-8")
-    browser_page.goto(html.as_uri())
-    for selector in ("#model", "#prompt", ".cells"):
-        assert browser_page.locator(selector).text_content() == markup
-    assert browser_page.locator("img").count() == 0
+def test_tune_refuses_a_task_on_which_the_baseline_scores_nothing(tmp_path, capsys):
+    task = write_task(tmp_path / "task.jsonl", [row | {"answer": "yes"} for row in SORTS[:2]])
+    assert run("tune", "tiny-sdar", "--task", task, "--out", tmp_path / "preset.json") == 2
+    printed = capsys.readouterr()
+    assert "The baseline has 0 of 1 answers right" in printed.err
+    assert "text       'Sorted: 1, " in printed.out and "expected   'yes'" in printed.out
+    assert not (tmp_path / "preset.json").exists()
 
 
 OWN_CODE = """

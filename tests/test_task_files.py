@@ -1,11 +1,29 @@
 """A task file as people really save it gives the rows of a clean one, or names the line."""
 
+import json
+
 import pytest
 
-from vllm_dllm.cli.questions import matches
-from vllm_dllm.cli.task_files import read_task_file
+from vllm_dllm.checkpoints.tasks import draw_problems
+from vllm_dllm.cli.answers import as_plain_text
+from vllm_dllm.cli.main import build_parser
+from vllm_dllm.cli.tasks.questions import load_questions
+from vllm_dllm.cli.tasks.task_files import Columns, Template, read_task_file
 
 ROWS = [("Add 1, 2.", "3"), ('Say "é"\ntwice.', "0.50")]
+
+
+def pairs_in(path, content, **columns):
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return [(row.prompt, row.answer) for row in read_task_file(path, Columns(**columns)).rows]
+
+
+def questions_of(*flags):
+    return load_questions(build_parser().parse_args(["tune", "tiny-sdar", *map(str, flags)]))
+
+
+def turns(**contents):
+    return [{"role": role, "content": content} for role, content in contents.items()]
 
 
 @pytest.mark.parametrize(
@@ -26,11 +44,82 @@ ROWS = [("Add 1, 2.", "3"), ('Say "é"\ntwice.', "0.50")]
             '\ufeff{"Prompt": "Add 1, 2.", "answer": 3}\r\n\r\n'
             '{"prompt": "Say \\"é\\"\\ntwice.", "answer": 0.50, "id": [1]}',
         ),
+        (
+            "joined.csv",
+            '\ufeffprompt,answer\r\n"Add 1, 2.",3\r\n'
+            '\ufeffanswer,prompt\r\n0.50,"Say ""é""\r\ntwice."\r\n',
+        ),
+        ("a.csv", 'prompt,answer,"notes\n(optional)"\n"Add 1, 2.",3\n"Say ""é""\ntwice.",0.50,x'),
+        ("a.csv", 'question,answer\n "Add 1, 2.", 3\n"Say ""é""\ntwice.", "0.50"\n'),
+        ("a.json", json.dumps([{"question": p, "answer": a} for p, a in ROWS], indent=2)),
+        ("a.txt", "".join(json.dumps({"problem": p, "solution": a}, indent=2) for p, a in ROWS)),
     ],
 )
 def test_every_spelling_gives_the_same_rows(tmp_path, name, text):
-    (tmp_path / name).write_bytes(text.encode())
-    assert [row[1:] for row in read_task_file(tmp_path / name)] == ROWS
+    assert pairs_in(tmp_path / name, text) == ROWS
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "prompts"),
+    [
+        ("a.jsonl", '{"prompt": "def f():\\n    "}', ["def f():\n    "]),
+        ("a.csv", 'id,prompt\n1,  x = 1 \n2,"\n y\n"', ["  x = 1 ", "\n y\n"]),
+        ("a.csv", f"prompt\n{'a' * 150_000}", ["a" * 150_000]),
+        ("a.tsv", 'prompt\tanswer\n"Hi" she said\t1\n"open\t2\n', ['"Hi" she said', '"open']),
+        ("a.tsv", 'prompt\tanswer\n"if a:\n\tb"\t1\n', ["if a:\n\tb"]),
+        ("a.tsv", "prompt\nAdd 1, 2.\n", ["Add 1, 2."]),
+    ],
+    ids=range(6),
+)
+def test_a_prompt_stays_as_it_was_written(tmp_path, name, text, prompts):
+    assert [prompt for prompt, _ in pairs_in(tmp_path / name, text)] == prompts
+
+
+def test_a_conversations_last_reply_is_its_answer(tmp_path):
+    asked, chat = turns(system="Add.", user="1 2"), turns(system="Add.", user="1 2", assistant="3")
+    path, cell = tmp_path / "a.txt", json.dumps(chat).replace('"', '""')
+    assert pairs_in(path, json.dumps({"messages": chat})) == [(asked, "3")]
+    assert pairs_in(path, f'messages\n"{cell}"') == [(asked, "3")]
+    assert pairs_in(path, json.dumps({"prompt": chat, "answer": 4})) == [(asked, "4")]
+
+
+def test_other_columns_and_a_template(tmp_path):
+    path, text = tmp_path / "a.csv", "Title\nCity;Country;answer\nOslo;Norway;no\n"
+    assert pairs_in(path, text, prompt="city", answer="Country") == [("Oslo", "Norway")]
+    template = Template("{{City}}, {{country}} in \\boxed{}\n")
+    assert pairs_in(path, text, template=template) == [("Oslo, Norway in \\boxed{}\n", "no")]
+    with pytest.raises(ValueError, match=r"'gold'\. The fields are 'City', 'Country', 'answer'"):
+        pairs_in(path, text, prompt="city", answer="gold")
+    with pytest.raises(ValueError, match="line 3: in --template, 'town' is undefined"):
+        pairs_in(path, text, template=Template("{{town}}"))
+
+
+@pytest.mark.parametrize(
+    ("template", "complaint"),
+    [("Q: {prompt}", "double braces"), ("{{prompt}}\\nA:", "line break"), ("{{", "not a Jinja")],
+)
+def test_a_mistyped_template_is_refused(template, complaint):
+    with pytest.raises(ValueError, match=complaint):
+        Template(template)
+
+
+def test_shots_come_after_the_system_text_and_are_not_asked(tmp_path, capsys):
+    (task := tmp_path / "a.csv").write_text("question,answer\n1+1,2\n2+2,4\n")
+    flags = ["--task", task, "--system", "Add.", "--template", "Q: {{prompt}}\nA:", "--shots", 1]
+    (question,) = questions_of(*flags)
+    shot = turns(system="Add.", user="Q: 1+1\nA:", assistant="2")
+    assert question.prompt == shot + turns(user="Q: 2+2\nA:") and question.judge("4").right
+    assert as_plain_text(question.prompt) == "Add.\n\nQ: 1+1\nA: 2\n\nQ: 2+2\nA:"
+    assert not capsys.readouterr().err
+    assert len(questions_of(*flags, "--shots-from", task)) == 2
+    assert "line 2 is both a shot and a question" in capsys.readouterr().err
+    with pytest.raises(ValueError, match="too few rows for --shots 2"):
+        questions_of(*flags, "--shots", 2)
+
+
+def test_the_bundled_task_is_the_demos():
+    asked = [question.prompt for question in questions_of("--prompts", 9, "--seed", 2)]
+    assert asked == [problem.prompt for problem in draw_problems(9, "test", 2)]
 
 
 @pytest.mark.parametrize(
@@ -40,23 +129,19 @@ def test_every_spelling_gives_the_same_rows(tmp_path, name, text):
         ("a.csv", b'prompt,answer\na,1\n"b,2\nc,3\n', "line 3: .*check its quotes"),
         ("a.csv", b"prompt,answer\na,1\n\nb\n", "line 4: the answer is missing"),
         ("a.csv", b"prompt,answer\n,1\n", "line 2: the prompt is missing"),
-        ("a.csv", b"question,answer\na,1\n", "no header row names a 'prompt' column"),
+        ("a.csv", b"in;out\na,b;1\n", "The fields are 'in', 'out'. Choose one with --prompt-field"),
+        ("a.tsv", b'prompt\tanswer\n"a\t1\n5"\t2\n', "line 2: a quote opens here"),
+        ("a.json", b'[\n{"prompt": "a"},\n{"prompt": "b",}\n]', "line 3: not JSON"),
+        ("a.json", b'[{"prompt": "a"}, {"prompt": " "}]', "item 2 of the array: the prompt is"),
         ("a.csv", b"prompt,answer,Answer\na,1,2\n", "two columns are named 'answer'"),
         ("a.csv", "prompt,answer\né,1\n".encode("cp1252"), "not UTF-8"),
         ("a.csv", "prompt,answer\né,1\n".encode("utf-16"), "not UTF-8"),
         ("a.csv", b"prompt,answer\n", "no rows"),
-        ("a.jsonl", b'{"prompt": "a", "answer": 1}\n{"prompt": "b",}\n', "line 2: not one JSON"),
-        ("a.jsonl", b'{"prompt": "a", "answer": [1]}\n', "line 1: the answer must be text"),
-        ("a.jsonl", b"[1]\n", "line 1: expected an object"),
+        ("a.jsonl", b'{"prompt": "a", "answer": 1}\n{"prompt": "b",}\n', "line 2: not JSON"),
+        ("a.jsonl", b'{"prompt": ["a"]}\n', "line 1: the prompt must be text, or a list of mes"),
+        ("a.jsonl", b"1\n", "line 1: expected an object"),
     ],
 )
 def test_a_bad_file_names_its_line(tmp_path, name, content, complaint):
-    (tmp_path / name).write_bytes(content)
     with pytest.raises(ValueError, match=complaint):
-        read_task_file(tmp_path / name)
-
-
-def test_matching():
-    assert matches("a  b", "exact", " a\nb ") and not matches("12", "exact", "It is 12.")
-    found = [matches("12", "contains", text) for text in ("It is 12.", "112", "12.5", "0.12")]
-    assert found == [True, False, False, False]
+        pairs_in(tmp_path / name, content)

@@ -1,6 +1,7 @@
 """Parse the command line. A command's module is imported only when it runs."""
 
 import argparse
+import io
 import math
 import os
 import sys
@@ -9,7 +10,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from vllm_dllm.checkpoints import NAMES, checkpoint_path
+from vllm_dllm.checkpoints import ALL_NAMES, checkpoint_path
+from vllm_dllm.cli.engine_flags import check_engine_flags
 
 SETTING_HELP = (
     "a policy with options, as asrd or asrd:window=3,probe=0.1, or a preset's JSON file; "
@@ -35,12 +37,22 @@ def _output_file(text: str) -> Path:
     return path
 
 
+def _path(text: str) -> Path:
+    return Path(text).expanduser()
+
+
+def _not_empty(text: str) -> str:
+    if not text:
+        raise argparse.ArgumentTypeError("must not be empty")
+    return text
+
+
 COUNT = _within(int, 1)
 
 
 def _add_model(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Any other flag goes to vLLM: --dtype, --max-model-len, --decoding-config, ..."
-    parser.add_argument("model", help=f"a hub name, a folder, or {' or '.join(NAMES)}")
+    parser.add_argument("model", help=f"a hub name, a folder, or {' or '.join(ALL_NAMES)}")
 
 
 def _add_generation(parser: argparse.ArgumentParser) -> None:
@@ -52,18 +64,43 @@ def _add_generation(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_task(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--lora", type=_path, metavar="DIR", help="a LoRA adapter to answer with")
     parser.add_argument(
+        "--stop",
+        action="append",
+        type=_not_empty,
+        metavar="TEXT",
+        help="end an answer at this text; repeatable",
+    )
+    task = parser.add_argument_group("the task")
+    task.add_argument(
         "--task",
         default="all",
-        help="all, arithmetic, sort, json, shuffle, or a JSON Lines or CSV file with the "
-        "fields prompt and answer",
+        help="a JSON Lines, JSON, CSV or TSV file, a bundled task's name, or all (the default), "
+        "which is the bundled model's own tasks",
     )
-    parser.add_argument("--prompts", type=COUNT, help="default: 500, or the whole file")
-    parser.add_argument(
+    task.add_argument("--prompts", type=COUNT, help="default: 500, or the whole file")
+    task.add_argument(
+        "--prompt-field", metavar="NAME", help="default: prompt, question, problem or messages"
+    )
+    task.add_argument("--answer-field", metavar="NAME", help="default: answer")
+    task.add_argument("--template", help="makes each prompt, as in 'Question: {{prompt}}'")
+    task.add_argument("--system", metavar="TEXT", help="a system message")
+    task.add_argument(
+        "--shots", type=_within(int, 0), default=0, help="solved examples before each prompt"
+    )
+    task.add_argument(
+        "--shots-from", type=_path, metavar="FILE", help="default: the task's first rows"
+    )
+    task.add_argument(
         "--match",
-        choices=("exact", "contains"),
         default="exact",
-        help="whether the text must equal a file's answer, or hold it as whole words",
+        metavar="HOW",
+        help="exact (the default), contains, number, math, regex:PATTERN, or a Python file that "
+        "defines score(text, row)",
+    )
+    task.add_argument(
+        "--show", type=_within(int, 0), default=3, metavar="N", help="judged answers to print"
     )
 
 
@@ -75,10 +112,12 @@ def build_parser() -> argparse.ArgumentParser:
 
     def command(name: str, summary: str, module: str) -> argparse.ArgumentParser:
         added = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        added.set_defaults(module=module)
+        added.set_defaults(module=module, parser=added)
         return added
 
-    command("path", "Print a bundled checkpoint's folder.", "").add_argument("name", choices=NAMES)
+    command("path", "Print a bundled checkpoint's folder.", "").add_argument(
+        "name", choices=ALL_NAMES
+    )
 
     demo = command("demo", "Run each policy on the bundled models.", "cli.demo")
     demo.add_argument("--prompts", type=COUNT, default=40, help="for each model")
@@ -102,7 +141,20 @@ def build_parser() -> argparse.ArgumentParser:
     _add_generation(evaluate)
     _add_task(evaluate)
     evaluate.add_argument("--decoding", action="append", metavar="SETTING", help=SETTING_HELP)
-    evaluate.add_argument("--out", type=Path, required=True, metavar="DIR")
+    evaluate.add_argument(
+        "--sweep",
+        action="append",
+        default=[],
+        metavar="SETTINGS",
+        help="a policy with several values of its options, as asrd:threshold=0.5,0.7,0.9; "
+        "repeatable, and it adds the curve of threshold as a baseline",
+    )
+    evaluate.add_argument("--no-baseline", action="store_true", help="leave that curve out")
+    evaluate.add_argument("--seeds", type=COUNT, default=1, help="sampled answers to each prompt")
+    evaluate.add_argument(
+        "--split", choices=("tune", "test"), help="of a bundled task (default: test)"
+    )
+    evaluate.add_argument("--out", type=_path, required=True, metavar="DIR")
 
     tune = command("tune", "Find the fastest setting within a loss of accuracy.", "cli.tune")
     _add_generation(tune)
@@ -130,9 +182,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(checkpoint_path(args.name))
         return 0
     args.engine_flags = others
+    if isinstance(sys.stdout, io.TextIOWrapper):  # users' text may not fit the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
     try:
+        check_engine_flags(others, args.parser.format_usage())
         return import_module(f"vllm_dllm.{args.module}").run(args)
     except (ValueError, OSError, argparse.ArgumentTypeError) as error:
         print(f"vllm-dllm {args.command}: {error}", file=sys.stderr)

@@ -3,151 +3,57 @@
 import argparse
 import json
 import random
-from collections.abc import Iterator, Mapping
-from typing import Any
 
-import optuna
-from tqdm import tqdm
-
-from vllm_dllm.cli.answers import Generation, Score
-from vllm_dllm.cli.questions import Question, check_lengths, is_bundled, load_questions
-from vllm_dllm.cli.settings import BASELINE, Setting, label_of, usable_policies
+from vllm_dllm.cli.answers import Generation
+from vllm_dllm.cli.settings import BASELINE, label_of, policy_of, usable_policies
+from vllm_dllm.cli.start import started_engine
 from vllm_dllm.cli.tables import print_table
+from vllm_dllm.cli.tasks.judge import Judge
+from vllm_dllm.cli.tasks.questions import Question, is_bundled, load_questions
+from vllm_dllm.cli.tasks.review import advice, print_samples, scores_nothing, warn_of_doubts
 from vllm_dllm.frontend.flags import PRESET_VERSION
-from vllm_dllm.offline.engine import defaults_of, parse_engine_flags, running_engine
-from vllm_dllm.policies.options import Choice, Flag, Integer, Number, Option
-from vllm_dllm.policies.registry import policy_class
 
 FINALISTS = 3
-_THRESHOLD = Number(0.9, 0.5, 0.99)
-# The options that trade accuracy for speed, in the ranges where they matter.
-SPACES: dict[str, Mapping[str, Option]] = {
-    "fixed": {"tokens_per_step": Integer(2, 1, 8)},
-    "threshold": {"threshold": _THRESHOLD},
-    "asrd": {
-        "threshold": Number(0.8, 0.3, 0.99),
-        "window": Integer(2, 2, 4),
-        "guidance": Number(0.1, 0, 0.5),
-        "probe": Number(0.2, 0, 1),
-        "streak_from": Choice("commit", "mask"),
-        "final_check": Flag(False),
-    },
-    "dico": {
-        "seeds": Integer(4, 1, 10),
-        "seed_threshold": Number(0.3, 0.2, 0.99),
-        "density": Number(0.6, 0.1, 0.95),
-        "sure_threshold": Number(0.98, 0.7, 1),
-        "logit_margin": Number(3, 1, 6),
-    },
-    "s2d2": {
-        "threshold": _THRESHOLD,
-        "router": Choice("score", "min_span", "always"),
-        "min_span": Integer(4, 2, 16),
-        "score": Choice("dynamic", "static"),
-        "cost": Number(1, 0, 4),
-    },
-}
-
-
-def _space(policy: str) -> Mapping[str, Option]:
-    """An outside policy is searched around its own defaults."""
-    if policy in SPACES:
-        return SPACES[policy]
-    space = dict(policy_class(policy).options)
-    for name, option in space.items():
-        if isinstance(option, Number | Integer):
-            reach = 3 * abs(option.default) or 1
-            low, high = max(option.low, -reach), min(option.high, option.default + reach)
-            space[name] = type(option)(option.default, low, high)  # type: ignore[arg-type]
-    return space
-
-
-def _suggest(trial: optuna.Trial, policies: list[str]) -> Setting:
-    policy = trial.suggest_categorical("decoding", policies)
-    setting: Setting = {"decoding": policy}
-    for name, option in _space(policy).items():
-        key = f"{policy}.{name}"
-        if isinstance(option, Number):
-            setting[name] = round(trial.suggest_float(key, option.low, option.high), 3)
-        elif isinstance(option, Integer):
-            setting[name] = trial.suggest_int(key, option.low, option.high)
-        else:
-            names = option.names if isinstance(option, Choice) else (False, True)
-            setting[name] = trial.suggest_categorical(key, names)
-    return setting
-
-
-class Judge:
-    """Scores settings on a set of questions: by their answers, or else by the baseline's."""
-
-    def __init__(self, llm: Any, questions: list[Question], generation: Generation) -> None:
-        check_lengths(llm, questions, generation)
-        self._llm, self._generation = llm, generation
-        self._prompts = [question.prompt for question in questions]
-        answers, seconds = generation.answer(llm, self._prompts, BASELINE)
-        pairs = list(zip(questions, answers, strict=True))
-        self._tests = [q.accepts or a.text.__eq__ for q, a in pairs]
-        self.baseline = self._score(answers, seconds)
-
-    def score(self, setting: Setting) -> Score:
-        return self._score(*self._generation.answer(self._llm, self._prompts, setting))
-
-    def _score(self, answers: Any, seconds: float) -> Score:
-        right = sum(test(a.text) for test, a in zip(self._tests, answers, strict=True))
-        return Score.of(answers, right, seconds)
-
-    def loss(self, score: Score) -> float:
-        """In points."""
-        return 100 * (self.baseline.right - score.right) / score.prompts
-
-
-def _search(
-    llm: Any, judge: Judge, policies: list[str], args: argparse.Namespace
-) -> Iterator[tuple[Setting, Score]]:
-    """Yields the best setting, then slower and more accurate ones to fall back on."""
-    optuna.logging.set_verbosity(optuna.logging.ERROR)
-    sampler = optuna.samplers.TPESampler(seed=args.seed % 2**32, n_startup_trials=2 * len(policies))
-    study, within = optuna.create_study(direction="maximize", sampler=sampler), []
-    for policy in policies:
-        usual = {f"{policy}.{name}": option.default for name, option in _space(policy).items()}
-        study.enqueue_trial({"decoding": policy, **usual})
-    for _ in tqdm(range(args.trials), unit="trial"):
-        setting = _suggest(trial := study.ask(), policies)
-        try:
-            defaults_of(llm).resolve(setting)
-        except ValueError:
-            study.tell(trial, state=optuna.trial.TrialState.FAIL)
-            continue
-        score = judge.score(setting)
-        excess = judge.loss(score) - args.max_loss
-        study.tell(trial, -excess if excess > 0 else score.tokens_per_pass)
-        within += [(setting, score)] * (excess <= 0)
-    best = -1
-    for setting, score in sorted(within, key=lambda found: -found[1].tokens_per_pass):
-        if score.right > best:
-            best = score.right
-            yield setting, score
 
 
 def _split(args: argparse.Namespace) -> tuple[list[Question], list[Question]]:
     if is_bundled(args.task):
         return load_questions(args, "tune"), load_questions(args, "test")
-    questions = list({question.prompt: question for question in load_questions(args)}.values())
+    questions = list({str(question.prompt): question for question in load_questions(args)}.values())
     if len(questions) < 2:
         raise ValueError("Tuning needs at least two different prompts: half are held back.")
     random.Random(args.seed).shuffle(questions)
     return questions[::2], questions[1::2]
 
 
+def _review_baseline(tuner: Judge, examiner: Judge, show: int, max_tokens: int) -> None:
+    """Where the baseline scores nothing, any setting would be confirmed as losing nothing."""
+    for judged in (tuner.baseline_answers, examiner.baseline_answers):
+        if scores_nothing(judged):
+            print_samples(label_of(BASELINE), judged, show)
+            right = sum(each.verdict.right for each in judged)
+            raise ValueError(
+                f"The baseline has {right} of {len(judged)} answers right, so no loss of accuracy "
+                f"could be measured. {advice(judged)}"
+            )
+    judged = tuner.baseline_answers + examiner.baseline_answers
+    print_samples(label_of(BASELINE), judged, show)
+    warn_of_doubts([(label_of(BASELINE), judged)], max_tokens)
+
+
 def run(args: argparse.Namespace) -> int:
     (tuning, held_back), generation = _split(args), Generation.from_args(args)
-    measure = "accuracy" if tuning[0].accepts else "agreement"
-    engine_args = parse_engine_flags(args.engine_flags)
-    with running_engine(args.model, **engine_args) as llm:
-        defaults = defaults_of(llm)
-        named = [defaults.resolve({"decoding": name})["decoding"] for name in args.policy or ()]
+    measure = "accuracy" if tuning[0].judge else "agreement"
+    if measure == "agreement":
+        print("The task has no answers, so the measure is agreement with the baseline's text.")
+    asked = [{"decoding": name} for name in args.policy or ()]
+    with started_engine(args, generation, asked) as (llm, defaults):
+        from vllm_dllm.cli.search import search  # it imports Optuna and torch
+
+        named = list(dict.fromkeys(map(policy_of, asked)))
         tuner, examiner = Judge(llm, tuning, generation), Judge(llm, held_back, generation)
-        found = _search(llm, tuner, list(dict.fromkeys(named)) or usable_policies(defaults), args)
+        _review_baseline(tuner, examiner, args.show, generation.max_tokens)
+        found = search(defaults, tuner, named or usable_policies(defaults), args)
         results, winner = [(BASELINE, tuner.baseline, examiner.baseline)], None
         for _, (setting, score) in zip(range(FINALISTS), found, strict=False):
             results.append((setting, score, confirmed := examiner.score(setting)))
