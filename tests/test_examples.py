@@ -37,6 +37,7 @@ from vllm_dllm.cli.main import main
 from vllm_dllm.testing import check_policy
 check_policy("entropy_bounded")
 flags = ["--decoding=entropy_bounded", "--decoding=entropy_bounded:entropy_bound=0"]
+flags += ["--decoding-config", '{{"block_length": 16}}']  # known only once the plugin is loaded
 raise SystemExit(main(["eval", "tiny-sdar", "--prompts=8", "--out={tmp_path}", *flags]))
 """
     output_of(sys.executable, "-c", script, PYTHONPATH=site)

@@ -24,10 +24,12 @@ def defaults_of(llm: Any) -> DecodingDefaults:
 def parse_engine_flags(flags: Sequence[str]) -> dict[str, Any]:
     """Flags that a command does not know are vLLM's. Returns those that were given."""
     from vllm import EngineArgs
+    from vllm.plugins import load_general_plugins
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
     if not flags:
         return {}
+    load_general_plugins()  # ours adds --decoding-config, and nothing has loaded it yet
     parser = EngineArgs.add_cli_args(FlexibleArgumentParser(prog="vllm-dllm", usage="see --help"))
     given, usual = (EngineArgs.from_cli_args(parser.parse_args(f)) for f in (list(flags), []))
     names = (field.name for field in fields(EngineArgs))
