@@ -11,8 +11,9 @@ from triton.backends.compiler import GPUTarget
 
 from tests import gpu_twins
 from vllm_dllm.config.traits import ModelTraits
+from vllm_dllm.fast_paths.sample_logits import sample_filters
 from vllm_dllm.fast_paths.sample_pass import SamplePass, paged_attention
-from vllm_dllm.kernels import embedding_triton, statistics_triton
+from vllm_dllm.kernels import embedding_triton, head_triton
 from vllm_dllm.model_executor.attention import flash
 from vllm_dllm.model_executor.attention.paged import Shape
 
@@ -49,7 +50,9 @@ def launch_all(architecture, rows):
     else:
         attend(rows)
     attend(rows, splits_keys=True)
-    statistics_triton.summarise_allowed(torch.zeros(rows, MODEL.vocab_size).bfloat16(), MODEL)
+    logits, filters = torch.zeros(rows, MODEL.vocab_size).bfloat16(), sample_filters(rows, MODEL)
+    head_triton.predict(logits, filters if architecture == 90 else None, MODEL)
+    head_triton.resample(logits, logits, filters.key, filters, MODEL)
     embeds, weights = torch.zeros(rows, 4, 3584), torch.zeros(rows, 4)
     embedding_triton.guide_and_probe(embeds, embeds[:, :1], weights, weights)
 

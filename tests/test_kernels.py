@@ -11,8 +11,10 @@ import torch
 
 from tests import gpu_twins
 from vllm_dllm.config.traits import ModelTraits
+from vllm_dllm.fast_paths.sample_logits import sample_filters, sample_logits
 from vllm_dllm.fast_paths.sample_pass import WINDOWS, SamplePass, paged_attention
-from vllm_dllm.kernels import attention_triton, embedding, statistics
+from vllm_dllm.kernels import attention_triton, embedding, head_torch, head_triton
+from vllm_dllm.kernels.statistics import Filters
 from vllm_dllm.model_executor.attention import flash
 from vllm_dllm.model_executor.attention.paged import Shape
 
@@ -46,37 +48,42 @@ def test_the_attention_kernel_equals_its_twin(
     windows = list(WINDOWS.values())
     # The second pass must leave no tile behind. Its first row sees only its own key.
     passes = [(windows[1:6], 48), ([(200, [0, 150]), windows[5]], 8)]
-    for windows, rows in passes[splits_keys and device == "cpu" :]:
+    if splits_keys and device == "cpu":
+        del passes[0]  # too many rows for so few programs to split
+    for windows, rows in passes:
         sample = SamplePass(windows, shape, rows)
         assert (paged.layer(rows).splits > 1) == splits_keys
         tolerance = 1e-5 if shape.dtype == torch.float32 else 4e-3
         torch.testing.assert_close(sample.run(paged), sample.expected(), atol=tolerance, rtol=0)
 
 
-def awkward_logits(dtype):
-    model = ModelTraits(False, False, 17, (), vocab_size=9000, tokenizer_size=8990)
-    logits = 4 * torch.randn(6, 9000, generator=torch.Generator().manual_seed(0))
-    logits[1, [17, 8995]] = 99  # the mask, and an id with no token
-    logits[2, [8000, 40]] = 50  # a tie across tiles
-    logits[3, :5000] = -torch.inf
-    logits[4, 3], logits[4, 4] = torch.nan, torch.inf
-    logits[5] = torch.nan
-    return logits.to(dtype), model
-
-
-def assert_same_summary(summary, logits, model):
-    expected = statistics.summarise(statistics.allowed_logits(logits.clone(), model))
-    assert expected.top[2] == 40
-    torch.testing.assert_close([f.cpu() for f in summary], list(expected), atol=1e-4, rtol=1e-4)
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("device", DEVICES)
-def test_the_statistics_kernel_equals_its_twin(device, dtype):
-    from vllm_dllm.kernels.statistics_triton import summarise_allowed
+def test_the_heads_kernel_equals_its_twin(device, dtype):
+    model = ModelTraits(False, False, 17, (), vocab_size=4500, tokenizer_size=4490)
+    if device == "cuda":
+        model = ModelTraits(False, False, 151669, (), vocab_size=151936, tokenizer_size=151670)
+    every = slice(None)
+    logits, drafted = (sample_logits(42, model, dtype, seed) for seed in (0, 1))
+    drafted[1], filters = logits[1], sample_filters(42, model)
+    drafts = head_torch.predict(drafted.clone(), filters, model)[:, 1].long()
 
-    logits, model = awkward_logits(dtype)
-    assert_same_summary(summarise_allowed(logits.to(device), model), logits, model)
+    def compare(name, rows, *tensors, filters=filters):
+        def run(head, device):
+            given = [tensor[rows].to(device, copy=True) for tensor in tensors]
+            own = filters and Filters(*(column[rows].to(device, copy=True) for column in filters))
+            return getattr(head, name)(*given, own, model).cpu()
+
+        result, expected = run(head_triton, device), run(head_torch, "cpu")
+        assert torch.equal(result[:, :2], expected[:, :2])
+        torch.testing.assert_close(result, expected, atol=1e-4, rtol=1e-3)
+
+    # The interpreter is slow, so there each type takes its own few rows.
+    few = {torch.float32: [0, 1, 2], torch.float16: [3, 4, 11], torch.bfloat16: [26, 9, 40]}[dtype]
+    compare("predict", slice(6), logits, filters=None)
+    compare("predict", few if device == "cpu" else every, logits)
+    if device == "cuda" or dtype == torch.bfloat16:
+        compare("resample", [0, 1, 2, 4] if device == "cpu" else every, logits, drafted, drafts)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -100,7 +107,7 @@ def test_guidance_and_the_probe_on_a_worked_example():
 def test_the_kernels_equal_their_twins_under_the_interpreter():
     command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "equals_its_twin"]
     ran = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True)
-    assert b"6 passed" in ran.stdout, ran.stdout.decode()
+    assert b"7 passed" in ran.stdout, ran.stdout.decode()
 
 
 def test_the_kernels_compile_for_ampere_and_hopper(tmp_path):

@@ -10,8 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_GOLDEN = 0x9E3779B97F4A7C15 - 2**64
-_BUCKET = 256
+# SplitMix64's. Torch has no unsigned products, so it takes them as int64.
+MULTIPLIERS = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
+_GOLDEN, _FIRST_MIX, _SECOND_MIX = (multiplier - 2**64 for multiplier in MULTIPLIERS)
+BUCKET = 256
 
 
 class Purpose(IntEnum):
@@ -28,8 +30,8 @@ def _shift(x: Tensor, bits: int) -> Tensor:
 def _fold(key: Tensor, value: Tensor | int) -> Tensor:
     """SplitMix64's output function, on int64 with wrapping products."""
     x = (key + value + 1) * _GOLDEN
-    x = (x ^ _shift(x, 30)) * (0xBF58476D1CE4E5B9 - 2**64)
-    x = (x ^ _shift(x, 27)) * (0x94D049BB133111EB - 2**64)
+    x = (x ^ _shift(x, 30)) * _FIRST_MIX
+    x = (x ^ _shift(x, 27)) * _SECOND_MIX
     return x ^ _shift(x, 31)
 
 
@@ -57,8 +59,8 @@ def draw(weights: Tensor, key: Tensor) -> Tensor:
     An exponential race, unlike an inverse CDF, is all but blind to rounding. Racing
     buckets first, then the winner's tokens, needs about a thousand draws a row, not 150k.
     """
-    buckets = F.pad(weights, (0, -weights.size(-1) % _BUCKET)).unflatten(-1, (-1, _BUCKET))
-    clocks = -_uniforms(key, 0, _BUCKET + buckets.size(1)).log()
-    bucket = (buckets.sum(-1) / clocks[:, _BUCKET:]).argmax(-1)
+    buckets = F.pad(weights, (0, -weights.size(-1) % BUCKET)).unflatten(-1, (-1, BUCKET))
+    clocks = -_uniforms(key, 0, BUCKET + buckets.size(1)).log()
+    bucket = (buckets.sum(-1) / clocks[:, BUCKET:]).argmax(-1)
     inside = buckets[torch.arange(len(bucket), device=bucket.device), bucket]
-    return bucket * _BUCKET + (inside / clocks[:, :_BUCKET]).argmax(-1)
+    return bucket * BUCKET + (inside / clocks[:, :BUCKET]).argmax(-1)

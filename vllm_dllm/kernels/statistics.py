@@ -1,8 +1,9 @@
 """Reduce rows of logits to the few numbers that policies read."""
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,7 +11,24 @@ from vllm_dllm.config.traits import ModelTraits
 
 # Stands for minus infinity. It is finite, so that 0 * logit stays 0.
 BANNED = -1e30
+NO_TOKEN = 2 * BANNED  # ranks last even in a row that bans every token
 LOGIT_LIMIT = 1e20
+HOTTEST = 1e15  # at a higher temperature, a banned token would have some weight
+NO_WEIGHT = -1e4  # its exponential is 0
+RARE_DRAFT = 1e-12  # the least probability that a draft's ratio is divided by
+
+Array = TypeVar("Array", Tensor, np.ndarray)
+
+
+class Filters(NamedTuple):
+    """Every field is [rows], contiguous, and float32 but for `key`."""
+
+    temperature: Tensor  # 0 is greedy
+    min_p: Tensor
+    top_k: Tensor  # the vocabulary's size cuts nothing
+    top_p: Tensor
+    confidence_from_p: Tensor  # 1 reads confidence, entropy and margin after the filters
+    key: Tensor  # of the noise
 
 
 class Summary(NamedTuple):
@@ -26,11 +44,11 @@ class Summary(NamedTuple):
 def allowed_logits(logits: Tensor, model: ModelTraits) -> Tensor:
     """To float32, in place if it already is, less the mask and the ids that have no token.
 
-    NaN must not reach a sort or a draw, and no logit may rank below a banned one.
+    NaN must not reach a sort or a draw. Minus infinity is banned.
     """
-    logits = logits.float().nan_to_num_(-LOGIT_LIMIT).clamp_(-LOGIT_LIMIT, LOGIT_LIMIT)
-    logits[:, model.mask_id] = BANNED
-    logits[:, model.tokenizer_size :] = BANNED
+    logits = logits.float().nan_to_num_(-LOGIT_LIMIT).clamp_(BANNED, LOGIT_LIMIT)
+    logits[:, model.mask_id] = NO_TOKEN
+    logits[:, model.tokenizer_size :] = NO_TOKEN
     return logits
 
 
@@ -100,7 +118,12 @@ def sampling_logits(
     return scaled.masked_fill_(scaled < floor, BANNED)
 
 
-def residual(verifier: Tensor, drafter: Tensor) -> Tensor:
-    """What to draw from after a rejection: max(q - p, 0), or q if that is empty."""
-    excess = (verifier - drafter).clamp_(min=0)
-    return torch.where(excess.sum(-1, keepdim=True) > 0, excess, verifier)
+def never_greedy(temperature: Array) -> Array:
+    """For rows that are filtered whatever their temperature, such as a chunk's padding."""
+    return temperature + (temperature == 0)
+
+
+def residual(verifier: Array, drafter: Array) -> Array:
+    """What to draw from after a rejection: the verifier's excess, or with none, the verifier."""
+    excess = (verifier - drafter).clip(min=0)
+    return excess + verifier * (excess.sum(-1) == 0)[:, None]

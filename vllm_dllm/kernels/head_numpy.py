@@ -1,0 +1,167 @@
+"""The head on a CPU. NumPy's calls cost less than torch's, and it selects and sorts faster.
+
+Threads call these functions at once, so no torch call here may compute: it would start more.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vllm_dllm.config.traits import ModelTraits
+from vllm_dllm.kernels import noise, statistics
+from vllm_dllm.kernels.statistics import BANNED, LOGIT_LIMIT, NO_TOKEN, Filters
+
+SORTED = 1024  # the most weights of a row that are sorted
+LEAST_WEIGHT = 1e-37  # selection is slow among many zeros, so they are dropped first
+
+
+def predict(logits: Tensor, filters: Filters | None, model: ModelTraits) -> Tensor:
+    z, top, second = _shifted(logits, model)
+    result = _greedy(z, top, second, columns=6)
+    if filters is None or not len(rows := np.flatnonzero(filters.temperature.numpy())):
+        return torch.from_numpy(result)
+    temperature, min_p, top_k, top_p, from_p, key = (column.numpy()[rows] for column in filters)
+    z, each = z if len(rows) == len(z) else z[rows], np.arange(len(rows))
+    weights = _kept(z, temperature, min_p, top_k, top_p)
+    buckets = _bucket_sums(weights)
+    drawn = _draw(weights, buckets, key)
+    result[rows, 1] = drawn
+    result[rows, 2] *= np.exp(z[each, drawn])
+    if from_p.any():
+        total, temperature = buckets.sum(1), np.minimum(temperature, statistics.HOTTEST)
+        entropy = np.log(total) - _dot(weights[:, : z.shape[1]], z) / temperature / total
+        confidence = weights[each, drawn] / total
+        weights[each, top[rows]] = 0
+        figures = np.array([confidence, entropy, (1 - weights.max(1)) / total]).T
+        result[rows[from_p > 0], 2:5] = figures[from_p > 0]
+    return torch.from_numpy(result)
+
+
+def resample(
+    logits: Tensor, draft_logits: Tensor, drafts: Tensor, filters: Filters, model: ModelTraits
+) -> Tensor:
+    z, top, second = _shifted(logits, model)
+    result, each = _greedy(z, top, second, columns=7), np.arange(len(z))
+    temperature, min_p, top_k, top_p, _, key = (column.numpy() for column in filters)
+    settings = statistics.never_greedy(temperature), min_p, top_k, top_p
+    p, q = _kept(z, *settings), _kept(_shifted(draft_logits, model)[0], *settings)
+    p /= p.sum(1, keepdims=True)
+    q /= q.sum(1, keepdims=True)
+    excess, draft = statistics.residual(p, q), drafts.numpy()
+    result[:, 1] = _draw(excess, _bucket_sums(excess), key)
+    result[:, 6] = p[each, draft] / np.maximum(q[each, draft], statistics.RARE_DRAFT)
+    return torch.from_numpy(result)
+
+
+def _shifted(logits: Tensor, model: ModelTraits) -> tuple[np.ndarray, ...]:
+    """The allowed logits less their maximum, its id, and the second largest of them."""
+    if logits.dtype == torch.bfloat16:  # NumPy lacks this type, the upper half of a float32
+        z = np.left_shift(logits.view(torch.uint16).numpy(), 16, dtype=np.uint32).view(np.float32)
+    else:
+        z = logits.numpy().astype(np.float32, copy=False)
+    z.clip(BANNED, LOGIT_LIMIT, out=z)
+    each = np.arange(len(z))
+    z[:, model.mask_id] = z[:, model.tokenizer_size :] = NO_TOKEN
+    top = z.argmax(1)
+    if np.isnan(z[each, top]).any():  # a NaN counts as the largest
+        top = np.nan_to_num(z, copy=False, nan=-LOGIT_LIMIT).argmax(1)
+    z -= z[each, top, None]
+    z[each, top] = NO_TOKEN
+    second = z[each, z.argmax(1)]
+    z[each, top] = 0
+    return z, top, second
+
+
+def _greedy(z: np.ndarray, top: np.ndarray, second: np.ndarray, columns: int) -> np.ndarray:
+    weights = np.exp(z)
+    total, result = weights.sum(1), np.empty((len(z), columns), np.float32)
+    entropy = np.log(total) - _dot(weights, z) / total
+    result.T[:6] = top, top, 1 / total, entropy, (1 - np.exp(second)) / total, -second
+    return result
+
+
+def _dot(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    return (first[:, None, :] @ second[:, :, None])[:, 0, 0]
+
+
+def _kept(
+    z: np.ndarray, temperature: np.ndarray, min_p: np.ndarray, top_k: np.ndarray, top_p: np.ndarray
+) -> np.ndarray:
+    """The weights after the filters, padded to whole buckets. The likeliest token's is 1."""
+    rows, width = z.shape
+    weights = np.empty((rows, width + -width % noise.BUCKET), np.float32)
+    weights[:, width:], real = 0, weights[:, :width]
+    with np.errstate(over="ignore"):
+        np.divide(z, np.minimum(temperature, statistics.HOTTEST)[:, None], out=real)
+    np.exp(real, out=real)
+    floor = min_p.copy()
+    cut = np.flatnonzero((top_k < width) | (top_p < 1))
+    if width > SORTED:
+        for row in cut:
+            floor[row] = _select_floor(weights[row], min_p[row], top_k[row], top_p[row])
+    elif len(cut):
+        floor[cut] = _sort_floors(real[cut], min_p[cut], top_k[cut], top_p[cut])
+    if floor.any():
+        weights *= weights >= floor[:, None]
+    return weights
+
+
+def _sort_floors(
+    weights: np.ndarray, min_p: np.ndarray, top_k: np.ndarray, top_p: np.ndarray
+) -> np.ndarray:
+    """The least weight that the filters keep, in each of many narrow rows."""
+    weights.sort()
+    each, place = np.arange(len(weights)), -top_k.clip(1, weights.shape[1]).astype(np.intp)
+    floor = np.maximum(min_p, weights[each, place])
+    if (top_p >= 1).all():
+        return floor
+    ranked = (weights * (weights >= floor[:, None]))[:, ::-1]
+    running = ranked.cumsum(1, dtype=np.float64)
+    last = (running >= top_p[:, None] * running[:, -1:]).argmax(1)
+    return np.where(top_p < 1, ranked[each, last], floor)
+
+
+def _select_floor(weights: np.ndarray, min_p: float, top_k: float, top_p: float) -> float:
+    """The same for one wide row, of which only a few weights are ever sorted."""
+    floor, count = max(min_p, LEAST_WEIGHT), max(int(top_k), 1)
+    if count <= len(weights) // noise.BUCKET:
+        # The peaks of `count` groups are that many weights, so top-k keeps none below theirs.
+        peaks = weights.reshape(noise.BUCKET, -1).max(0)
+        floor = max(floor, np.partition(peaks, -count)[-count])
+    weights = weights[weights >= floor]
+    if count < len(weights):
+        floor = np.partition(weights, -count)[-count]
+        weights = weights[weights >= floor]
+    if top_p >= 1:
+        return floor
+    # The first cut is near the top, where most nuclei end. Each later one halves what is left.
+    needed, heavier = float(top_p) * float(weights.sum()), SORTED
+    while len(weights) > SORTED:
+        weights.partition(-heavier)
+        if (mass := float(weights[-heavier:].sum())) >= needed:
+            weights = weights[-heavier:]
+        else:
+            weights, needed = weights[:-heavier], needed - mass
+        heavier = len(weights) // 2
+    ranked = np.sort(weights)[::-1]
+    return ranked[np.searchsorted(ranked[:-1].cumsum(dtype=np.float64), needed)]
+
+
+def _bucket_sums(weights: np.ndarray) -> np.ndarray:
+    return np.einsum("ijk->ij", weights.reshape(len(weights), -1, noise.BUCKET))
+
+
+def _draw(weights: np.ndarray, bucket_sums: np.ndarray, key: np.ndarray) -> np.ndarray:
+    """`noise.draw`, bit for bit in its noise."""
+    golden, first_mix, second_mix = map(np.uint64, noise.MULTIPLIERS)
+    clock = np.arange(1, noise.BUCKET + bucket_sums.shape[1] + 1, dtype=np.uint64)
+    x = key.view(np.uint64)[:, None] * golden + clock * golden
+    x ^= x >> 30
+    x *= first_mix
+    x ^= x >> 27
+    x *= second_mix
+    x >>= 41  # the last round of mixing changes only bits that are dropped
+    clocks = -np.log((x.view(np.int64).astype(np.float32) + 0.5) * 2.0**-23)
+    bucket = (bucket_sums / clocks[:, noise.BUCKET :]).argmax(1)
+    inside = weights.reshape(len(weights), -1, noise.BUCKET)[np.arange(len(weights)), bucket]
+    return bucket * noise.BUCKET + (inside / clocks[:, : noise.BUCKET]).argmax(1)
