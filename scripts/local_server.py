@@ -39,31 +39,48 @@ class Server:
         root = psutil.Process(self.pid)
         return [root, *root.children(recursive=True)]
 
+    def is_running(self) -> bool:
+        with suppress(psutil.NoSuchProcess):
+            return psutil.Process(self.pid).status() != psutil.STATUS_ZOMBIE
+        return False
+
     def resident_mib(self) -> float:
         return sum(process.memory_info().rss for process in self.processes()) / 2**20
 
 
-def _serve(arguments: list[str], log: Path) -> None:
+def _vllm(arguments: list[str], log: Path) -> None:
     with log.open("w") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
     os.environ.pop("VLLM_ENABLE_V1_MULTIPROCESSING", None)
     os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
+    os.environ |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
     from vllm.entrypoints.cli.main import main
 
-    sys.argv = ["vllm", "serve", *arguments]
+    sys.argv = ["vllm", *arguments]
     main()
+
+
+def run_vllm(*arguments: str) -> None:
+    """Run one of vLLM's other commands to its end."""
+    with tempfile.TemporaryDirectory() as folder:
+        log = Path(folder, "command.log")
+        process = _CONTEXT.Process(target=_vllm, args=(list(arguments), log))
+        process.start()
+        process.join(START_SECONDS)
+        if process.exitcode != 0:
+            process.terminate()
+            raise RuntimeError(f"vllm {arguments[0]} failed:\n{log.read_text()[-6000:]}")
 
 
 @contextmanager
 def local_server(model: str | Path, *flags: str) -> Iterator[Server]:
-    os.environ |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     arguments = [str(model), "--host=127.0.0.1", f"--port={port}", "--served-model-name=model"]
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "server.log")
-        process = _CONTEXT.Process(target=_serve, args=([*arguments, *flags], log))
+        process = _CONTEXT.Process(target=_vllm, args=(["serve", *arguments, *flags], log))
         process.start()
         assert process.pid is not None
         server, deadline = (

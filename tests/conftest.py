@@ -31,3 +31,12 @@ def small_copy(tmp_path_factory):
         return root / name if (root / name).exists() else write_small_copy(name, root / name)
 
     return folder_of
+
+
+@pytest.fixture(scope="session", params=["tiny-llada", "tiny-sdar"])
+def api(request):
+    """A running server on each toy. pytest groups its tests from all files, so each starts once."""
+    from tests.servers import serving
+
+    with serving(request.param) as running:
+        yield running

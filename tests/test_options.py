@@ -1,6 +1,7 @@
 """How the keys of a family, a server and a request combine, and how they are read."""
 
 import argparse
+import json
 import re
 from pathlib import Path
 
@@ -77,9 +78,62 @@ def test_a_bad_preset_names_the_cause(argument, complaint):
         read_decoding_config(argument)
 
 
+@pytest.mark.parametrize("key", ["version", "Version", " VERSION"])
+def test_a_presets_version_may_be_in_any_case(key):
+    assert read_decoding_config(json.dumps({key: 1, "Window": 3})) == {"window": 3}
+
+
+def aliased(server, alias, bidirectional=True):
+    server = {**server, "aliases": {"mine": alias}}
+    return DecodingDefaults(made_up_model(bidirectional, False), FAMILY, server).aliases["mine"]
+
+
+def test_a_request_overrides_its_alias_which_overrides_the_server():
+    server = {"decoding": "asrd", "window": 3, "probe": 1, "cache": "none", "max_rows": 10}
+    same = aliased(server, {"Window": 4, "max_rows": 20})
+    assert {"window": 4, "probe": 1, "cache": "none"}.items() <= same.resolve({}).items()
+    assert same.resolve({"window": 5})["window"] == 5 and same.operator["max_rows"] == 20
+    other = aliased(server, {"decoding": "threshold", "canvas": 64})
+    assert {"threshold": 0.85, "cache": "none", "canvas": 64}.items() <= other.resolve({}).items()
+    assert {"window": 3, "canvas": 64}.items() <= other.resolve({"decoding": "asrd"}).items()
+    assert other.operator["max_rows"] == 10
+    assert aliased(server, {"policies": ["dico"]}).resolve({})["decoding"] == "dico"
+
+
+@pytest.mark.parametrize("key", OPERATOR_OPTIONS)
+def test_a_request_cannot_set_an_operators_key(key):
+    with pytest.raises(ValueError, match=f"Unknown option '{key}'"):
+        aliased({}, {"max_rows": 5}).resolve({key: 10})
+
+
+@pytest.mark.parametrize(
+    ("alias", "complaint"),
+    [
+        ({"decoding": "best"}, "Unknown decoding"),
+        ({"treshold": 0.5}, "Unknown option 'treshold'"),
+        ({"max_rows": 0}, "max_rows must be"),
+        ({"block_length": 8}, "block_length must be 16"),
+        ({"trace": True}, "trace can be set only for the whole server"),
+        ({"application_keys": ["Window"]}, "application_keys must be a list of names that no"),
+    ],
+)
+def test_a_bad_alias_is_named(alias, complaint):
+    with pytest.raises(ValueError, match=f"Alias 'mine': {complaint}"):
+        aliased({}, alias, bidirectional=False)
+
+
+def test_an_alias_reads_a_preset_beside_the_file_that_names_it(tmp_path):
+    (tmp_path / "tuned.json").write_text('{"Version": 1, "decoding": "dico"}', "utf-8-sig")
+    (server := tmp_path / "server.json").write_text('{"Aliases": {"Tuned": "tuned.json"}}')
+    assert read_decoding_config(str(server)) == {"aliases": {"Tuned": {"decoding": "dico"}}}
+    for value, complaint in (("absent.json", "No such file"), (3, "decoding keys or a preset")):
+        with pytest.raises(argparse.ArgumentTypeError, match=f"Alias 'bad': .*{complaint}"):
+            read_decoding_config(json.dumps({"aliases": {"bad": value}}))
+
+
 def test_the_docs_give_every_option_with_its_default():
     docs = Path(__file__).parents[1] / "docs"
-    shared = (docs / "policies.md").read_text() + (docs / "serving.md").read_text()
+    shared = (docs / "policies.md").read_text() + (docs / "tenants.md").read_text()
     for name in (*ENGINE_OPTIONS, *CANVAS_OPTIONS, *OPERATOR_OPTIONS):
         assert f"| `{name}` |" in shared
     for policy, policy_class in BUILT_IN.items():

@@ -9,6 +9,9 @@ from dataclasses import fields
 import pytest
 import vllm
 from vllm.engine.arg_utils import EngineArgs
+from vllm.entrypoints.generate.beam_search.offline import BeamSearchOfflineMixin
+from vllm.entrypoints.openai.models.serving import OpenAIModelRegistry, OpenAIServingModels
+from vllm.entrypoints.openai.responses.serving import OpenAIServingResponses
 from vllm.entrypoints.serve.engine.serving import BaseServing
 from vllm.platforms import builtin_platform_plugins, current_platform
 from vllm.renderers.online_renderer import OnlineRenderer
@@ -16,6 +19,7 @@ from vllm.transformers_utils.config import _CONFIG_REGISTRY
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine import EngineCoreOutput
+from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.input_processor import InputProcessor
 from vllm.v1.engine.output_processor import RequestState
 from vllm.v1.metrics.loggers import StatLoggerManager
@@ -23,6 +27,7 @@ from vllm.v1.metrics.stats import SchedulerStats
 
 from vllm_dllm import cpu, plugin
 from vllm_dllm.model_executor.formats.hf_configs import SDARConfig
+from vllm_dllm.patches.server import patch_routes
 
 CAUSAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -30,13 +35,29 @@ CAUSAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 @pytest.fixture(autouse=True)
 def loaded():
     vllm.plugins.load_general_plugins()
+    patch_routes()
 
 
 @pytest.mark.parametrize(
     ("owner", "method", "leading"),
     [
         (InputProcessor, "process_inputs", "self request_id prompt params"),
-        (BaseServing, "_log_inputs", "self request_id inputs params"),
+        (BeamSearchOfflineMixin, "beam_search", "self prompts"),
+        (OpenAIModelRegistry, "__init__", "self model_config base_model_paths"),
+        (OpenAIServingModels, "model_name", "self"),
+        (BaseServing, "_check_model", "self request"),
+        (AsyncLLM, "generate", "self prompt sampling_params"),
+        (AsyncLLM, "shutdown", "self"),
+        (
+            OpenAIServingResponses,
+            "_generate_with_builtin_tools",
+            "self request_id engine_input sampling_params",
+        ),
+        (
+            EngineArgs,
+            "_set_default_max_num_seqs_and_batched_tokens_args",
+            "self usage_context model_config",
+        ),
         (OnlineRenderer, "render_completion", "self request"),
         (
             RequestState,

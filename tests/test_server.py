@@ -3,8 +3,6 @@
 import json
 import math
 import re
-import subprocess
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -13,52 +11,9 @@ import httpx
 import openai
 import pytest
 
-from scripts.local_server import local_server
+from scripts.local_server import run_vllm
+from tests.servers import RECORD, SHUFFLE, SORT
 from vllm_dllm.checkpoints import checkpoint_path
-from vllm_dllm.checkpoints.tasks import draw_problems
-
-ARITHMETIC, SORT, RECORD, SHUFFLE = draw_problems(4)
-POLICIES = {
-    "tiny-llada": ["fixed", "threshold", "asrd", "dico"],
-    "tiny-sdar": ["fixed", "threshold", "asrd", "dico", "s2d2"],
-}
-
-
-class Api:
-    def __init__(self, name, server):
-        self.name, self.server, self.policies = name, server, POLICIES[name]
-        self.client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="-", max_retries=0)
-
-    def complete(self, prompt=SORT.prompt, xargs=None, extra=None, **params):
-        body = {"vllm_xargs": xargs or {}, **(extra or {})}
-        params.setdefault("max_tokens", 64)
-        return self.client.completions.create(
-            model="model", prompt=prompt, extra_body=body, **params
-        )
-
-    def chat(self, prompt=SORT.prompt, xargs=None, extra=None, **params):
-        return self.client.chat.completions.create(
-            model="model",
-            messages=[{"role": "user", "content": prompt}],
-            extra_body={"vllm_xargs": xargs or {}, **(extra or {})},
-            **params,
-        )
-
-    def text(self, *args, **kwargs):
-        return self.complete(*args, **kwargs).choices[0].text
-
-    def report(self, *args, xargs=None, **kwargs):
-        reply = self.complete(*args, xargs={**(xargs or {}), "report": True}, **kwargs)
-        return reply.metrics["speculative_decoding"]
-
-
-@pytest.fixture(scope="module", params=POLICIES)
-def api(request):
-    flags = ["--decoding", "ASRD", "--decoding-config", '{"window": 3, "max_steps": 3000}']
-    flags += ["--dtype=float32", "--max-model-len=256", "--scheduling-policy=priority"]
-    flags += ["--max-num-seqs=8", "--enable-prompt-tokens-details"]
-    with local_server(checkpoint_path(request.param), *flags) as server:
-        yield Api(request.param, server)
 
 
 def test_the_log_says_what_is_in_force(api):
@@ -206,7 +161,7 @@ def test_bad_requests_get_a_400_that_names_the_cause(api, stream):
         ({"frequency_penalty": 1}, "frequency_penalty"),
         ({"repetition_penalty": 1.1}, "repetition_penalty"),
         ({"prompt_logprobs": 1}, "prompt_logprobs"),
-        ({"response_format": schema}, "structured_outputs"),
+        ({"response_format": schema}, "response_format"),
         ({"structured_outputs": {"regex": "a+"}}, "structured_outputs"),
         ({"bad_words": ["Sorted"]}, "bad_words"),
         ({"allowed_token_ids": [5]}, "allowed_token_ids"),
@@ -316,12 +271,10 @@ def test_cache_salt_keeps_tenants_apart(api):
 
 def test_vllm_bench_serve_drives_the_server(api, tmp_path):
     if api.name == "tiny-sdar":
-        flags = f"--base-url {api.server.url} --model model --num-prompts 4 --ignore-eos"
+        flags = f"--base-url {api.server.url} --model careful --num-prompts 4 --ignore-eos"
         flags += " --random-input-len 20 --random-output-len 24 --save-result --result-filename out"
-        command = [Path(sys.executable).with_name("vllm"), "bench", "serve", *flags.split()]
-        subprocess.run(
-            [*command, "--tokenizer", checkpoint_path(api.name)], cwd=tmp_path, check=True
-        )
+        paths = f"--tokenizer={checkpoint_path(api.name)}", f"--result-dir={tmp_path}"
+        run_vllm("bench", "serve", *flags.split(), *paths)
         result = json.loads((tmp_path / "out").read_bytes())
         assert (result["completed"], result["total_output_tokens"]) == (4, 96)
     else:

@@ -44,6 +44,24 @@ def _expect(config: dict[str, Any], expected: dict[str, Any]) -> None:
             raise ValueError(f"config.json has {key}={config[key]!r}; only {value!r} is supported.")
 
 
+_SHAPE = ("hidden_size", "num_attention_heads", "num_hidden_layers", "vocab_size")
+_LLADA_SHAPE = ("d_model", "n_heads", "n_layers", "max_sequence_length", "weight_tying")
+
+
+def _require(config: dict[str, Any], *keys: str) -> None:
+    """transformers would fill these in with the shape of some other model."""
+    if missing := [key for key in keys if config.get(key) is None]:
+        raise ValueError(f"The checkpoint's config.json lacks {', '.join(missing)}.")
+
+
+class _StatesItsShape:
+    @classmethod
+    def from_dict(cls, config: dict[str, Any], **kwargs: Any) -> PreTrainedConfig:
+        _require(config, *_SHAPE, "intermediate_size")
+        base: Any = super()
+        return base.from_dict(config, **kwargs)
+
+
 class LLaDAConfig(LlamaConfig):
     model_type = "llada"
 
@@ -52,6 +70,12 @@ class LLaDAConfig(LlamaConfig):
         if "num_experts" in config:  # two families share this model type
             return LLaDAMoEConfig.from_dict(config, **kwargs)
         _expect(config, _LLADA_EXPECTS)
+        _require(
+            config,
+            *_LLADA_SHAPE,
+            "mlp_ratio" if config.get("mlp_ratio") else "mlp_hidden_size",
+            "embedding_size" if config.get("embedding_size") else "vocab_size",
+        )
         hidden, heads = config["d_model"], config["n_heads"]
         as_llama = {
             "hidden_size": hidden,
@@ -73,6 +97,7 @@ class LLaDAMoEConfig(Qwen3MoeConfig):
     @classmethod
     def from_dict(cls, config: dict[str, Any], **kwargs: Any) -> PreTrainedConfig:
         _expect(config, _LLADA_MOE_EXPECTS)
+        _require(config, *_SHAPE, "dense_intermediate_size", "expert_intermediate_size")
         dense = [i for i, sparse in enumerate(config.get("moe_layer_freq", ())) if not sparse]
         as_qwen = {
             "intermediate_size": config["dense_intermediate_size"],
@@ -84,7 +109,7 @@ class LLaDAMoEConfig(Qwen3MoeConfig):
         return super().from_dict(config | as_qwen, **kwargs)
 
 
-class LLaDA2Config(LlamaConfig):
+class LLaDA2Config(_StatesItsShape, LlamaConfig):
     model_type = "llada2_moe"
 
     @classmethod
@@ -96,19 +121,19 @@ class LLaDA2Config(LlamaConfig):
         return super().from_dict(_NO_SPECIAL_IDS | unstated | config | overridden, **kwargs)
 
 
-class DreamConfig(Qwen2Config):
+class DreamConfig(_StatesItsShape, Qwen2Config):
     model_type = "Dream"
 
 
-class FastDLLMConfig(Qwen2Config):
+class FastDLLMConfig(_StatesItsShape, Qwen2Config):
     model_type = "Fast_dLLM_Qwen"
 
 
-class SDARConfig(Qwen3Config):
+class SDARConfig(_StatesItsShape, Qwen3Config):
     model_type = "sdar"
 
 
-class SDARMoeConfig(Qwen3MoeConfig):
+class SDARMoeConfig(_StatesItsShape, Qwen3MoeConfig):
     model_type = "sdar_moe"
 
 

@@ -1,10 +1,12 @@
-"""Resolve the flat keys of the family, the server and a request into one checked setting."""
+"""Resolve the flat keys of the family, the server, an alias and a request into one setting."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from vllm_dllm.config.presets import normalise
 from vllm_dllm.config.traits import ModelTraits
 from vllm_dllm.policies.base import Policy
 from vllm_dllm.policies.options import Choice, Flag, Integer, Option
@@ -12,6 +14,7 @@ from vllm_dllm.policies.registry import policy_class, policy_names
 from vllm_dllm.scheduler.windows import Layout
 
 MAX_BLOCK_LENGTH = 1024
+UNLIMITED_ROWS = 10**15
 WHOLE = "whole"
 
 
@@ -37,6 +40,32 @@ class _PolicyNames(Option):
         return f"a list of policies among {', '.join(policy_names())}"
 
 
+class _ApplicationKeys(Option):
+    default = ()
+
+    def parse(self, value: Any) -> Any:
+        listed = value.split(",") if isinstance(value, str) else value
+        if not isinstance(listed, list | tuple) or not all(isinstance(n, str) for n in listed):
+            return None
+        names = tuple(name.strip().lower() for name in listed)
+        options = {"decoding", "suffix", *ENGINE_OPTIONS, *CANVAS_OPTIONS, *CONFIDENCE_OPTIONS}
+        options.update(OPERATOR_OPTIONS, *(policy_class(name).options for name in policy_names()))
+        return None if options.intersection(names) else names
+
+    def describe(self) -> str:
+        return "a list of names that no decoding option has"
+
+
+class _Aliases(Option):
+    default: Mapping[str, Any] = {}
+
+    def parse(self, value: Any) -> Any:
+        return value if isinstance(value, Mapping) else None
+
+    def describe(self) -> str:
+        return 'an object like {"careful": {"decoding": "fixed"}}'
+
+
 # These belong to the engine, so a request inherits them whichever policy it names.
 ENGINE_OPTIONS: dict[str, Option] = {
     "block_length": Integer(32, 1, MAX_BLOCK_LENGTH),
@@ -53,8 +82,12 @@ CONFIDENCE_OPTIONS: dict[str, Option] = {"confidence_from": Choice("raw", "sampl
 OPERATOR_OPTIONS: dict[str, Option] = {
     "policies": _PolicyNames(),
     "max_steps": Integer(10**9, 1, 10**9),
+    "max_rows": Integer(UNLIMITED_ROWS, 1, UNLIMITED_ROWS),
+    "application_keys": _ApplicationKeys(),
+    "aliases": _Aliases(),
     "trace": Flag(False),
 }
+_WHOLE_SERVER = {"aliases", "trace"}
 
 
 def parse_options(
@@ -82,22 +115,51 @@ class DecodingDefaults:
     """`decoding`, engine options, and under each policy's name that policy's options."""
     server: Mapping[str, Any] = field(default_factory=dict)
 
+    alias: Mapping[str, Any] = field(default_factory=dict)
+    """The keys of the alias that the request named, which override the server's."""
+
     @cached_property
     def operator(self) -> dict[str, Any]:
-        given = {k: v for k, v in _normalise(self.server).items() if k in OPERATOR_OPTIONS}
+        keys = normalise(self.server) | normalise(self.alias)
+        given = {key: value for key, value in keys.items() if key in OPERATOR_OPTIONS}
         values = {key: option.default for key, option in OPERATOR_OPTIONS.items()}
         return values | parse_options(given, OPERATOR_OPTIONS, "the server")
 
+    @cached_property
+    def aliases(self) -> dict[str, "DecodingDefaults"]:
+        """The defaults under each alias. A bad one raises a ValueError that names it."""
+        found = {}
+        for name, keys in self.operator["aliases"].items():
+            try:
+                if not isinstance(name, str) or not name.strip() or not name.isprintable():
+                    raise ValueError("its name must be printable text.")
+                if misplaced := normalise(keys).keys() & _WHOLE_SERVER:
+                    raise ValueError(f"{min(misplaced)} can be set only for the whole server.")
+                found[name] = replace(self, alias=keys)
+                found[name].resolve({})
+            except ValueError as error:
+                raise ValueError(f"Alias {name!r}: {error}") from None
+        return found
+
+    @cached_property
+    def _layers(self) -> list[tuple[str, dict[str, Any]]]:
+        """The server's options and then the alias's, each with the policy that they are for."""
+        layers = replace(self, alias={})._layers if self.alias else []
+        keys = normalise(self.alias or self.server)
+        inherited = layers[-1][0] if layers else self.family["decoding"]
+        default = inherited if inherited in self._offered else self._offered[0]
+        name = self._policy_name(keys.pop("decoding", default))
+        return [*layers, (name, {k: v for k, v in keys.items() if k not in OPERATOR_OPTIONS})]
+
     def resolve(self, request: Mapping[str, Any], max_tokens: int | None = None) -> dict[str, Any]:
         """Return a value for every option, or raise a ValueError that names the valid ones."""
-        server = {k: v for k, v in _normalise(self.server).items() if k not in OPERATOR_OPTIONS}
-        request = _normalise(request)
-        server_name = self._policy_name(server.pop("decoding", self._default_policy))
-        name = self._policy_name(request.pop("decoding", server_name))
+        request = normalise(request)
+        name = self._policy_name(request.pop("decoding", self._layers[-1][0]))
         policy = policy_class(name)(self.model)
 
         engine = ENGINE_OPTIONS | (CANVAS_OPTIONS if self.model.bidirectional else {})
-        if misplaced := (server.keys() | request.keys()) & CANVAS_OPTIONS.keys() - engine.keys():
+        stated = set(request).union(*(keys for _, keys in self._layers))
+        if misplaced := stated & CANVAS_OPTIONS.keys() - engine.keys():
             raise ValueError(
                 f"{min(misplaced)} applies to bidirectional models only. This model is "
                 "block-causal: it has no canvas past its block, and its cache is exact."
@@ -105,7 +167,8 @@ class DecodingDefaults:
         declared = {**engine, **CONFIDENCE_OPTIONS, **policy.options}
         inherited = {key: value for key, value in self.family.items() if key in engine}
         inherited |= self.family.get(name, {})
-        inherited |= {k: v for k, v in server.items() if name == server_name or k in engine}
+        for owner, keys in self._layers:
+            inherited |= {k: v for k, v in keys.items() if name == owner or k in engine}
         given = parse_options(inherited | request, declared, f"decoding {name!r}")
         values = {key: option.default for key, option in declared.items()}
         values |= {**policy.defaults(given), **given, "decoding": name}
@@ -113,29 +176,25 @@ class DecodingDefaults:
         if values["block_length"] == WHOLE:
             longest = min(values["canvas"], MAX_BLOCK_LENGTH)
             values["block_length"] = min(max_tokens or longest, longest)
-        self._check_blocks(values, inherited, "sub_block" in server | request)
+        self._check_blocks(values, "sub_block" in stated)
         policy.check(values)
         return values
 
     @property
-    def _default_policy(self) -> str:
-        offered = self.operator["policies"] or policy_names()
-        return self.family["decoding"] if self.family["decoding"] in offered else offered[0]
+    def _offered(self) -> Sequence[str]:
+        return self.operator["policies"] or policy_names()
 
     def _policy_name(self, value: Any) -> str:
-        offered = self.operator["policies"] or policy_names()
-        name = Choice(*offered).parse(value)
+        name = Choice(*self._offered).parse(value)
         if name is None:
             raise ValueError(
-                f"Unknown decoding {value!r:.80}. Valid policies: {', '.join(offered)}."
+                f"Unknown decoding {value!r:.80}. Valid policies: {', '.join(self._offered)}."
             )
         return name
 
-    def _check_blocks(
-        self, values: dict[str, Any], inherited: Mapping[str, Any], sub_block_given: bool
-    ) -> None:
-        length = values["block_length"]
-        served = ENGINE_OPTIONS["block_length"].parse(inherited.get("block_length"))
+    def _check_blocks(self, values: dict[str, Any], sub_block_given: bool) -> None:
+        length, (_, server) = values["block_length"], self._layers[0]
+        served = ENGINE_OPTIONS["block_length"].parse({**self.family, **server}.get("block_length"))
         if not self.model.bidirectional and length != served:
             raise ValueError(
                 f"block_length must be {served}: a block-causal model's cache depends on it, "
@@ -174,6 +233,21 @@ class DecodingDefaults:
         blocks = len(range(first, layout.prompt_length + layout.max_tokens, size))
         return blocks * self.policy(values).max_steps(values, size)
 
-
-def _normalise(keys: Mapping[str, Any]) -> dict[str, Any]:
-    return {str(key).strip().lower(): value for key, value in keys.items()}
+    def most_rows(self, values: Mapping[str, Any], layout: Layout) -> int:
+        """The most rows of all its passes. A cache rebuilt after preemption is not counted."""
+        steps, last = self.most_steps(values, layout), layout.prompt_length + layout.max_tokens
+        if not layout.bidirectional:
+            written = layout.floor(last - 1, layout.block)
+            return written + steps * (layout.block + layout.spare_rows)
+        sub_blocks = len(range(layout.prompt_length, last, layout.sub_block))
+        rows, reach = 0, max(layout.canvas, layout.block)
+        for start in range(layout.prompt_length, last, layout.block):
+            own = len(range(start, min(start + layout.block, last), layout.sub_block))
+            whole = min(layout.end, start + reach) + layout.suffix_length
+            later = {
+                "none": whole,
+                "prefix": whole - start + layout.shifted,
+                "dual": min(layout.block, layout.end - start) + layout.shifted,
+            }[str(layout.cache)]
+            rows += whole + (math.ceil(steps * own / sub_blocks) - 1) * later
+        return rows

@@ -1,7 +1,8 @@
 """Set vLLM up for a diffusion model, before the engine starts."""
 
 import math
-from dataclasses import asdict, replace
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from vllm.config import CUDAGraphMode, ModelConfig, VllmConfig
@@ -11,9 +12,12 @@ from vllm.platforms import current_platform
 from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
+from vllm_dllm import checkpoints
 from vllm_dllm.config.decoding import ENGINE_OPTIONS, DecodingDefaults, parse_options
+from vllm_dllm.config.presets import expand_preset
 from vllm_dllm.config.traits import ModelTraits
-from vllm_dllm.model_executor.formats.families import FAMILIES, Family, family_of
+from vllm_dllm.model_executor.formats import folder
+from vllm_dllm.model_executor.formats.families import Family, family_of
 
 logger = init_logger("vllm.dllm")
 
@@ -25,10 +29,11 @@ _GRAPH_ROWS = (4, 8, 16, *range(32, 512, 32), *range(512, 2049, 128))
 
 def decoding_defaults(config: VllmConfig) -> DecodingDefaults | None:
     """None unless the model is one of ours."""
-    stored = getattr(config.model_config.hf_config, "vllm_dllm", None)
-    if stored is None or config.model_config.architecture not in FAMILIES:
-        return None
-    return DecodingDefaults(ModelTraits(**stored["model"]), stored["family"], stored["server"])
+    return model_defaults(config.model_config)
+
+
+def model_defaults(model_config: ModelConfig) -> DecodingDefaults | None:
+    return getattr(model_config, "decoding_defaults", None)
 
 
 class DiffusionConfigHook(VerifyAndUpdateConfig):
@@ -51,13 +56,14 @@ class DiffusionConfigHook(VerifyAndUpdateConfig):
         _refuse_unsupported(config)
         model_config = config.model_config
         family = family_of(model_config.architecture, model_config.model)
-        server = config.additional_config.get("decoding", {})
-        if not isinstance(server, dict):
-            raise ValueError('additional_config["decoding"] must be like {"decoding": "asrd"}.')
+        _check_files(config)
+        server = _take_server_keys(config)
         family_keys = {**family.decoding, "block_length": _block_length(family, model_config)}
         defaults = DecodingDefaults(_traits(family, model_config), family_keys, server)
         values = defaults.resolve({})
-        model_config.hf_config.vllm_dllm = asdict(defaults)
+        aliases = list(defaults.aliases)
+        # Not a field of the config, so vLLM sends it to its processes and does not hash it.
+        model_config.decoding_defaults = defaults
 
         config.scheduler_config.scheduler_cls = _SCHEDULER
         # A window depends on the result of the step before it.
@@ -78,6 +84,40 @@ class DiffusionConfigHook(VerifyAndUpdateConfig):
             values["decoding"],
             values["block_length"],
             values.get("cache", "exact"),
+        )
+        if aliases:
+            logger.info("Aliases: %s.", ", ".join(aliases))
+        _warn_of_the_cpu(model_config)
+
+
+def _take_server_keys(config: VllmConfig) -> dict[str, Any]:
+    """Out of `additional_config`, which is part of the key of vLLM's compile cache."""
+    others = dict(config.additional_config)
+    server = others.pop("decoding", {})
+    if not isinstance(server, dict):
+        raise ValueError('additional_config["decoding"] must be like {"decoding": "asrd"}.')
+    config.additional_config = others
+    return expand_preset(server)
+
+
+def _check_files(config: VllmConfig) -> None:
+    model, tokenizer = Path(config.model_config.model), Path(config.model_config.tokenizer)
+    if model.is_dir() and config.load_config.load_format in ("auto", "hf", "safetensors"):
+        folder.check_weights(model)
+    if tokenizer.is_dir():
+        folder.check_tokenizer(tokenizer)
+
+
+def _warn_of_the_cpu(model_config: ModelConfig) -> None:
+    """A broken driver looks the same as no GPU, and the server would start all the same."""
+    toy = Path(model_config.model).resolve().parent == Path(checkpoints.__file__).resolve().parent
+    if current_platform.is_cpu() and not toy:
+        logger.warning(
+            "\n%s\nNO GPU WAS FOUND, so %s RUNS ON THE CPU, far more slowly.\n"
+            "If this machine has a GPU, check nvidia-smi and CUDA_VISIBLE_DEVICES.\n%s",
+            "=" * 80,
+            model_config.model,
+            "=" * 80,
         )
 
 
@@ -142,9 +182,8 @@ def _refuse_unsupported(config: VllmConfig) -> None:
         "another scheduler class": config.scheduler_config.scheduler_cls not in (None, _SCHEDULER),
         "another worker class": parallel.worker_cls not in ("auto", _worker_class()),
     }
-    for feature, asked in refusals.items():
-        if asked:
-            raise ValueError(f"Diffusion models do not support {feature}.")
+    if refused := [feature for feature, asked in refusals.items() if asked]:
+        raise ValueError(f"Diffusion models do not support {'; nor '.join(refused)}.")
 
 
 def _block_length(family: Family, model_config: ModelConfig) -> Any:

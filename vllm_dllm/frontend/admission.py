@@ -2,6 +2,7 @@
 
 import math
 from bisect import bisect_right
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -11,25 +12,16 @@ from vllm.sampling_params import SamplingParams
 from vllm.utils import random_uuid
 from vllm.v1.engine import EngineCoreRequest
 
-from vllm_dllm.config.decoding import DecodingDefaults
+from vllm_dllm.config.decoding import UNLIMITED_ROWS, DecodingDefaults
+from vllm_dllm.config.presets import normalise
+from vllm_dllm.frontend.origin import ORIGIN_KEY, Origin
+from vllm_dllm.frontend.sampling_fields import refused_fields
 from vllm_dllm.scheduler.params import DecodingParams
 from vllm_dllm.scheduler.windows import Layout
 
-_VLLM_KEYS = {"kv_transfer_params", "ec_transfer_params", "kv_cache_report_mode"}
-# Sampling parameters that we do not honour, each with the value that means "not asked for".
-_UNSUPPORTED = {
-    "presence_penalty": 0,
-    "frequency_penalty": 0,
-    "repetition_penalty": 1,
-    "logprob_token_ids": None,
-    "prompt_logprobs": None,
-    "prompt_logprob_token_ids": None,
-    "structured_outputs": None,
-    "allowed_token_ids": None,
-    "bad_words": None,
-    "thinking_token_budget": None,
-    "trace_decode_token_ids": None,
-}
+_VLLM_KEYS = {"kv_cache_report_mode", "session_id"}
+# Without a connector vLLM ignores these, unless they are malformed.
+_DROPPED_KEYS = {"kv_transfer_params", "ec_transfer_params", ORIGIN_KEY}
 
 
 class RequestError(VLLMValidationError, ValueError):
@@ -40,19 +32,28 @@ class RequestError(VLLMValidationError, ValueError):
 
 
 class Checked(NamedTuple):
+    origin: Origin
+    defaults: DecodingDefaults  # with the alias's keys
     values: dict[str, Any]
     suffix: list[int]
 
 
+def refuse(instead: Mapping[str, str]) -> None:
+    """Raise one error for all of these fields, if there are any."""
+    if instead:
+        listed = "; nor ".join(f"{name} (instead, {advice})" for name, advice in instead.items())
+        raise RequestError(f"Diffusion models do not support {listed}.", next(iter(instead)))
+
+
 def check_params(params: SamplingParams, defaults: DecodingDefaults, tokenizer: Any) -> Checked:
     """All that can be checked without the prompt."""
-    for name, unset in _UNSUPPORTED.items():
-        value = getattr(params, name)
-        if value != unset and not (isinstance(value, list) and not value):
-            raise RequestError(f"Diffusion models do not support {name}.", parameter=name)
+    origin = Origin.of_params(params)
+    defaults = defaults.aliases[origin.alias] if origin.alias else defaults
+    refuse(refused_fields(params, origin.sent))
     if not all(map(math.isfinite, (params.logit_bias or {}).values())):
         raise RequestError("logit_bias must hold finite numbers.", parameter="logit_bias")
-    keys = {k: v for k, v in (params.extra_args or {}).items() if k not in _VLLM_KEYS}
+    not_ours = {*_VLLM_KEYS, *_DROPPED_KEYS, *defaults.operator["application_keys"]}
+    keys = {k: v for k, v in normalise(params.extra_args or {}).items() if k not in not_ours}
     suffix = _suffix_tokens(keys.pop("suffix", ""), defaults, tokenizer)
     try:
         values = defaults.resolve(keys, params.max_tokens)
@@ -60,7 +61,7 @@ def check_params(params: SamplingParams, defaults: DecodingDefaults, tokenizer: 
         raise RequestError(str(error)) from None
     if values["report"] and params.n > 1:
         raise RequestError("report describes one answer, so n must be 1.", parameter="n")
-    return Checked(values, suffix)
+    return Checked(origin, defaults, values, suffix)
 
 
 def _suffix_tokens(text: Any, defaults: DecodingDefaults, tokenizer: Any) -> list[int]:
@@ -78,24 +79,24 @@ def _suffix_tokens(text: Any, defaults: DecodingDefaults, tokenizer: Any) -> lis
         raise RequestError("suffix must be text.", parameter="suffix") from None
 
 
-def admit(
-    request: EngineCoreRequest, checked: Checked, defaults: DecodingDefaults, config: VllmConfig
-) -> None:
+def admit(request: EngineCoreRequest, checked: Checked, config: VllmConfig) -> None:
     """Give the request its decoding, its family's stop tokens and its place in the prefix cache."""
     if request.resumable or request.prompt_embeds is not None:
         raise RequestError("Diffusion models do not support streaming input or prompt_embeds.")
-    params, (values, suffix) = request.sampling_params, checked
+    params, (origin, defaults, values, suffix) = request.sampling_params, checked
     layout = defaults.layout(
         values, len(request.prompt_token_ids), params.max_tokens, config.model_config.max_model_len
     )
-    layout = _fit(layout, len(suffix), values, defaults, config)
+    layout = _fit(layout, params.n, checked, config)
     if params.min_tokens > layout.max_tokens:
         raise RequestError(
             f"min_tokens must be at most {layout.max_tokens}, the room that is left."
         )
     params.max_tokens = layout.max_tokens
-    decoding = DecodingParams(layout, values, suffix, customer=random_uuid())
-    params.extra_args = {**(params.extra_args or {}), **decoding.as_extra_args()}
+    params.top_k = min(params.top_k, defaults.model.vocab_size)  # the worker's are 32-bit
+    decoding = DecodingParams(layout, values, suffix, customer=random_uuid(), alias=origin.alias)
+    kept = {k: v for k, v in (params.extra_args or {}).items() if k not in _DROPPED_KEYS}
+    params.extra_args = kept | decoding.as_extra_args()
 
     ends = set(defaults.model.end_ids)
     params.all_stop_token_ids.update(ends)
@@ -109,22 +110,18 @@ def admit(
         request.cache_salt = f"{pattern}:{request.cache_salt or ''}"
 
 
-def _fit(
-    asked: Layout,
-    suffix_length: int,
-    values: dict[str, Any],
-    defaults: DecodingDefaults,
-    config: VllmConfig,
-) -> Layout:
+def _fit(asked: Layout, answers: int, checked: Checked, config: VllmConfig) -> Layout:
     """Refuse what could never be served. An answer with no limit is cut to what can be."""
+    (origin, defaults, values, suffix), suffix_length = checked, len(checked.suffix)
     cache, scheduler = config.cache_config, config.scheduler_config
     budget = scheduler.max_num_scheduled_tokens or scheduler.max_num_batched_tokens
     pool = (cache.num_gpu_blocks - 1) * cache.block_size  # vLLM keeps one page for itself
-    context, step_cap = asked.context - asked.spare_rows, defaults.operator["max_steps"]
+    context, limit = asked.context - asked.spare_rows, origin.max_tokens_name
+    step_cap, row_cap = defaults.operator["max_steps"], defaults.operator["max_rows"]
 
     def with_room_for(tokens: int) -> Layout:
         layout = replace(asked, max_tokens=tokens, context=context)
-        if suffix_length:  # the canvas is exactly the gap
+        if suffix:  # the canvas is exactly the gap
             gap_end = asked.prompt_length + tokens
             return replace(layout, context=gap_end, canvas=tokens, suffix_length=suffix_length)
         return layout
@@ -133,7 +130,10 @@ def _fit(
         layout = with_room_for(tokens)
         if (needed := asked.prompt_length + tokens + suffix_length) > context:
             kept = f" Verifying drafts takes {asked.spare_rows} more." if asked.spare_rows else ""
-            return f"needs {needed} positions, and the context has room for {context}.{kept}"
+            return (
+                f"needs {needed} positions, and the context has room for {context}.{kept} "
+                f"Lower {limit}, or shorten the prompt."
+            )
         if layout.widest_window > budget:
             return (
                 f"needs {layout.widest_window} rows in one forward pass, and the budget is "
@@ -145,13 +145,29 @@ def _fit(
                 "Ask for less, or raise --kv-cache-memory-bytes."
             )
         if (steps := defaults.most_steps(values, layout)) > step_cap:
-            return f"can take {steps} steps, and max_steps is {step_cap}. Lower max_tokens."
+            return f"can take {steps} steps, and max_steps is {step_cap}. Lower {limit}."
+        if row_cap == UNLIMITED_ROWS:
+            return None
+        if (rows := answers * defaults.most_rows(values, layout)) > row_cap:
+            advice = _how_to_save_rows(layout, answers, limit)
+            return f"can take {rows} rows, and max_rows is {row_cap}. {advice}"
         return None
 
     tokens = asked.max_tokens
-    if asked.prompt_length + tokens >= asked.context:  # what vLLM makes of no max_tokens
+    if origin.max_tokens is None:
         fitting = bisect_right(range(1, tokens + 1), False, key=lambda n: bool(obstacle(n)))
         tokens = max(1, fitting)
+    elif asked.prompt_length + origin.max_tokens > asked.context and not suffix:
+        # As on any model in vLLM, such an answer ends where the context does.
+        tokens = max(1, min(tokens, context - asked.prompt_length))
     if reason := obstacle(tokens):
         raise RequestError(f"This request {reason}")
     return with_room_for(tokens)
+
+
+def _how_to_save_rows(layout: Layout, answers: int, limit: str) -> str:
+    lower = [limit, "n"] if answers > 1 else [limit]
+    if layout.bidirectional:
+        lower += ["canvas", "block_length"]
+    cache = ", use cache=dual" if layout.cache in ("none", "prefix") else ""
+    return f"Lower {' or '.join(lower)}{cache}, or shorten the prompt."

@@ -1,29 +1,19 @@
 """`--decoding` and `--decoding-config`, which fill `additional_config["decoding"]`."""
 
 import argparse
-import json
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
-PRESET_VERSION = 1
+from vllm_dllm.config.presets import PRESET_VERSION as PRESET_VERSION
+from vllm_dllm.config.presets import normalise, read_preset
 
 
 def read_decoding_config(argument: str) -> dict[str, Any]:
     """A JSON object, or the path of a file that holds one."""
     try:
-        inline = argument.lstrip().startswith(("{", "["))
-        keys = json.loads(argument if inline else Path(argument).expanduser().read_bytes())
-    except (OSError, ValueError) as error:
-        raise argparse.ArgumentTypeError(f"cannot read {argument!r} as JSON: {error}") from None
-    if not isinstance(keys, dict):
-        raise argparse.ArgumentTypeError('expected a JSON object, such as {"window": 2}')
-    version = keys.pop("version", PRESET_VERSION)
-    if version not in (PRESET_VERSION, str(PRESET_VERSION)):
-        raise argparse.ArgumentTypeError(
-            f"the preset has version {version!r}, and this release reads {PRESET_VERSION}"
-        )
-    return keys
+        return read_preset(argument)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -37,13 +27,16 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "--decoding-config",
         type=read_decoding_config,
         metavar="JSON",
-        help="The default options, as a JSON object or the path of a JSON file.",
+        help="The default options, limits and aliases: a JSON object, or a JSON file's path.",
     )
 
 
 def with_decoding(additional_config: dict[str, Any], keys: Mapping[str, Any]) -> dict[str, Any]:
     """A copy, with `keys` laid over the decoding keys that it has."""
-    return additional_config | {"decoding": {**additional_config.get("decoding", {}), **keys}}
+    present = additional_config.get("decoding", {})
+    if not isinstance(present, Mapping):
+        raise ValueError('additional_config["decoding"] must be like {"decoding": "asrd"}.')
+    return additional_config | {"decoding": normalise(present) | normalise(keys)}
 
 
 def decoding_keys(args: argparse.Namespace) -> dict[str, Any]:

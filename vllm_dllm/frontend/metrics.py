@@ -19,7 +19,7 @@ EVENTS = {
 
 class DecodingMetrics:
     def __init__(self, model_name: str) -> None:
-        labels = ["model_name", "engine", "policy"]
+        labels = ["model_name", "engine", "policy", "alias"]
         self._model_name = model_name
         self._counters = {
             event: Counter(f"vllm:dllm_{event}", meaning, labels)
@@ -28,8 +28,10 @@ class DecodingMetrics:
         self._phases = Counter("vllm:dllm_phase_steps", "Steps by phase.", [*labels, "phase"])
 
     def record(self, engine: int, counts: Mapping[str, Mapping[str, int]]) -> None:
-        for policy, events in counts.items():
-            labels = self._model_name, str(engine), policy
+        """`counts` is keyed by `DecodingParams.stats_key`. Prometheus drops an empty label."""
+        for key, events in counts.items():
+            policy, _, alias = key.partition("@")
+            labels = self._model_name, str(engine), policy, alias
             for event, count in events.items():
                 if event.startswith(PHASE):
                     self._phases.labels(*labels, event.removeprefix(PHASE)).inc(count)

@@ -5,7 +5,7 @@ Each patch leaves other models alone. docs/porting.md lists them, with their tes
 
 
 def apply() -> None:
-    from vllm_dllm.patches import arguments, outputs, registry, requests
+    from vllm_dllm.patches import arguments, outputs, registry, requests, server
 
-    for module in (registry, arguments, requests, outputs):
+    for module in (registry, arguments, requests, outputs, server):
         module.apply()

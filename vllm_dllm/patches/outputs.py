@@ -49,7 +49,12 @@ def _attach_reports() -> None:
 
 
 def _export_metrics() -> None:
-    """A stat logger plugin would override --disable-log-stats for every model."""
+    """Export our counters, which ride in the scheduler's statistics.
+
+    A stat logger plugin would override --disable-log-stats for every model. This relies on
+    vLLM's `__init__` clearing the registry before ours fill it, and on `record` being the first
+    reader of `ec_connector_stats`. Delete it when a logger plugin can apply to one model only.
+    """
     initialise, record = StatLoggerManager.__init__, StatLoggerManager.record
 
     @wraps(initialise)

@@ -13,7 +13,11 @@ def apply() -> None:
 
 
 def _register_configs() -> None:
-    """Only classes in this table win over a checkpoint's code under --trust-remote-code."""
+    """Only classes in this table win over a checkpoint's code under --trust-remote-code.
+
+    This relies on plugins being loaded before the first config is read. Delete it when vLLM has
+    a public way to register a config class, or ships these model types.
+    """
     for config_class in CONFIG_CLASSES:
         _CONFIG_REGISTRY[config_class.model_type] = config_class
 
@@ -28,7 +32,11 @@ class _InspectedInProcess(_LazyRegisteredModel):
 
 
 def _inspect_models_in_process() -> None:
-    """vLLM imports itself again in a subprocess to keep CUDA untouched. The host has no CUDA."""
+    """vLLM inspects a model in a subprocess to keep CUDA untouched, which a CPU does not need.
+
+    It only saves a second import of vLLM at each start, so it can be deleted at any time. It
+    relies on our models having been registered, by name, before this call.
+    """
     for architecture in FAMILIES:
         lazy = ModelRegistry.models[architecture]
         ModelRegistry.models[architecture] = _InspectedInProcess(lazy.module_name, lazy.class_name)

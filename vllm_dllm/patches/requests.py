@@ -1,26 +1,29 @@
-"""Patches on a request's way in."""
+"""Patches on a request's way into the engine, online and offline."""
 
 from functools import wraps
 from typing import Any
 
-from vllm.entrypoints.serve.engine.serving import BaseServing
-from vllm.renderers.online_renderer import OnlineRenderer
-from vllm.sampling_params import RequestOutputKind
+from vllm.entrypoints.generate.beam_search.offline import BeamSearchOfflineMixin
 from vllm.v1.engine.input_processor import InputProcessor
 
-from vllm_dllm.config.engine import decoding_defaults
+from vllm_dllm.config.engine import decoding_defaults, model_defaults
 from vllm_dllm.frontend import admission
-from vllm_dllm.model_executor.formats.families import FAMILIES
+from vllm_dllm.frontend.sampling_fields import BEAM_SEARCH_INSTEAD
 
 
 def apply() -> None:
     _check_requests()
-    _check_streams_early()
-    _take_suffix()
+    _refuse_offline_beam_search()
 
 
 def _check_requests() -> None:
-    """The public hook, a logits processor's `validate_params`, sees no prompt and no config."""
+    """Check and admit every request.
+
+    The public hook, a logits processor's `validate_params`, sees no prompt and no config. This
+    relies on each request passing through here once before vLLM splits it into its `n` answers,
+    and on the result holding its own copy of the parameters. Delete it when a model can check
+    and amend a request.
+    """
     process_inputs = InputProcessor.process_inputs
 
     @wraps(process_inputs)
@@ -32,41 +35,23 @@ def _check_requests() -> None:
             return process_inputs(self, request_id, prompt, params, *args, **kwargs)
         checked = admission.check_params(params, defaults, self.tokenizer)
         request = process_inputs(self, request_id, prompt, params, *args, **kwargs)
-        admission.admit(request, checked, defaults, self.vllm_config)
+        admission.admit(request, checked, self.vllm_config)
         return request
 
     InputProcessor.process_inputs = process_and_admit
 
 
-def _check_streams_early() -> None:
-    """vLLM checks a streamed request after it has sent status 200. This call comes before."""
-    log_inputs = BaseServing._log_inputs
+def _refuse_offline_beam_search() -> None:
+    """Beam search sends one-token requests of its own, so our check never sees the user's.
 
-    @wraps(log_inputs)
-    def log_and_check(
-        self: BaseServing, request_id: str, inputs: Any, params: Any, *args: Any, **kwargs: Any
-    ) -> None:
-        log_inputs(self, request_id, inputs, params, *args, **kwargs)
-        streamed = getattr(params, "output_kind", None) == RequestOutputKind.DELTA
-        if streamed and self.model_config.architecture in FAMILIES:
-            self.engine_client.input_processor.process_inputs(
-                request_id, inputs, params, ("generate",)
-            )
+    Delete this when a model can tell vLLM that it has no beam search.
+    """
+    beam_search = BeamSearchOfflineMixin.beam_search
 
-    BaseServing._log_inputs = log_and_check
+    @wraps(beam_search)
+    def search_unless_ours(self: BeamSearchOfflineMixin, *args: Any, **kwargs: Any) -> Any:
+        if model_defaults(self.model_config):
+            admission.refuse({"beam_search": BEAM_SEARCH_INSTEAD})
+        return beam_search(self, *args, **kwargs)
 
-
-def _take_suffix() -> None:
-    """The public hook can only fold a suffix into the prompt. Ours follows the answer."""
-    render_completion = OnlineRenderer.render_completion
-
-    @wraps(render_completion)
-    async def render_with_suffix_as_option(
-        self: OnlineRenderer, request: Any, **kwargs: Any
-    ) -> Any:
-        if request.suffix is not None and self.model_config.architecture in FAMILIES:
-            request.vllm_xargs = {**(request.vllm_xargs or {}), "suffix": request.suffix}
-            request.suffix = None
-        return await render_completion(self, request, **kwargs)
-
-    OnlineRenderer.render_completion = render_with_suffix_as_option
+    BeamSearchOfflineMixin.beam_search = search_unless_ours

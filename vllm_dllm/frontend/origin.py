@@ -1,0 +1,54 @@
+"""What a client sent, which vLLM has forgotten by the time it checks the request."""
+
+from collections.abc import Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+ORIGIN_KEY = "vllm_dllm_origin"
+# The Messages route fills the first two with its `max_tokens`. Chat prefers the second.
+_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+_ASKS_FOR_NOTHING = (None, "auto", "none")
+
+
+@dataclass(frozen=True)
+class Origin:
+    """It travels in `extra_args`. JSON cannot make one, so a client cannot choose its limits."""
+
+    max_tokens: int | None
+    """As sent. vLLM replaces a limit that is missing or too long with the context's room."""
+    max_tokens_name: str = "max_tokens"
+    alias: str = ""
+    sent: frozenset[str] = frozenset()
+    """The names of the request's fields that ask for something."""
+
+    @classmethod
+    def of_http(cls, request: Any, alias: str, renamed: Mapping[str, str]) -> "Origin":
+        """`request` is the body of any route, in which vLLM has `renamed` some fields."""
+        fields = vars(request)
+        sent = frozenset(
+            renamed.get(name, name)
+            for name in request.model_fields_set & fields.keys()
+            if fields[name] is not False and fields[name] not in _ASKS_FOR_NOTHING
+        )
+        if "sampling_params" in fields:  # the route that takes token ids
+            given = request.is_sampling_param_provided("max_tokens")
+            return cls(request.sampling_params.max_tokens if given else None, alias=alias)
+        limits = {name: fields[name] for name in _LIMITS if fields.get(name) is not None}
+        if not limits:
+            return cls(None, alias=alias, sent=sent)
+        limit = limits.get("max_completion_tokens", next(iter(limits.values())))
+        return cls(limit, next(name for name in limits if limits[name] == limit), alias, sent)
+
+    @classmethod
+    def of_params(cls, params: Any) -> "Origin":
+        """Offline there is no HTTP request, and the `SamplingParams` are as the user wrote them."""
+        attached = (params.extra_args or {}).get(ORIGIN_KEY)
+        return attached if isinstance(attached, cls) else cls(params.max_tokens)
+
+    def attach_to(self, params: Any) -> None:
+        params.extra_args = {**(params.extra_args or {}), ORIGIN_KEY: self}
+
+
+current_origin: ContextVar[Origin | None] = ContextVar("current_origin", default=None)
+"""That of the HTTP request which this task is handling."""

@@ -1,0 +1,90 @@
+"""Every public field of vLLM's `SamplingParams`, as honoured or refused.
+
+A test fails when vLLM gains a field that is in neither table.
+"""
+
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+
+class Refusal(NamedTuple):
+    instead: str
+    """What to do instead."""
+    unset: Any = None
+    """The value that asks for nothing. An empty list never asks for anything."""
+    sent_as: tuple[str, ...] = ()
+    """The fields of an HTTP request from which vLLM derives this one, the likeliest first."""
+
+
+HONOURED = frozenset(
+    {
+        # By the denoising step.
+        "extra_args",
+        "logit_bias",
+        "logprobs",
+        "max_tokens",
+        "min_p",
+        "min_tokens",
+        "seed",
+        "temperature",
+        "top_k",
+        "top_p",
+        # By vLLM's own scheduler and front end, as for any model.
+        "detokenize",
+        "flat_logprobs",
+        "ignore_eos",
+        "include_stop_str_in_output",
+        "n",
+        "output_kind",
+        "output_text_buffer_length",
+        "repetition_detection",
+        "skip_clone",
+        "skip_reading_prefix_cache",
+        "skip_special_tokens",
+        "spaces_between_special_tokens",
+        "stop",
+        "stop_token_ids",
+        "stream_interval",
+        "watermarking",  # it applies only to an engine with a watermark, which does not start
+    }
+)
+
+_USE_BIAS = "use logit_bias to make a token more or less likely"
+_SCORE_ELSEWHERE = "score the prompt with a causal model"
+REFUSED = {
+    "presence_penalty": Refusal(_USE_BIAS, unset=0),
+    "frequency_penalty": Refusal(_USE_BIAS, unset=0),
+    "repetition_penalty": Refusal(_USE_BIAS, unset=1),
+    "allowed_token_ids": Refusal(_USE_BIAS),
+    "bad_words": Refusal(_USE_BIAS),
+    "logprob_token_ids": Refusal("ask for the top logprobs"),
+    "structured_outputs": Refusal(
+        "describe the format in the prompt",
+        sent_as=("response_format", "text", "output_config", "tool_choice", "tools"),
+    ),
+    "prompt_logprobs": Refusal(_SCORE_ELSEWHERE, sent_as=("echo",)),
+    "prompt_logprob_start": Refusal(_SCORE_ELSEWHERE),
+    "prompt_logprob_token_ids": Refusal(_SCORE_ELSEWHERE),
+    "thinking_token_budget": Refusal(
+        "limit the whole answer with max_tokens", sent_as=("thinking",)
+    ),
+    "trace_decode_token_ids": Refusal("put those tokens in the prompt"),
+    "routed_experts_prompt_start": Refusal("leave it out, as no routing is returned", unset=0),
+}
+BEAM_SEARCH_INSTEAD = "sample several answers with n and a temperature"
+
+
+def refused_fields(params: Any, sent: Collection[str] = ()) -> dict[str, str]:
+    """What to do instead of each refused field that `params` sets, under its name among `sent`."""
+    found = {}
+    for field, refusal in REFUSED.items():
+        if _asks_for_something(getattr(params, field, None), refusal.unset):
+            name = next((name for name in (field, *refusal.sent_as) if name in sent), field)
+            found[name] = refusal.instead
+    return found
+
+
+def _asks_for_something(value: Any, unset: Any) -> bool:
+    if isinstance(value, list):
+        return bool(value)
+    return value is not None and (unset is None or value != unset)
