@@ -1,30 +1,42 @@
-"""vLLM's two per-step messages, with the fields that denoising adds."""
+"""What the scheduler and the worker tell each other, beyond vLLM's own fields."""
 
-from dataclasses import dataclass, field, fields
-from typing import Any, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-from vllm.v1.core.sched.output import SchedulerOutput
+import numpy as np
 from vllm.v1.outputs import ModelRunnerOutput
 
-from vllm_dllm.scheduler.windows import Window
 
-Message = TypeVar("Message")
+class Progress(NamedTuple):
+    """Every field has one entry for each of the output's `req_ids`."""
 
-
-@dataclass
-class WindowedOutput(SchedulerOutput):
-    windows: dict[str, Window[int]] = field(default_factory=dict)
+    rows: list[int]  # 0 if the request sat the pass out
+    step: list[int]  # the number of the denoising step, from 0
+    kept: list[int]  # where the next window starts
+    next_rows: list[int]
 
 
 @dataclass
 class DenoisedOutput(ModelRunnerOutput):
-    progress: list[list[int]] = field(default_factory=list)
-    """The fields of a `Progress`, for each of `req_ids`."""
+    progress: Progress = Progress([], [], [], [])  # noqa: RUF009  (it is never changed)
     counts: dict[str, dict[str, int]] = field(default_factory=dict)
-    """How often each event happened, by policy."""
+    """How often each event happened, by `stats_key`."""
     notes: dict[str, dict[str, list[Any]]] = field(default_factory=dict)
     """What the step adds to the reports of the requests that asked for one."""
+    missed_graphs: bool = False
+    """Some of the step ran from Python, although the engine has graphs."""
 
 
-def extend(message: Any, subclass: type[Message], **added: Any) -> Message:
-    return subclass(**{f.name: getattr(message, f.name) for f in fields(message)}, **added)
+class Repair(NamedTuple):
+    valid_end: int  # the tokens before this position stand
+    forced: list[int]  # and these follow them
+
+
+@dataclass
+class Guidance:
+    """For the constrained requests of a step. It takes the place of vLLM's GrammarOutput."""
+
+    repairs: dict[str, Repair] = field(default_factory=dict)
+    bitmasks: dict[str, np.ndarray] = field(default_factory=dict)
+    """The tokens allowed at the first open position, for each request under repair."""
+    ended: list[str] = field(default_factory=list)

@@ -1,39 +1,58 @@
-"""vLLM's scheduler, handing out whole windows where it would hand out tokens."""
+"""vLLM's scheduler, granting rows for whole windows where it would hand out tokens."""
 
 from typing import Any
 
+from vllm.v1.core.kv_cache_manager import KVCacheBlocks
+from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.request_queue import RequestQueue, SchedulingPolicy
-from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.core.sched.scheduler import RequestError, Scheduler
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
 from vllm.v1.request import Request, RequestStatus
 
+from vllm_dllm.config.engine import decoding_defaults
+from vllm_dllm.scheduler.constraints import Constraint, DeadEnd, Grammars, is_constrained
 from vllm_dllm.scheduler.fairness import FairShare
-from vllm_dllm.scheduler.messages import DenoisedOutput, WindowedOutput, extend
+from vllm_dllm.scheduler.grants import Demand
+from vllm_dllm.scheduler.messages import DenoisedOutput, Guidance
 from vllm_dllm.scheduler.params import DecodingParams
 from vllm_dllm.scheduler.stats import DecodingStats
-from vllm_dllm.scheduler.windows import Cursor, Kind, Progress, Window
+
+_DEAD_END = (
+    "No token of this model's vocabulary can continue the answer under its structured output, "
+    "bad_words and allowed_token_ids."
+)
 
 
 class WindowScheduler(Scheduler):
-    """`num_computed_tokens` is the kept position. Pages, queues and preemption are vLLM's."""
+    """`num_computed_tokens` is the kept position. Pages, queues and preemption are vLLM's.
+
+    docs/porting.md says what each override of a private method relies on.
+    """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._cursors: dict[str, Cursor] = {}
-        self._last_turn: dict[str, int] = {}
-        self._granted: dict[str, Window[int]] = {}
+        defaults = decoding_defaults(self.vllm_config)
+        assert defaults is not None
+        self._model = defaults.model
+        self._demands: dict[str, Demand] = {}
+        self._constraints: dict[str, Constraint] = {}
+        self._granted: dict[str, int] = {}
         self._budget = 0
         self._share = FairShare()
         self.decoding_stats = DecodingStats()
-        # The request that the budget kept at the head of the queue, and its hit in the cache.
-        self._blocked: tuple[Request, int] | None = None
+        self._blocked: Request | None = None  # the budget kept it at the head of the queue
+        self._allocate_slots = self.kv_cache_manager.allocate_slots
+        self.kv_cache_manager.allocate_slots = self._allocate_pages
+        self.structured_output_manager: Grammars = Grammars(kwargs["structured_output_manager"])
 
     def add_request(self, request: Request) -> None:
-        decoding = DecodingParams.of(request.sampling_params)
-        self._cursors[request.request_id] = Cursor(decoding.layout)
+        req_id, decoding = request.request_id, DecodingParams.of(request.sampling_params)
+        self._demands[req_id] = Demand(decoding.layout, last_turn=self.current_step)
+        if is_constrained(request):
+            manager = self.structured_output_manager.manager
+            self._constraints[req_id] = Constraint(request, decoding.layout, self._model, manager)
         super().add_request(request)
-        self._last_turn[request.request_id] = self.current_step
-        self.decoding_stats.open(request.request_id, decoding.stats_key, decoding.values["report"])
+        self.decoding_stats.open(req_id, decoding.stats_key, decoding.values["report"])
 
     def _enqueue_waiting_request(self, request: Request) -> None:
         """Park the answers with which one request would take every seat or every page."""
@@ -49,99 +68,155 @@ class WindowScheduler(Scheduler):
         running, waiting = super().get_request_counts()
         return running, waiting + self._share.num_parked
 
-    def schedule(self, throttle_prefills: bool = False) -> WindowedOutput:
+    def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
         for req_id in self._share.unpark():
             super()._enqueue_waiting_request(self.requests[req_id])
         self._share_budget()
-        output = super().schedule(throttle_prefills)
-        self._share.charge(output.num_scheduled_tokens)
-        windows = {req_id: self._granted[req_id] for req_id in output.num_scheduled_tokens}
-        self._last_turn.update(dict.fromkeys(windows, self.current_step))
-        return extend(output, WindowedOutput, windows=windows)
+        return super().schedule(throttle_prefills)
 
     def _share_budget(self) -> None:
         """Serve whoever has waited longest, so that wide and narrow windows take turns."""
         self._granted, self._budget = {}, self.max_num_scheduled_tokens
         self._share.start_pass(request.request_id for request in self.running)
-        claims = [(request, request.num_computed_tokens) for request in self.running]
-        blocked, self._blocked = self._blocked, None
-        if blocked and not blocked[0].is_finished():
+        claims, blocked, self._blocked = list(self.running), self._blocked, None
+        if blocked and not blocked.is_finished():
             claims.append(blocked)
-        ranked = self.policy == SchedulingPolicy.PRIORITY
-        claims.sort(key=lambda c: (ranked * c[0].priority, self._last_turn[c[0].request_id]))
-        for request, kept in claims:
-            self._grant(request, kept)
+        ranked, demands = self.policy == SchedulingPolicy.PRIORITY, self._demands
+        claims.sort(key=lambda r: (ranked * r.priority, demands[r.request_id].last_turn))
+        for request in claims:
+            self._grant(request)
 
-    def _grant(self, request: Request, kept: int) -> int | None:
+    def _grant(self, request: Request) -> int | None:
         """The rows granted: 0 if the budget is short, and None if it is not this one's turn."""
-        self._revoke(request)
-        cursor = self._cursors[request.request_id]
-        whole = cursor.window(kept, request.num_tokens)
-        if not self._share.allows(request.request_id, whole.rows):
+        req_id, in_flight = request.request_id, request.num_in_flight_tokens
+        demand = self._demands[req_id]
+        rows = demand.rows(in_flight)
+        # A wide window must not slip past its turn as an estimate.
+        if not self._share.allows(req_id, demand.layout.widest_window if in_flight else rows):
             return None
-        window: Window[int] | None = whole if whole.rows <= self._budget else None
-        if self.scheduler_config.enable_chunked_prefill:
-            cap = self.scheduler_config.long_prefill_token_threshold or self._budget
-            if whole.rows > (limit := min(self._budget, max(cap, cursor.layout.block))):
-                window = cursor.chunk(whole, limit) or window
-        if window is None:
+        config = self.scheduler_config
+        limit = min(self._budget, config.long_prefill_token_threshold or self._budget)
+        if rows > limit and config.enable_chunked_prefill:
+            limit = min(self._budget, max(limit, demand.layout.block))
+            rows = demand.chunk(request.num_tokens, in_flight, limit) or rows
+        if rows > self._budget:
             return 0
-        self._granted[request.request_id] = window
-        self._budget -= window.rows
-        self._share.take(request.request_id, window.rows)
-        return window.rows
+        self._granted[req_id] = rows
+        self._budget -= rows
+        self._share.take(req_id, rows)
+        return rows
 
-    def _revoke(self, request: Request) -> Window[int] | None:
-        if window := self._granted.pop(request.request_id, None):
-            self._budget += window.rows
-            self._share.give_back(request.request_id, window.rows)
-        return window
+    def _revoke(self, request: Request) -> None:
+        if rows := self._granted.pop(request.request_id, 0):
+            self._budget += rows
+            self._share.give_back(request.request_id, rows)
 
     def _reserve_prefill_lookahead(
         self, request: Request, num_computed_tokens: int, num_new_tokens: int
     ) -> int:
         """vLLM's last word on a request's rows, asked of running and waiting ones alike."""
         if request.status == RequestStatus.RUNNING:
-            window = self._granted.get(request.request_id)
-            return window.rows if window else 0
-        rows = self._grant(request, num_computed_tokens)
+            return self._granted.get(request.request_id, 0)
+        self._revoke(request)
+        demand, is_new = self._demands[request.request_id], not request.num_preemptions
+        demand.start_from(num_computed_tokens, request.num_tokens, is_new)
+        rows = self._grant(request)
         if rows == 0:
-            self._blocked = request, num_computed_tokens
+            self._blocked = request
         return rows or 0
 
     def _next_waiting_queue(self, take_async_kv: bool) -> RequestQueue | None:
         # Narrow windows must not overtake a wide one for ever.
         return None if self._blocked else super()._next_waiting_queue(take_async_kv)
 
-    def _preempt_request(self, request: Request, *args: Any, **kwargs: Any) -> None:
-        # vLLM hashes a page when it schedules the write. This write will never happen.
-        if window := self._revoke(request):
-            (pages,) = self.kv_cache_manager.get_block_ids(request.request_id)
-            self.kv_cache_manager.evict_blocks(set(pages[window.start // self.block_size :]))
-        self._cursors[request.request_id].drop_cache()
-        super()._preempt_request(request, *args, **kwargs)
+    def _allocate_pages(self, request: Request, rows: int, **kwargs: Any) -> KVCacheBlocks | None:
+        """Pages for any window that the worker may pick. In most steps the request has them."""
+        demand = self._demands[request.request_id]
+        needed = demand.positions_needed(request.num_tokens, request.num_in_flight_tokens)
+        if needed <= demand.positions:
+            return self.kv_cache_manager.empty_kv_cache_blocks
+        if request.status == RequestStatus.RUNNING:
+            # Its grant is not a promise, so its pages join the prefix cache after the pass.
+            rows, kwargs["delay_cache_blocks"] = needed - request.num_computed_tokens, True
+        else:
+            kwargs["num_lookahead_tokens"] = max(0, needed - demand.kept - rows)
+        pages = self._allocate_slots(request, rows, **kwargs)
+        if pages is not None:
+            demand.positions = -(-needed // self.block_size) * self.block_size
+        return pages
+
+    def _update_after_schedule(self, output: SchedulerOutput) -> None:
+        """vLLM counts every row as kept. Only the worker knows how many are."""
+        super()._update_after_schedule(output)
+        for req_id, rows in output.num_scheduled_tokens.items():
+            request, demand = self.requests[req_id], self._demands[req_id]
+            request.num_computed_tokens, demand.last_turn = demand.kept, self.current_step
+            if req_id in self._constraints and request.num_in_flight_tokens > rows:
+                # The pass waits until the constraint has seen the last one's tokens.
+                output.pending_structured_output_tokens = True
+
+    def _preempt_request(self, request: Request, timestamp: float, **_: Any) -> None:
+        """The worker has moved past the tokens of a pass in flight, so they are never dropped."""
+        self._revoke(request)
+        super()._preempt_request(request, timestamp)
+
+    def get_grammar_bitmask(self, scheduler_output: SchedulerOutput) -> Guidance | None:
+        if not (self._constraints or scheduler_output.pending_structured_output_tokens):
+            return None
+        guidance = Guidance()
+        for req_id in scheduler_output.num_scheduled_tokens:
+            if req_id not in self.requests:
+                guidance.ended.append(req_id)
+            elif constraint := self._constraints.get(req_id):
+                if constraint.repair:
+                    guidance.repairs[req_id], constraint.repair = constraint.repair, None
+                if constraint.bitmask is not None:
+                    guidance.bitmasks[req_id] = constraint.bitmask
+        return guidance
 
     def update_from_output(
-        self, scheduler_output: WindowedOutput, model_runner_output: DenoisedOutput
+        self, scheduler_output: SchedulerOutput, model_runner_output: DenoisedOutput
     ) -> dict[int, EngineCoreOutputs]:
-        output = model_runner_output
-        if not scheduler_output.windows:  # a step that only tells the worker who has left
-            return super().update_from_output(scheduler_output, output)
-        for index, req_id in enumerate(output.req_ids):
-            request = self.requests.get(req_id)
-            if request is None or request.is_finished():
+        output, used = model_runner_output, {}
+        reports = zip(output.req_ids, *output.progress, strict=True)
+        for index, (req_id, rows, step, kept, next_rows) in enumerate(reports):
+            if (request := self.requests.get(req_id)) is None:
                 continue
-            window, emitted = scheduler_output.windows[req_id], len(output.sampled_token_ids[index])
-            request.num_computed_tokens = self._cursors[req_id].advance(
-                window, request.num_tokens + emitted, Progress(*output.progress[index])
-            )
-            request.is_prefill_chunk = window.kind == Kind.WRITE
-            self.decoding_stats.count_pass(req_id, window.rows, output.notes.get(req_id))
-        self._granted = {}
+            if request.status == RequestStatus.RUNNING:
+                self._follow(request, kept, next_rows, sat_out=not rows)
+            if rows:
+                used[req_id] = rows
+                if req_id in self._constraints:
+                    self._constrain(req_id, output, index, step)
+                self.decoding_stats.count_pass(req_id, rows, output.notes.get(req_id))
+        self._share.charge(used)
         outputs = super().update_from_output(scheduler_output, output)
         self._send_frames(output, outputs)
-        self.decoding_stats.settle(output.counts, outputs.values())
+        self.decoding_stats.settle(output.counts, outputs.values(), output.missed_graphs)
         return outputs
+
+    def _follow(self, request: Request, kept: int, next_rows: int, sat_out: bool) -> None:
+        demand = self._demands[request.request_id]
+        if kept // self.block_size > demand.kept // self.block_size:
+            self.kv_cache_manager.cache_blocks(request, kept)
+        demand.kept = request.num_computed_tokens = kept
+        demand.next_rows, demand.sat_out = max(1, next_rows), sat_out
+        request.is_prefill_chunk = next_rows > demand.layout.widest_window
+
+    def _constrain(self, req_id: str, output: DenoisedOutput, index: int, step: int) -> None:
+        """Replace the request's tokens in `output` by what its constraint makes of them."""
+        if not (tokens := output.sampled_token_ids[index]):
+            return
+        try:
+            valid, forced = self._constraints[req_id].check(tokens)
+        except DeadEnd:
+            valid = forced = []
+            self.grammar_compile_error_reqs[req_id] = RequestError(
+                code="validation_error", message=_DEAD_END
+            )
+        output.sampled_token_ids[index] = valid + forced
+        if notes := output.notes.get(req_id):
+            notes["fixed_at"] = notes["fixed_at"][: len(valid)] + [step] * len(forced)
 
     def _send_frames(self, step: DenoisedOutput, outputs: dict[int, EngineCoreOutputs]) -> None:
         """A trace must not wait for the next final token, so it gets an output of no tokens."""
@@ -157,5 +232,6 @@ class WindowScheduler(Scheduler):
     def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
         self.decoding_stats.close(request.request_id)
         self._share.remove(request.request_id)
-        del self._cursors[request.request_id], self._last_turn[request.request_id]
+        self._constraints.pop(request.request_id, None)
+        del self._demands[request.request_id]
         return super()._free_request(request, *args, **kwargs)

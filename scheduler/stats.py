@@ -43,8 +43,12 @@ class DecodingStats:
             for name, entries in notes.items():
                 account.unsent.setdefault(name, []).extend(entries)
 
-    def settle(self, counts: Mapping[str, Mapping[str, int]], batches: Iterable[Any]) -> None:
+    def settle(
+        self, counts: Mapping[str, Mapping[str, int]], batches: Iterable[Any], missed_graphs: bool
+    ) -> None:
         """`batches` are the step's EngineCoreOutputs."""
+        for account in self._stepped.values() if missed_graphs else ():
+            account.counts["uncaptured_passes"] += 1
         for policy, events in counts.items():
             self.totals[policy].update(events)
         batches, stepped, self._stepped = list(batches), self._stepped, {}

@@ -49,6 +49,10 @@ class Engine:
     def model_state(self):
         return self.worker.model_runner.model_state
 
+    @property
+    def runner(self):
+        return self.worker.model_runner
+
     def requests(self, cases, **kwargs):
         prompts = [{"prompt_token_ids": case.prompt} for case in cases]
         params = [case.params() for case in cases]
@@ -60,13 +64,15 @@ class Engine:
     def tokens(self, cases, **kwargs):
         return [list(answer.token_ids) for answer in self.run(cases, **kwargs)]
 
-    def reference(self, case):
+    def reference(self, case, grammar=None):
         model, params, keys = self.defaults.model, case.params(), dict(case.keys)
         if self.network is None:
             self.network = TransformersModel(load_backbone(Path(self.config.model_config.model)))
         suffix = self.llm.get_tokenizer().encode(keys.pop("suffix", ""), add_special_tokens=False)
         params.all_stop_token_ids.update(model.end_ids)
-        stops = {*params.stop_token_ids, *(() if params.ignore_eos else model.end_ids)}
+        params.update_from_tokenizer(tokenizer := self.llm.get_tokenizer())
+        ends = [tokenizer.eos_token_id, *model.end_ids]
+        stops = [*([] if params.ignore_eos else ends), *params.stop_token_ids]
         options = self.defaults.resolve(keys, case.max_tokens)
         context = self.config.model_config.max_model_len
         sampling = Sampling.from_params(params)
@@ -80,6 +86,7 @@ class Engine:
             stops,
             context,
             suffix,
+            grammar,
         )
 
     def assert_matches_reference(self, cases, expected=None):
@@ -98,8 +105,9 @@ class Engine:
         self.tokens([Case([1], 1, {})])  # the worker hears of ended requests at its next step
         pool = self.scheduler.kv_cache_manager.block_pool
         assert pool.get_num_free_blocks() == pool.num_gpu_blocks - 1
-        assert len(self.model_state.denoiser.slots) == 1
-        assert not self.scheduler.requests and not self.scheduler._cursors
+        assert self.runner.denoiser.slots.held == 1
+        assert not self.scheduler.requests and not self.scheduler._demands
+        assert not self.scheduler._constraints
 
     def random_cases(self, count, seed, longest_prompt=40):
         """Every policy that the model takes, with random options and sampling."""

@@ -28,7 +28,8 @@ def test_every_runner_decodes_the_same_tokens(small_copy, name, cache):
         answers, model = engine.run(cases), engine.defaults.model
         engine.reference(cases[0])
         ours, limit = measure_engine(engine.llm, workload)
-    assert ours.tokens == limit.tokens == 36
+    assert ours.tokens == sum(len(answer.token_ids) for answer in answers) == 36
+    assert limit.runner == "limit" and limit.seconds > 0
     assert ours.forward_passes == sum(a.spec_decode_metrics.forward_passes for a in answers)
     assert all(0 < share < 1 for share in ours.shares.values()) and len(ours.shares) == 4
 

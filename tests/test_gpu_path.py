@@ -2,82 +2,145 @@
 
 import json
 import os
-import random
 import subprocess
 import sys
+from contextlib import nullcontext
 
 import pytest
 import torch
-from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.copies import DREAM, LLADA2, SDAR
+from tests.copies import DREAM, FAST, LLADA, LLADA2, SDAR
 from tests.engines import Case, engine_on
+from tests.recorded import recorded_engine_on
 from vllm_dllm.checkpoints import NAMES, checkpoint_path
 from vllm_dllm.checkpoints.tasks import draw_problems
-from vllm_dllm.config.decoding import DecodingDefaults
-from vllm_dllm.model_executor.step import graphs
 from vllm_dllm.policies.registry import BUILT_IN
-from vllm_dllm.testing.checks import random_jobs
-from vllm_dllm.testing.simulator import made_up_model, simulate
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 
 
-def mixed_jobs(per_policy):
-    defaults = DecodingDefaults(
-        made_up_model(False, False), {"decoding": "fixed", "block_length": 8}
+@pytest.mark.parametrize("name", [LLADA, DREAM, SDAR, FAST])
+def test_recorded_graphs_give_the_reference_under_padding_preemption_and_overlap(small_copy, name):
+    wide = name in (LLADA, DREAM)
+    limits = {"num_gpu_blocks_override": 11, "block_size": 16, "max_model_len": 128}
+    limits |= {"max_num_seqs": 6, "max_num_batched_tokens": 160, "disable_log_stats": False}
+    with recorded_engine_on(small_copy(name), {"block_length": 8}, **limits) as engine:
+        cases = engine.random_cases(20, seed=7, longest_prompt=12)
+        for index, case in enumerate(cases):
+            case.max_tokens, case.sampling["ignore_eos"] = 36, True
+            if index % 3:  # the others have options for which no graph was captured
+                case.keys = {"decoding": case.keys["decoding"], "tokens_per_step": 2}
+            if index % 4 == 0:
+                case.sampling |= {"frequency_penalty": 0.5, "logit_bias": {70: 2.0}}
+            if wide:  # only a sliding canvas asks for more pages as it goes
+                case.keys |= {"block_length": [8, 4, 12][index % 3], "canvas": 8, "sub_block": 4}
+        engine.assert_matches_reference(cases)
+        counters = {metric.name: metric for metric in engine.llm.get_metrics()}
+        assert counters["vllm:num_preemptions"].value > 2
+        assert engine.calls.tally(engine.runner.denoiser.launcher)["replay"] > 200
+        engine.assert_idle()
+
+
+@pytest.fixture(scope="class")
+def recorded(small_copy):
+    limits = {"max_num_seqs": 128, "max_num_batched_tokens": 2048}
+    with recorded_engine_on(small_copy(SDAR), {"trace": False}, **limits) as engine:
+        yield engine
+
+
+def calls_in_steady_passes(engine, cases, passes=2):
+    core, tallies = engine.llm.llm_engine, []
+    for index, case in enumerate(cases):
+        core.add_request(str(index), {"type": "token", "prompt_token_ids": [3]}, case.params())
+    for number in range(1 + passes):
+        engine.calls.made.clear()
+        with engine.calls if number else nullcontext():
+            core.step()
+        tallies.append(engine.calls.tally(engine.runner.denoiser.launcher))
+    core.abort_request([str(index) for index in range(len(cases))])
+    engine.assert_idle()
+    return tallies[1:]
+
+
+def steady_cases(count, policies, sampling):
+    keys = [{"decoding": policies[i % len(policies)]} for i in range(count)]
+    return [Case([3], 40, own, sampling | {"ignore_eos": True}) for own in keys]
+
+
+class TestSteadyPass:
+    SAMPLED = {"temperature": 1.0, "top_p": 0.9}
+
+    @pytest.mark.parametrize(
+        ("policies", "most"), [*(([name], 12) for name in BUILT_IN), (list(BUILT_IN), 30)]
     )
-    rng = random.Random(0)
-    return defaults, [
-        job for name in BUILT_IN for job in random_jobs(defaults, name, per_policy, rng)
-    ]
+    def test_a_few_calls_at_any_size_greedy_or_sampled(self, recorded, policies, most):
+        totals = set()
+        for count, sampling in ((len(policies), {}), (128, self.SAMPLED), (128, {})):
+            cases = steady_cases(count, policies, sampling)
+            for tally in calls_in_steady_passes(recorded, cases):
+                assert tally["upload"] == tally["read back"] == 1
+                assert set(tally) == {"upload", "read back", "replay", "__getitem__", "__setitem__"}
+                totals.add(tally.total())
+        assert max(totals) <= most
+        # Sampled drafts under verification take one more replay of the head.
+        assert max(totals) - min(totals) <= ("s2d2" in policies)
+
+    def test_biases_and_minimum_lengths_add_no_call(self, recorded):
+        plain = calls_in_steady_passes(recorded, steady_cases(1, ["fixed"], {}))
+        cases = steady_cases(40, ["fixed"], {"logit_bias": {5: 1.0}, "min_tokens": 30})
+        assert calls_in_steady_passes(recorded, cases) == plain
+
+    def test_only_options_past_the_servers_leave_the_graphs(self, recorded):
+        totals = recorded.scheduler.decoding_stats.totals["asrd"]
+        recorded.run([Case([3], 8, {"decoding": "asrd", "anchors": 4, "threshold": 0.1})])
+        assert totals["uncaptured_passes"] == 0
+        recorded.run([Case([3], 8, {"decoding": "asrd", "anchors": 200})])
+        assert totals["uncaptured_passes"] > 0
+
+    def test_overlap_wastes_no_pass(self, recorded):
+        ending = {"logit_bias": {recorded.defaults.model.end_ids[0]: 100}, "min_tokens": 5}
+        cases = [Case([3] * 5, 30, {"decoding": "s2d2"}, ending), Case([3], 9, {})]
+        for case in cases:
+            recorded.calls.made.clear()
+            with recorded.calls:
+                recorded.run([case])
+                recorded.llm.llm_engine.step()
+            uploads = recorded.calls.tally(recorded.runner.denoiser.launcher)["upload"]
+            assert uploads == len(recorded.reference(case).steps)
 
 
-def test_a_policy_step_is_one_graph_with_no_host_read_on_buffers_that_stay_put():
-    """Tracing on fake tensors fails at any read of a value. The replay runs none of our code."""
-    replays = []
+class LargestTensor(TorchDispatchMode):
+    largest = 0
 
-    def record(program, buffers):
-        graph = make_fx(program, tracing_mode="fake")(*buffers)
-        addresses = [buffer.data_ptr() for buffer in buffers]
-
-        def replay():
-            assert [buffer.data_ptr() for buffer in buffers] == addresses
-            replays.append(graph)
-            return graph(*buffers)
-
-        return replay
-
-    defaults, jobs = mixed_jobs(3)
-    assert simulate(defaults, jobs, lambda: record) == simulate(defaults, jobs)
-    assert len(replays) > 3 * len(set(replays)) >= 3 * len(BUILT_IN)
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        is_new = isinstance(result, torch.Tensor) and not (func.is_view or func._schema.is_mutable)
+        if is_new and result.ndim == 3:
+            self.largest = max(self.largest, result.nbytes)
+        return result
 
 
-def test_shapes_past_the_limit_run_eagerly(monkeypatch):
-    monkeypatch.setattr(graphs, "MAX_GRAPHS", 1)
-    recorded = []
+def test_the_profile_reserves_the_policies_worst_case_and_lookups_are_contiguous(small_copy):
+    limits = {"max_num_seqs": 24, "max_model_len": 512, "max_num_batched_tokens": 1024}
+    with engine_on(small_copy(LLADA), {"trace": False}, **limits) as engine:
+        with torch.inference_mode(), LargestTensor() as profiled:
+            engine.runner.builder.profile()
+        lookups = []
+        table = engine.runner.model.model.embed_tokens
+        table.register_forward_pre_hook(lambda _, ids: lookups.append(ids[0].is_contiguous()))
+        keys = {"decoding": "asrd", "threshold": 0, "probe_direction": "random", "block_length": 4}
+        narrow = [Case([3], 4, keys | {"anchors": 256}) for _ in range(23)]
+        policy, live = engine.runner.denoiser.runner("asrd").policy, LargestTensor()
 
-    def record(program, buffers):
-        recorded.append(program)
-        return lambda: program(*buffers)
+        def watched(*args, embed=policy.embed):
+            with live:
+                return embed(*args)
 
-    defaults, jobs = mixed_jobs(3)
-    assert simulate(defaults, jobs, lambda: record) == simulate(defaults, jobs)
-    assert len(recorded) == len(BUILT_IN)
-
-
-def test_the_engines_buffers_keep_their_addresses(small_copy):
-    with engine_on(small_copy(SDAR)) as engine:
-        state, cases = engine.model_state, engine.random_cases(10, seed=0)
-
-        def addresses():
-            engine.run(cases)
-            tables = [state.denoiser.blocks, *(lane.state for lane in state.denoiser.lanes)]
-            tensors = [tensor for table in tables for tensor in table.tensors.values()]
-            inputs = state.prepare_dummy_inputs(1, 4)["inputs_embeds"]
-            return [tensor.data_ptr() for tensor in (inputs, *tensors)]
-
-        assert addresses() == addresses()
+        policy.embed = watched
+        engine.run([Case([3], 500, keys | {"block_length": 500}), *narrow])
+        engine.run([Case([3], 4, keys | {"anchors": 1}) for _ in range(3)])
+    assert 0 < live.largest <= profiled.largest and all(lookups)
 
 
 def test_the_engine_matches_the_reference_through_the_triton_kernel(small_copy):
@@ -89,8 +152,7 @@ attention.CpuAttentionBuilder = attention.GpuAttentionBuilder
 with engine_on({str(small_copy(SDAR))!r}) as engine:
     keys = [{{"decoding": "s2d2"}}, {{"decoding": "asrd"}}]
     engine.assert_matches_reference([Case(list(range(21)), 6, k) for k in keys])
-    (builder,) = engine.worker.model_runner.attn_groups[0][0].metadata_builders
-    assert builder.plan.tiles.any()
+    assert isinstance(engine.runner.backbone.attention, attention.GpuAttentionBuilder)
 """
     environment = os.environ | {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
     subprocess.run([sys.executable, "-c", script], env=environment, check=True)
@@ -103,20 +165,12 @@ def test_vllm_accepts_our_configuration_for_its_cuda_platform():
     assert json.loads(printed.splitlines()[-1]) == {
         "platform": "cuda",
         "worker": "vllm_dllm.model_executor.worker.DiffusionWorker",
-        "graphs": "PIECEWISE",
-        "largest graph": 2048,
-        "async": False,
+        "graphs": "FULL",
+        "largest graph": 4096,
+        "async": True,
         "builder": "GpuAttentionBuilder",
         "backend objections": [],
     }
-
-
-@pytest.mark.gpu
-@needs_gpu
-def test_cuda_graphs_give_the_eager_tokens():
-    defaults, jobs = mixed_jobs(6)
-    eager = simulate(defaults, jobs, device="cuda")
-    assert simulate(defaults, jobs, graphs.cuda_recorder, "cuda") == eager
 
 
 @pytest.mark.gpu

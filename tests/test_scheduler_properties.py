@@ -7,28 +7,20 @@ from vllm import SamplingParams
 
 from tests.copies import DREAM, FAST, LLADA, SDAR
 from tests.engines import Case, engine_on
+from vllm_dllm.model_executor.step.windows import Kind, Windows
 from vllm_dllm.scheduler.fairness import FREE_ROWS
-from vllm_dllm.scheduler.windows import Kind
 
 
 def watch(engine, budget):
     """Checks every step's windows. Returns each request's longest wait once it has started."""
     scheduler, waits, last_turn = engine.scheduler, {}, {}
-    schedule = scheduler.schedule
+    denoiser = engine.runner.denoiser
+    schedule, launch = scheduler.schedule, denoiser.launch
 
     def checked_schedule(*args):
         output = schedule(*args)
         assert output.total_num_scheduled_tokens <= budget
-        for req_id, window in output.windows.items():
-            assert output.num_scheduled_tokens[req_id] == window.rows
-            end, layout = window.start + window.rows, scheduler._cursors[req_id].layout
-            if window.kind == Kind.DENOISE:
-                assert window.start <= window.block_start and end >= window.sub_end
-            elif window.kind == Kind.WRITE and not layout.bidirectional:
-                assert window.start % layout.block == end % layout.block == 0
-            (pages,) = scheduler.kv_cache_manager.get_block_ids(req_id)
-            assert len(pages) * scheduler.block_size >= end
-            last_turn[req_id] = scheduler.current_step
+        last_turn.update(dict.fromkeys(output.num_scheduled_tokens, scheduler.current_step))
         held = [
             p
             for r in scheduler.running
@@ -41,7 +33,20 @@ def watch(engine, budget):
             waits[request.request_id] = max(wait, waits.get(request.request_id, 0))
         return output
 
-    scheduler.schedule = checked_schedule
+    def checked_launch(step, *args):
+        assert step.windows.rows.sum() <= budget
+        req_id_of = {slot: req_id for req_id, slot in denoiser.slots.of.items()}
+        for slot, window in zip(step.slots, map(Windows, *step.windows), strict=True):
+            end, layout = window.start + window.rows, scheduler._demands[req_id_of[slot]].layout
+            if window.kind == Kind.DENOISE:
+                assert window.start <= window.block_start and end >= window.sub_end
+            elif window.kind == Kind.WRITE and not layout.bidirectional:
+                assert window.start % layout.block == end % layout.block == 0
+            (pages,) = scheduler.kv_cache_manager.get_block_ids(req_id_of[slot])
+            assert len(pages) * scheduler.block_size >= end
+        launch(step, *args)
+
+    scheduler.schedule, denoiser.launch = checked_schedule, checked_launch
     return waits
 
 
@@ -51,6 +56,7 @@ def test_no_split_window_no_leaked_page_and_no_starved_request(small_copy, seed,
     budget, seats = rng.randint(110, 150) if wide else rng.randint(48, 64), rng.randint(4, 12)
     limits = {"max_num_batched_tokens": budget, "max_num_seqs": seats, "max_model_len": 128}
     limits |= {"num_gpu_blocks_override": rng.randint(9, 24), "block_size": 16}
+    limits |= {"async_scheduling": seed in (1, 2, 5)}
     limits |= {"scheduling_policy": "priority" if seed >= 4 else "fcfs"}
     with engine_on(small_copy(name), {"trace": False}, **limits) as engine:
         core, waits = engine.llm.llm_engine, watch(engine, budget)

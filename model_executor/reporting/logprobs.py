@@ -1,10 +1,11 @@
 """A token's logprobs are those of the pass that last wrote it.
 
 That pass can be long past when the token is sent, so its hidden state is kept until then:
-on the host, where requests with long blocks cannot exhaust the device's memory.
+on the CPU, where requests with long blocks cannot exhaust a GPU's memory.
 """
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,74 +13,82 @@ from torch import Tensor
 
 from vllm_dllm.kernels import statistics
 from vllm_dllm.model_executor.step import rows
-from vllm_dllm.model_executor.step.outcome import Outcome
-from vllm_dllm.model_executor.step.slots import upload
-from vllm_dllm.model_executor.step.step import Step
+from vllm_dllm.model_executor.step.denoiser import Denoiser
+from vllm_dllm.model_executor.step.step import Outcome, Step
+from vllm_dllm.model_executor.step.windows import Kind
 
-# The token and the likeliest ones, their logprobs, the token's rank, each request's first row.
-Logprobs = tuple[np.ndarray, np.ndarray, np.ndarray, list[int]]
+MAX_CHOSEN_IDS = 128  # vLLM's limit on logprob_token_ids
+_NOT_WANTED = -1
 
 
-@dataclass
-class _Wanted:
-    count: int
-    width: int
-    hidden: Tensor | None = None
+class Logprobs(NamedTuple):
+    token_ids: np.ndarray  # [tokens, 1 + count]: the token, then the likeliest or the chosen
+    logprobs: np.ndarray
+    ranks: np.ndarray  # [tokens]
+    counts: np.ndarray  # [requests]: how many of the tokens are each one's
 
 
 class LogprobKeeper:
-    def __init__(self) -> None:
-        self._wanted: dict[str, _Wanted] = {}
+    def __init__(self, denoiser: Denoiser) -> None:
+        self._head, slots = denoiser.head, denoiser.slots
+        self._count = slots.array(dtype=np.int64)
+        self._chosen = slots.array(MAX_CHOSEN_IDS, dtype=np.int64)
+        hidden = self._head.hidden
+        self._hidden = slots.tensor(
+            denoiser.width,
+            hidden.size(1),
+            dtype=hidden.dtype,
+            used_by=lambda slot: self._count[slot] != _NOT_WANTED,
+            device="cpu",
+        )
 
-    def add(self, req_id: str, count: int, width: int) -> None:
-        self._wanted[req_id] = _Wanted(count, width)
+    def add(self, slot: int, count: int | None, chosen_ids: Sequence[int] | None) -> None:
+        """A `count` of -1 asks for every token."""
+        everything = self._head.model.vocab_size + 1
+        self._count[slot] = _NOT_WANTED if count is None else count % everything
+        self._chosen[slot] = -1
+        self._chosen[slot, : len(chosen_ids or ())] = chosen_ids or ()
 
-    def remove(self, req_id: str) -> None:
-        self._wanted.pop(req_id, None)
+    def wanted(self, step: Step) -> np.ndarray:
+        return self._count[step.slots] != _NOT_WANTED
 
-    def collect(
-        self, step: Step, outcome: Outcome[np.ndarray], emitted: list[list[int]]
-    ) -> Logprobs | None:
-        if not self._wanted:
+    def collect(self, step: Step, outcome: Outcome) -> Logprobs | None:
+        """Call it before the next pass, which overwrites the hidden states."""
+        if not (wanted := self.wanted(step)[:, None]).any():
             return None
-        self._keep(step, outcome)
-        tokens: list[int] = []
-        w, hidden, first_rows, count = step.windows, [], [], 0
-        for index, req_id in enumerate(step.req_ids):
-            first_rows.append(len(tokens))
-            if (wanted := self._wanted.get(req_id)) and emitted[index]:
-                assert wanted.hidden is not None
-                first = w.known[index] - w.sub_start[index]
-                hidden.append(wanted.hidden[first : first + len(emitted[index])])
-                tokens += emitted[index]
-                count = max(count, wanted.count)
-        if not tokens:
+        self._keep(step, outcome, wanted)
+        request, column = np.nonzero(outcome.emitted & wanted)
+        if not len(request):
             return None
-        size = step.denoiser.head.slice_rows
-        parts = zip(torch.cat(hidden).split(size), torch.tensor(tokens).split(size), strict=True)
-        columns = zip(*(_rank(step, *part, count) for part in parts), strict=True)
-        ids, logprobs, ranks = (torch.cat(column).cpu().numpy() for column in columns)
-        return ids, logprobs, ranks, first_rows
+        slot, device = step.slots[request], self._head.hidden.device
+        hidden = self._hidden[torch.from_numpy(slot), torch.from_numpy(column)].to(device)
+        likeliest = min(int(self._count[slot].max()), self._head.model.tokenizer_size - 1)
+        chosen = self._chosen[slot, : (self._chosen[slot] >= 0).sum(1).max()]
+        asked = np.column_stack([outcome.blocks.tokens[request, column], chosen])
+        size = self._head.slice_rows
+        slices = hidden.split(size), torch.from_numpy(asked).to(device).split(size)
+        parts = [self._rank(*part, likeliest) for part in zip(*slices, strict=True)]
+        ids, logprobs, ranks = (torch.cat(part).cpu().numpy() for part in zip(*parts, strict=True))
+        return Logprobs(ids, logprobs, ranks, np.bincount(request, minlength=len(step.slots)))
 
-    def _keep(self, step: Step, outcome: Outcome[np.ndarray]) -> None:
-        # Masks too: S2D2 can commit a draft one pass after the pass that predicted it.
-        open_or_new = (outcome.masked | outcome.written) > 0
-        for group in step.groups:
-            for read, index in zip(group.read, group.members, strict=True):
-                if wanted := self._wanted.get(step.req_ids[index]):
-                    columns = np.flatnonzero(read & open_or_new[index, : len(read)])
-                    request, shifted = np.full_like(columns, index), step.denoiser.model.shifted
-                    row = rows.predicting_rows(step.windows, request, columns, shifted)
-                    states = step.hidden[upload(row, step.device)].cpu()
-                    if wanted.hidden is None:
-                        wanted.hidden = states.new_zeros(wanted.width, states.size(1))
-                    wanted.hidden[columns] = states
+    def _keep(self, step: Step, outcome: Outcome, wanted: np.ndarray) -> None:
+        # After a verification S2D2 can commit any mask from the pass that drafted it.
+        read, after = step.blocks.reads > 0, outcome.blocks
+        drafted = read & (after.masked > 0) & after.span.any(1, keepdims=True)
+        predicted = read | (step.windows.kind != Kind.VERIFY)[:, None]
+        stepped = (step.windows.kind != Kind.WRITE)[:, None]
+        request, column = np.nonzero(wanted & stepped & (drafted | (outcome.written & predicted)))
+        row = rows.predicting_rows(step.windows, request, column, self._head.model.shifted)
+        hidden = self._head.hidden[torch.from_numpy(row).to(self._head.hidden.device)]
+        self._hidden[torch.from_numpy(step.slots[request]), torch.from_numpy(column)] = hidden.cpu()
 
-
-def _rank(step: Step, hidden: Tensor, tokens: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
-    head, tokens = step.denoiser.head, tokens.to(step.device)[:, None]
-    logits = statistics.allowed_logits(head.compute_logits(hidden.to(step.device)), head.model)
-    logprobs = logits.log_softmax(-1)
-    ids = torch.cat([tokens, logprobs.topk(min(count, head.model.tokenizer_size - 1)).indices], 1)
-    ranks = (logprobs > logprobs.gather(1, tokens)).sum(1) + 1
-    return ids.int(), logprobs.gather(1, ids), ranks
+    def _rank(self, hidden: Tensor, asked: Tensor, likeliest: int) -> tuple[Tensor, ...]:
+        """`asked` holds each row's token, and then the ids that it chose, or -1."""
+        head, tokens, chosen = self._head, asked[:, :1], asked[:, 1:]
+        logits = statistics.allowed_logits(head.compute_logits(hidden), head.model)
+        logprobs = logits.log_softmax(-1)
+        others = logprobs.topk(max(likeliest, chosen.size(1))).indices
+        others[:, : chosen.size(1)] = chosen.where(chosen >= 0, others[:, : chosen.size(1)])
+        ids = torch.cat([tokens, others], dim=1)
+        ranks = (logprobs > logprobs.gather(1, tokens)).sum(1) + 1
+        return ids.int(), logprobs.gather(1, ids), ranks

@@ -1,43 +1,56 @@
 """From hidden states to predictions, a bounded chunk of logits at a time."""
 
-from collections.abc import Callable
-from dataclasses import fields
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from vllm_dllm.config.sampling import Sampling
 from vllm_dllm.config.traits import ModelTraits
-from vllm_dllm.kernels import statistics
-from vllm_dllm.kernels.noise import Purpose, draw, noise_key
-from vllm_dllm.model_executor.step.slots import grown, upload
-from vllm_dllm.policies.base import Prediction
+from vllm_dllm.kernels import head as kernels
+from vllm_dllm.kernels.noise import Purpose, noise_key
+from vllm_dllm.kernels.statistics import allowed_logits
+from vllm_dllm.model_executor.step.adjustments import Adjustments, Edits
+from vllm_dllm.model_executor.step.buckets import Buckets
+from vllm_dllm.model_executor.step.launcher import Launch, float_bits, floats
+from vllm_dllm.model_executor.step.slots import Slots
+from vllm_dllm.model_executor.step.step import Step
+from vllm_dllm.model_executor.step.windows import Kind
 
 # The head's product wants many rows at once, and stays in the model's precision.
-CHUNK_BYTES = 96 << 20
-# A slice of that chunk is 8 MiB in float32. About ten tensors of its size live at once.
-SLICE_LOGITS = 1 << 21
-PLAIN, ADJUSTED, SAMPLED, RESAMPLED = range(4)  # the first two are greedy
+CHUNK_BYTES = {"cpu": 96 << 20, "cuda": 320 << 20}
+# Work done in torch takes a slice of the chunk. About ten float32 tensors of its size live at once.
+SLICE_LOGITS = {"cpu": 1 << 21, "cuda": 1 << 24}
+PREDICTION_FIELDS = 7
+UNREAD, PADDING, FIRST_READ = 0, 1, 2  # places in the table of predictions
+
+# What a row needs. Rows with equal needs share a launch, and pay for nothing else.
+SAMPLED, ADJUSTED, MASKED, RESAMPLED, RANKED = 1, 2, 4, 8, 16
+# What a launch adds if any of its rows needs it. A graph always does.
+PENALISED, KEEPS_DRAFTS = 32, 64
 
 
-class Reads(NamedTuple):
-    """The positions that need logits. Every field is [positions], on the host."""
+class _Draws(NamedTuple):
+    """For each row that may be sampled. The last five hold the bits of floats."""
 
-    slot: np.ndarray
-    position: np.ndarray
-    column: np.ndarray
-    step: np.ndarray
-    verifying: np.ndarray
-    row: np.ndarray  # of the hidden states
+    seed: Tensor
+    step: Tensor
+    position: Tensor
+    draft: Tensor
+    draft_place: Tensor
+    temperature: Tensor
+    min_p: Tensor
+    top_k: Tensor
+    top_p: Tensor
+    confidence_from_p: Tensor
 
 
-_SETTINGS = np.dtype(
-    [(name, np.float32) for name in ("temperature", "min_p", "top_p")]
-    + [(name, np.int64) for name in ("top_k", "seed", "min_end")]
-    + [(name, np.bool_) for name in ("greedy", "confidence_from_p", "resamples", "adjusted")]
-)
+_DRAWS = slice(2, 2 + len(_Draws._fields))  # after each row's hidden state and prediction
+_EDITS = slice(_DRAWS.stop, _DRAWS.stop + len(Edits._fields))
 
 
 class Head:
@@ -45,176 +58,186 @@ class Head:
         self,
         model: ModelTraits,
         compute_logits: Callable[[Tensor], Tensor],
-        capacity: int,
+        hidden: Tensor,
+        slots: Slots,
+        buckets: Buckets,
         width: int,
-        device: torch.device,
     ) -> None:
         self.model, self.compute_logits = model, compute_logits
-        self.width, self.device = width, device
-        self.settings = np.zeros(capacity, _SETTINGS)
-        self.slice_rows = max(1, SLICE_LOGITS // model.vocab_size)
-        self._adjustments: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
+        self.hidden = hidden
+        """[rows, hidden size]: the backbone's output."""
+        self._slots, self._buckets, self._width = slots, buckets, width
+        device = hidden.device.type
+        self.chunk_rows = max(1, CHUNK_BYTES[device] // (model.vocab_size * hidden.element_size()))
+        self.slice_rows = max(1, SLICE_LOGITS[device] // model.vocab_size)
+        self.predictions = hidden.new_zeros(PREDICTION_FIELDS, FIRST_READ + len(hidden)).float()
+        self.ranked = self.predictions.new_zeros(self.predictions.size(1), 2, 0)
+        """[places, 2, k]: the likeliest tokens and their probabilities, if a policy asks."""
+        self.adjustments = Adjustments(slots, buckets, model.vocab_size, width)
+        self.seeds = slots.array(dtype=np.int64)
+        self.greedy = slots.array(dtype=np.bool_)
+        self._needs = slots.array(dtype=np.int64)
+        self._resamples = slots.array(dtype=np.bool_)
+        self._filters = slots.array(5, dtype=np.int64)
+        self._filters[slots.spare] = float_bits(np.array([0, 0, model.vocab_size, 1, 0]))
         # The residual needs all of a draft's distribution. Its hidden state gives that again.
-        self._draft_hidden: Tensor | None = None
+        shape = 0 if model.bidirectional else width, hidden.size(1)
+        drafts = slots.tensor(*shape, dtype=hidden.dtype, used_by=self._resamples.__getitem__)
+        self._draft_hidden = drafts.flatten(0, 1)
 
-    def grow(self, capacity: int) -> None:
-        self.settings = grown(self.settings, capacity)
+    def rank_at_least(self, top_k: int) -> None:
+        """Call it before any capture."""
+        if top_k > self.ranked.size(2):
+            self.ranked = self.ranked.new_zeros(len(self.ranked), 2, top_k)
 
     def add(
-        self, slot: int, sampling: Sampling, prompt_length: int, from_p: bool, resamples: bool
+        self,
+        slot: int,
+        sampling: Sampling,
+        prompt: np.ndarray,
+        from_p: bool,
+        resamples: bool,
+        ranks: bool,
     ) -> None:
         vocab, greedy = self.model.vocab_size, sampling.temperature == 0
-        adjusted = bool(sampling.logit_bias or sampling.min_tokens)
-        filters = Sampling(temperature=1.0) if greedy else sampling
-        self.settings[slot] = (
-            filters.temperature,
-            filters.min_p,
-            filters.top_p,
-            filters.top_k if 0 < filters.top_k < vocab else vocab,
-            (sampling.seed + 2**63) % 2**64 - 2**63,
-            prompt_length + sampling.min_tokens,
-            greedy,
-            from_p,
-            resamples,
-            adjusted,
-        )
-        self._adjustments.pop(slot, None)
-        if adjusted:
-            self._adjustments[slot] = (
-                upload(np.array(list(sampling.logit_bias), np.int64), self.device),
-                upload(np.clip([*sampling.logit_bias.values()], -1e6, 1e6), self.device).float(),
-                upload(np.array(sampling.stop_ids, np.int64), self.device),
-            )
+        kept = Sampling() if greedy else sampling
+        top_k = kept.top_k if 0 < kept.top_k < vocab else vocab
+        filters = [kept.temperature, kept.min_p, top_k, kept.top_p, from_p]
+        self._filters[slot] = float_bits(np.array(filters))
+        self.seeds[slot] = (sampling.seed + 2**63) % 2**64 - 2**63
+        self.greedy[slot], self._resamples[slot] = greedy, resamples
+        self.adjustments.add(slot, sampling, prompt)
+        needs = SAMPLED if resamples or not greedy else 0
+        needs |= SAMPLED | ADJUSTED if sampling.adjusts_logits else 0
+        self._needs[slot] = needs | (RANKED if ranks else 0)
 
-    def predict(self, hidden: Tensor, reads: Reads, drafts: Tensor) -> Prediction:
-        """Every field of the result is [positions], like `drafts`."""
-        count = len(reads.slot)
-        result = Prediction(
-            *(torch.zeros(count, dtype=torch.long, device=self.device) for _ in range(2)),
-            *(torch.zeros(count, device=self.device) for _ in fields(Prediction)[2:]),
-        )
-        settings = self.settings[reads.slot]
-        mode = np.where(settings["greedy"], PLAIN + settings["adjusted"], SAMPLED)
-        mode[settings["resamples"] & reads.verifying] = RESAMPLED
-        self._keep_drafts(hidden, reads, settings["resamples"] & ~reads.verifying)
-        by_mode = np.argsort(mode, kind="stable")
-        for chunk in np.array_split(by_mode, self.chunk_count(count, hidden)):
-            self._predict_chunk(hidden, reads, drafts, chunk, mode[chunk], result)
-        return result
+    def chunk_count(self, rows: int) -> int:
+        return max(1, -(-rows // self.chunk_rows))
 
-    def chunk_count(self, rows: int, hidden: Tensor) -> int:
-        return max(1, -(-rows // self._chunk_rows(hidden)))
+    def plan(self, step: Step) -> list[Launch]:
+        needs = self._needs[step.slots]
+        if (needs == SAMPLED).any():  # greedy rows come along, to read the head's weights once
+            needs[needs == 0] = SAMPLED
+        needs[self._resamples[step.slots] & (step.windows.kind == Kind.VERIFY)] |= RESAMPLED
+        needs = needs[step.reads.request]
+        if step.bitmasks:
+            frontier = np.full(len(step.slots), -1)
+            guided = list(step.bitmasks)
+            frontier[guided] = (step.windows.known - step.windows.sub_start)[guided]
+            needs[step.reads.column == frontier[step.reads.request]] |= SAMPLED | ADJUSTED | MASKED
+        return [
+            self._plan_rows(step, int(kind), np.flatnonzero(needs == kind))
+            for kind in np.flatnonzero(np.bincount(needs))
+        ]
 
-    def _chunk_rows(self, hidden: Tensor) -> int:
-        return max(1, CHUNK_BYTES // (self.model.vocab_size * hidden.element_size()))
+    def _plan_rows(self, step: Step, needs: int, index: np.ndarray) -> Launch:
+        request, column = step.reads.request[index], step.reads.column[index]
+        slot = step.slots[request]
+        parts = [np.array([step.reads.row[index], FIRST_READ + index])]
+        if needs & SAMPLED:
+            position = step.windows.sub_start[request] + column
+            resamples = self._resamples[slot]
+            draft_place = np.where(resamples, slot, self._slots.spare) * self._width + column
+            draft = step.blocks.tokens[request, column]
+            parts += [np.array([self.seeds[slot], step.steps_taken[request], position])]
+            parts += [np.array([draft, draft_place]), self._filters[slot].T]
+            needs |= KEEPS_DRAFTS if not needs & RESAMPLED and resamples.any() else 0
+        if needs & ADJUSTED:
+            verifying = step.windows.kind[request] == Kind.VERIFY
+            parts.append(self.adjustments.plan_edits(slot, position, column, verifying))
+            needs |= PENALISED if self.adjustments.penalised[slot].any() else 0
+        if needs & MASKED:
+            parts.append(np.array([step.bitmasks[member] for member in request.tolist()]).T)
+        if not self._buckets.padded:
+            return Launch(None, partial(self._predict, needs), np.concatenate(parts))
+        launch = self._idle_launch(needs, self._buckets.read_rows(len(index), _is_rare(needs)))
+        np.concatenate(parts, out=launch.plan[:, : len(index)])
+        return launch
 
-    def _predict_chunk(
-        self,
-        hidden: Tensor,
-        reads: Reads,
-        drafts: Tensor,
-        chunk: np.ndarray,
-        modes: np.ndarray,  # sorted
-        result: Prediction,
-    ) -> None:
-        places, source_rows = upload(np.stack([chunk, reads.row[chunk]]), self.device)
-        logits, first = self.compute_logits(hidden[source_rows]), 0
-        while first < len(chunk):
-            mode = modes[first]
-            end = int(np.searchsorted(modes, mode, side="right"))
-            if mode != PLAIN or not statistics.is_fused(logits):
-                end = min(end, first + self.slice_rows)
-            part, index = Reads(*(column[chunk[first:end]] for column in reads)), places[first:end]
-            for name, value in self._reduce(logits[first:end], part, mode, drafts[index]).items():
-                getattr(result, name).index_copy_(0, index, value)
-            first = end
+    def _idle_launch(self, needs: int, rows: int) -> Launch:
+        """The general program for `needs`, with a plan that is all padding."""
+        spare, row = self._slots.spare, [0, PADDING]
+        if needs & SAMPLED:
+            row += [0, 0, 0, 0, spare * self._width, *self._filters[spare]]
+            needs |= 0 if needs & RESAMPLED or self.model.bidirectional else KEEPS_DRAFTS
+        if needs & ADJUSTED:
+            zero = np.zeros(1, np.int64)
+            row += self.adjustments.plan_edits(zero + spare, zero, zero, zero)[:, 0].tolist()
+            needs |= PENALISED
+        plan = np.array(row, np.int64)
+        if needs & MASKED:
+            plan = np.append(plan, np.full(-(-self.model.vocab_size // 32), -1))
+        key = "head", needs, rows
+        return Launch(key, partial(self._predict, needs), plan[:, None].repeat(rows, axis=1))
 
-    def profile(self, hidden: Tensor) -> None:
-        """Reach the most scratch memory that a step can need, before the cache is sized."""
-        count = min(self._chunk_rows(hidden), len(self.settings) * self.width)
-        zeros = np.zeros(count, np.int64)
-        self.add(0, Sampling(temperature=1.0, top_p=0.5), 0, True, not self.model.bidirectional)
-        for verifying in (False,) if self.model.bidirectional else (False, True):
-            reads = Reads(zeros, zeros, zeros, zeros, np.full(count, verifying), zeros)
-            self.predict(hidden, reads, upload(zeros, self.device))
+    def _every_need(self) -> list[int]:
+        kinds = [SAMPLED, SAMPLED | ADJUSTED, SAMPLED | ADJUSTED | MASKED]
+        kinds += [] if self.model.bidirectional else [kind | RESAMPLED for kind in kinds]
+        kinds.append(0)
+        return kinds + [kind | RANKED for kind in kinds if self.ranked.size(2)]
 
-    def _keep_drafts(self, hidden: Tensor, reads: Reads, keep: np.ndarray) -> None:
-        if not keep.any():
-            return
-        old, size = self._draft_hidden, len(self.settings) * self.width
-        stored = old if old is not None else hidden.new_zeros(0, hidden.size(1))
-        if len(stored) < size:
-            stored = torch.cat([stored, stored.new_zeros(size - len(stored), hidden.size(1))])
-        place = upload((reads.slot * self.width + reads.column)[keep], self.device)
-        stored[place] = hidden[upload(reads.row[keep], self.device)]
-        self._draft_hidden = stored
+    def launches_to_capture(self) -> Iterator[Launch]:
+        buckets = self._buckets
+        for needs in self._every_need():
+            sizes = buckets.rare_reads if _is_rare(needs) else buckets.reads
+            most = buckets.read_rows(self._slots.capacity, True) if needs & MASKED else sizes[-1]
+            yield from (self._idle_launch(needs, rows) for rows in sizes[::-1] if rows <= most)
+        yield from map(self.adjustments.count_launch, buckets.rare_reads)
 
-    def _adjusted(self, logits: Tensor, reads: Reads) -> Tensor:
-        logits = statistics.allowed_logits(logits, self.model)
-        settings = self.settings[reads.slot]
-        for slot in np.unique(reads.slot[settings["adjusted"]]):
-            bias_ids, biases, stop_ids = self._adjustments[slot]
-            own = reads.slot == slot
-            early = own & (reads.position < settings["min_end"])
-            logits[upload(np.argwhere(own), self.device), bias_ids] += biases
-            logits[upload(np.argwhere(early), self.device), stop_ids] = statistics.BANNED
-        return logits
+    def largest_launches(self) -> Iterator[Launch]:
+        """They reach the most scratch memory that a step's head can need."""
+        for needs in self._every_need():
+            rows = self._slots.capacity if needs & MASKED else len(self.hidden)
+            yield self._idle_launch(needs, min(rows, self.chunk_rows))
 
-    def _reduce(self, logits: Tensor, reads: Reads, mode: int, drafts: Tensor) -> dict[str, Tensor]:
-        if mode == PLAIN:
-            raw = statistics.summarise_allowed(logits, self.model)
-        else:
-            raw = statistics.summarise(logits := self._adjusted(logits, reads))
-        values = {
-            "top": raw.top,
-            "candidate": raw.top,
-            "confidence": raw.top_probability,
-            "entropy": raw.entropy,
-            "margin": raw.margin,
-            "logit_margin": raw.logit_margin,
-        }
-        if mode in (PLAIN, ADJUSTED):
-            return values
-        filtered = self._filter(logits, reads)
-        p = filtered.softmax(-1)
-        if mode == RESAMPLED:
-            drafter = self._draft_distribution(reads)
-            ratio = _at(p, drafts) / _at(drafter, drafts).clamp(min=1e-12)
-            candidate = draw(statistics.residual(p, drafter), self._key(reads, Purpose.RESIDUAL))
-            return values | {"candidate": candidate, "draft_ratio": ratio}
+    def _predict(self, needs: int, plan: Tensor) -> None:
+        for chunk in plan.tensor_split(self.chunk_count(plan.size(1)), dim=1):
+            self._predict_chunk(needs, chunk)
 
-        candidate = draw(p, self._key(reads, Purpose.CANDIDATE))
-        values["candidate"] = candidate
-        values["confidence"] = _at(logits, candidate).exp() * raw.top_probability
-        from_p = self.settings["confidence_from_p"][reads.slot]
-        if from_p.any():
-            sampled, chosen = statistics.summarise(filtered), upload(from_p, self.device)
-            values["confidence"] = _at(p, candidate).where(chosen, values["confidence"])
-            values["entropy"] = sampled.entropy.where(chosen, raw.entropy)
-            values["margin"] = sampled.margin.where(chosen, raw.margin)
-        return values
+    def _predict_chunk(self, needs: int, plan: Tensor) -> None:
+        hidden = self.hidden.index_select(0, plan[0])
+        if needs & KEEPS_DRAFTS:
+            self._draft_hidden.index_copy_(0, _Draws(*plan[_DRAWS]).draft_place, hidden)
+        logits = self.compute_logits(hidden)
+        size = self.slice_rows if _is_rare(needs) else len(logits)
+        for first in range(0, len(logits), size):
+            part = plan[:, first : first + size]
+            predicted = self._reduce(needs, logits[first : first + size], part)
+            padded = F.pad(predicted, (0, PREDICTION_FIELDS - predicted.size(1)))
+            self.predictions.index_copy_(1, part[1], padded.T)
 
-    def _draft_distribution(self, reads: Reads) -> Tensor:
-        assert self._draft_hidden is not None
-        place = upload(reads.slot * self.width + reads.column, self.device)
-        logits = self._adjusted(self.compute_logits(self._draft_hidden[place]), reads)
-        return self._filter(logits.sub_(logits.amax(-1, keepdim=True)), reads).softmax(-1)
+    def _reduce(self, needs: int, logits: Tensor, plan: Tensor) -> Tensor:
+        logits = self._adjust(needs, logits, plan)
+        if needs & RANKED:
+            self._rank(logits, plan[1])
+        if not needs & SAMPLED:
+            return kernels.predict(logits, None, self.model)
+        draws = _Draws(*plan[_DRAWS])
+        purpose = Purpose.RESIDUAL if needs & RESAMPLED else Purpose.CANDIDATE
+        key = noise_key(draws.seed, draws.step, draws.position, purpose)
+        filters = kernels.Filters._make([*map(floats, draws[5:]), key])
+        if not needs & RESAMPLED:
+            return kernels.predict(logits, filters, self.model)
+        drafted = self.compute_logits(self._draft_hidden.index_select(0, draws.draft_place))
+        drafted = self._adjust(needs, drafted, plan, as_drafted=True)
+        # With greedy_accept=ratio, a greedy request compares the plain distributions.
+        filters = filters._replace(temperature=filters.temperature + (filters.temperature == 0))
+        return kernels.resample(logits, drafted, draws.draft.contiguous(), filters, self.model)
 
-    def _filter(self, logits: Tensor, reads: Reads) -> Tensor:
-        settings = self.settings[reads.slot]
-        cut = (settings["top_k"] < self.model.vocab_size) | (settings["top_p"] < 1)
-        temperature, min_p, top_k, top_p = (
-            upload(settings[name].copy(), self.device)[:, None]
-            for name in ("temperature", "min_p", "top_k", "top_p")
-        )
-        depth = int(settings["top_k"][cut].max(initial=0))
-        return statistics.sampling_logits(logits, temperature, min_p, top_k, top_p, depth)
+    def _adjust(self, needs: int, logits: Tensor, plan: Tensor, as_drafted: bool = False) -> Tensor:
+        if not needs & ADJUSTED:
+            return logits
+        edits = Edits(*plan[_EDITS])
+        if as_drafted:
+            edits = edits._replace(verifying=torch.zeros_like(edits.verifying))
+        bitmask = plan[_EDITS.stop :].T if needs & MASKED else None
+        return self.adjustments.apply(logits, edits, bool(needs & PENALISED), bitmask)
 
-    def _key(self, reads: Reads, purpose: Purpose) -> Tensor:
-        counters = np.stack([self.settings["seed"][reads.slot], reads.step, reads.position])
-        seed, step, position = upload(counters, self.device)
-        return noise_key(seed, step, position, purpose)
+    def _rank(self, logits: Tensor, places: Tensor) -> None:
+        allowed = allowed_logits(logits.to(torch.float32, copy=True), self.model)
+        probabilities, tokens = allowed.softmax(-1).topk(self.ranked.size(2))
+        self.ranked.index_copy_(0, places, torch.stack([tokens.float(), probabilities], dim=1))
 
 
-def _at(table: Tensor, tokens: Tensor) -> Tensor:
-    return table.gather(-1, tokens[:, None])[:, 0]
+def _is_rare(needs: int) -> bool:
+    return bool(needs & (ADJUSTED | RESAMPLED | RANKED))

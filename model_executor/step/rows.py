@@ -1,25 +1,14 @@
-"""Expand a batch of windows into its rows, on the host and without a loop over requests."""
+"""Expand a batch of windows into its rows, with no loop over requests."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from vllm_dllm.scheduler.windows import Kind, Window
-
-Windows = Window[np.ndarray]
-
-
-def stack(windows: Sequence[Window[int]]) -> Windows:
-    return Window(*np.array(windows, dtype=np.int64).T)
-
-
-def take(windows: Windows, index: np.ndarray) -> Windows:
-    return Window(*(column[index] for column in windows))
+from vllm_dllm.model_executor.step.windows import Kind, Windows
 
 
 class Rows(NamedTuple):
-    """Every field is [rows]. A row's key is stored at `start` plus its offset."""
+    """Every field is [rows]. A row's key is stored at its window's `start` plus its offset."""
 
     request: np.ndarray
     position: np.ndarray
@@ -33,22 +22,30 @@ def first_rows(windows: Windows) -> np.ndarray:
 
 
 def lay_out(windows: Windows) -> Rows:
-    request = np.repeat(np.arange(len(windows.rows)), windows.rows)
-    w = take(windows, request)
-    index = w.start + np.arange(len(request)) - first_rows(windows)[request]
-    # After a verify pass's drafts come its mask rows, one at each draft's position.
-    probes = (w.kind == Kind.VERIFY) & (index >= w.causal_end)
-    position = np.where(probes, index - w.causal_end + w.span_start, index)
+    def by_row(values: np.ndarray) -> np.ndarray:
+        return values.repeat(windows.rows)
 
-    size = np.maximum(w.write_block, 1)
-    written = (index < w.block_start) & (w.write_block > 0)
-    visible_end = np.where(index < w.causal_end, index + 1, w.visible_end)
-    visible_end = np.where(written, (index // size + 1) * size, visible_end)
-    visible_end = np.where(probes, position, visible_end)
+    request = by_row(np.arange(len(windows.rows)))
+    index = np.arange(len(request)) + by_row(windows.start - first_rows(windows))
+    visible_end = by_row(windows.visible_end)
+    if windows.causal_end.any():
+        visible_end = np.where(index < by_row(windows.causal_end), index + 1, visible_end)
+    if windows.write_block.any():
+        written = np.flatnonzero(index < by_row(windows.block_start))
+        size = windows.write_block[request[written]]
+        visible_end[written] = (index[written] // size + 1) * size
 
-    in_block = (w.kind != Kind.WRITE) & ~probes & (index >= w.sub_start) & (index < w.sub_end)
-    column = np.where(in_block, index - w.sub_start, -1)
-    is_known = ((index < w.known) | (index >= w.canvas_end)) & ~probes
+    sub_end = np.where(windows.kind == Kind.WRITE, 0, windows.sub_end)
+    column = np.maximum(index - by_row(windows.sub_start), -1)
+    column[index >= by_row(sub_end)] = -1
+    is_known = (index < by_row(windows.known)) | (index >= by_row(windows.canvas_end))
+
+    position = index
+    if (verifies := windows.kind == Kind.VERIFY).any():
+        # After a verify pass's drafts come its mask rows, one at each draft's position.
+        probes = np.flatnonzero(by_row(verifies) & (index >= by_row(windows.causal_end)))
+        position[probes] += (windows.span_start - windows.causal_end)[request[probes]]
+        visible_end[probes], column[probes], is_known[probes] = position[probes], -1, False
     return Rows(request, position, visible_end, is_known, column)
 
 

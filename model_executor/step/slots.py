@@ -1,58 +1,71 @@
-"""Per-request state, indexed by a slot that a request holds until it finishes."""
+"""Per-request state, in tables of a fixed size. A graph may hold their addresses."""
 
-from collections.abc import Mapping
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from vllm_dllm.policies.base import Field
+UsedBy = Callable[[int], Any]
 
 
-def upload(array: np.ndarray, device: torch.device) -> Tensor:
-    return torch.from_numpy(array).to(device, non_blocking=True)
+def _every_request(slot: int) -> bool:
+    return True
 
 
-def grown(array: np.ndarray, capacity: int) -> np.ndarray:
-    added = np.zeros((capacity - len(array), *array.shape[1:]), array.dtype)
-    return np.concatenate([array, added])
+class Slots:
+    """A running request has one row of every table. A preempted one waits on the CPU."""
+
+    def __init__(self, capacity: int, device: torch.device) -> None:
+        self.capacity, self.device = capacity, device
+        self.spare = capacity
+        """The row that padding reads and writes."""
+        self.of: dict[str, int] = {}
+        self._free = list(reversed(range(capacity)))
+        self._tables: list[tuple[Any, UsedBy]] = []
+        self._suspended: dict[str, list[tuple[Any, Any]]] = {}
+
+    def array(self, *shape: int, dtype: Any, used_by: UsedBy = _every_request) -> np.ndarray:
+        array = np.zeros((self.capacity + 1, *shape), dtype)
+        self._tables.append((array, used_by))
+        return array
+
+    def tensor(
+        self, *shape: int, dtype: torch.dtype, used_by: UsedBy, device: str | None = None
+    ) -> Tensor:
+        """Only the spare row is set, so that rows which no request uses cost a CPU no memory."""
+        tensor = torch.empty(self.capacity + 1, *shape, dtype=dtype, device=device or self.device)
+        tensor[self.spare] = 0
+        self._tables.append((tensor, used_by))
+        return tensor
+
+    def take(self, req_id: str) -> tuple[int, bool]:
+        """Returns the slot, and whether it now holds the state of a preempted request."""
+        slot = self.of[req_id] = self._free.pop()
+        saved = self._suspended.pop(req_id, None)
+        for table, row in saved or ():
+            table[slot] = row
+        return slot, saved is not None
+
+    def suspend(self, req_id: str) -> None:
+        if (slot := self.of.get(req_id)) is None:
+            return
+        saved = [(table, _copy(table[slot])) for table, used_by in self._tables if used_by(slot)]
+        self.release(req_id)
+        self._suspended[req_id] = saved
+
+    def release(self, req_id: str) -> None:
+        self._suspended.pop(req_id, None)
+        if req_id in self.of:
+            self._free.append(self.of.pop(req_id))
+
+    @property
+    def held(self) -> int:
+        """Requests that have state here, running or preempted."""
+        assert len(self.of) + len(self._free) == self.capacity
+        return len(self.of) + len(self._suspended)
 
 
-class StateTable:
-    """One [slots, columns] device tensor for each field."""
-
-    def __init__(
-        self, fields: Mapping[str, Field], capacity: int, width: int, device: torch.device
-    ) -> None:
-        self.fields = fields
-        self.tensors = {
-            name: torch.zeros(capacity, field.size or width, dtype=field.dtype, device=device)
-            for name, field in fields.items()
-        }
-
-    def grow(self, capacity: int) -> None:
-        for name, old in self.tensors.items():
-            self.tensors[name] = torch.cat([old, old.new_zeros(capacity - len(old), old.size(1))])
-
-    def clear(self, slot: int) -> None:
-        """Other fields are reset with each block, the first included."""
-        for name, field in self.fields.items():
-            if field.outlives_block:
-                self.tensors[name][slot] = field.initial
-
-    def read(
-        self, slots: Tensor, width: int, fresh: Tensor | None, stale: Tensor | None
-    ) -> dict[str, Tensor]:
-        """`fresh` is [requests, 1], true where a block begins. `stale` is [requests, width],
-        true there too and past a block's end. Each is None if it would be all false."""
-        state = {}
-        for name, field in self.fields.items():
-            state[name] = self.tensors[name][:, : field.size or width].index_select(0, slots)
-            reset = fresh if field.size else stale
-            if reset is not None and not field.outlives_block:
-                state[name].masked_fill_(reset, field.initial)
-        return state
-
-    def write(self, slots: Tensor, state: Mapping[str, Tensor]) -> None:
-        for name, stored in self.tensors.items():
-            stored[:, : state[name].size(1)].index_copy_(0, slots, state[name].to(stored.dtype))
+def _copy(row: Any) -> Any:
+    return row.to("cpu", copy=True) if isinstance(row, Tensor) else row.copy()

@@ -13,8 +13,8 @@ from vllm.model_executor.layers.linear import LinearBase
 from vllm_dllm.bench.measure import Result, Stopwatch, Workload, now, peak_mib, reset_peak
 
 
-def _model_state(llm: Any) -> Any:
-    return llm.llm_engine.model_executor.driver_worker.worker.model_runner.model_state
+def model_runner(llm: Any) -> Any:
+    return llm.llm_engine.model_executor.driver_worker.worker.model_runner
 
 
 def _serve(llm: Any, workload: Workload) -> tuple[int, float, float]:
@@ -47,45 +47,44 @@ def _serve(llm: Any, workload: Workload) -> tuple[int, float, float]:
 
 def measure_engine(llm: Any, workload: Workload) -> list[Result]:
     """Returns the engine's result, then the limit's."""
-    state, watch = _model_state(llm), Stopwatch()
+    runner, watch = model_runner(llm), Stopwatch()
     short = [prompt[:16] for prompt in workload.prompts[:2]]
-    _serve(llm, replace(workload, prompts=short, new_tokens=4))  # creates the policy's lane
-    tally = llm.llm_engine.engine_core.engine_core.scheduler.decoding_stats.totals[
-        workload.keys["decoding"]
-    ]
-    before, body_rows, head_rows = tally.copy(), Counter[int](), Counter[int]()
+    _serve(llm, replace(workload, prompts=short, new_tokens=4))
+    stats = llm.llm_engine.engine_core.engine_core.scheduler.decoding_stats
+    totals, denoiser = stats.totals[workload.keys["decoding"]], runner.denoiser
+    before, body_rows, head_rows = totals.copy(), Counter[int](), Counter[int]()
 
-    def count_body(**_: Any) -> None:
-        body_rows[len(state.step.rows.position)] += 1
-
-    def count_head(_hidden: Any, reads: Any, _drafts: Any) -> None:
-        head_rows[len(reads.slot)] += 1
+    def count_rows(step: Any, *_: Any) -> None:
+        body_rows[len(step.input_ids)] += 1
+        head_rows[len(step.reads.row)] += 1
 
     with ExitStack() as timers:
-        timers.enter_context(watch.timing(state.model, "forward", "model", count_body))
-        timers.enter_context(watch.timing(state.denoiser.head, "predict", "logits", count_head))
-        for lane in state.denoiser.lanes:
-            timers.enter_context(watch.timing(lane, "advance", "policy"))
-            timers.enter_context(watch.timing(lane.policy, "embed", "policy"))
+        timers.enter_context(watch.timing(denoiser, "launch", "launch", count_rows))
+        timers.enter_context(watch.timing(runner.backbone, "run", "model"))
+        # In a graph these parts cannot be told from the host's, and count there.
+        timers.enter_context(watch.timing(denoiser.head, "_predict", "logits"))
+        policy = denoiser.runner(workload.keys["decoding"]).policy
+        timers.enter_context(watch.timing(policy, "step", "policy"))
+        timers.enter_context(watch.timing(policy, "embed", "policy"))
         reset_peak()
         tokens, seconds, first_token = _serve(llm, workload)
     shares = {part: watch.seconds(part) / seconds for part in ("model", "logits", "policy")}
     shares["host"] = 1 - sum(shares.values())
-    passes, rows = (tally[name] - before[name] for name in ("forward_passes", "rows"))
+    passes, rows = (totals[name] - before[name] for name in ("forward_passes", "rows"))
     ours = Result(
         workload.name, "vllm-dllm", tokens, seconds, first_token, passes, rows, peak_mib(), shares
     )
-    limit = _products_alone(state, body_rows, head_rows)
+    limit = _products_alone(runner, body_rows, head_rows)
     return [ours, Result(workload.name, "limit", tokens, limit, None, passes, rows)]
 
 
 @torch.inference_mode()
-def _products_alone(state: Any, body_rows: Counter[int], head_rows: Counter[int]) -> float:
+def _products_alone(runner: Any, body_rows: Counter[int], head_rows: Counter[int]) -> float:
     """Through the engine's own kernels and weights, so the limit gains all that it gains."""
-    layers = [module for module in state.model.modules() if isinstance(module, LinearBase)]
+    layers = [module for module in runner.model.modules() if isinstance(module, LinearBase)]
 
     def noise(rows: int, width: int) -> torch.Tensor:
-        return torch.randn(rows, width, device=state.device).to(state.dtype)
+        return torch.randn(rows, width, device=runner.device).to(runner.dtype)
 
     seconds = 0.0
     for rows, passes in body_rows.items():
@@ -95,10 +94,10 @@ def _products_alone(state: Any, body_rows: Counter[int], head_rows: Counter[int]
             layer.quant_method.apply(layer, inputs[layer.input_size])
         seconds += (now() - started) * passes / repeats
     for rows, passes in head_rows.items():
-        hidden = noise(rows, state.inputs_embeds_size)
-        chunks = hidden.tensor_split(state.denoiser.head.chunk_count(rows, hidden))
+        hidden = noise(rows, runner.model_state.inputs_embeds_size)
+        chunks = hidden.tensor_split(runner.denoiser.head.chunk_count(rows))
         repeats, started = min(passes, 4), now()
         for chunk in chunks * repeats:
-            state.model.compute_logits(chunk)
+            runner.model.compute_logits(chunk)
         seconds += (now() - started) * passes / repeats
     return seconds

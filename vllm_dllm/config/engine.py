@@ -24,7 +24,7 @@ logger = init_logger("vllm.dllm")
 ATTENTION_BACKEND = "vllm_dllm.model_executor.attention.backend.WindowAttentionBackend"
 _SCHEDULER = "vllm_dllm.scheduler.scheduler.WindowScheduler"
 _GPU_WORKER = "vllm_dllm.model_executor.worker.DiffusionWorker"
-_GRAPH_ROWS = (4, 8, 16, *range(32, 512, 32), *range(512, 2049, 128))
+_GRAPH_ROWS = (4, 8, 16, *range(32, 512, 32), *range(512, 2048, 128), *range(2048, 8193, 512))
 
 
 def decoding_defaults(config: VllmConfig) -> DecodingDefaults | None:
@@ -66,8 +66,8 @@ class DiffusionConfigHook(VerifyAndUpdateConfig):
         model_config.decoding_defaults = defaults
 
         config.scheduler_config.scheduler_cls = _SCHEDULER
-        # A window depends on the result of the step before it.
-        config.scheduler_config.async_scheduling = False
+        if current_platform.is_cpu() and config.scheduler_config.async_scheduling is None:
+            config.scheduler_config.async_scheduling = False  # there is no device to overlap with
         config.attention_config = replace(
             config.attention_config, backend=AttentionBackendEnum.CUSTOM
         )
@@ -125,7 +125,7 @@ def _choose_graphs(config: VllmConfig) -> None:
     """vLLM's defaults expect one row a request, and a window has a block of them."""
     compilation = config.compilation_config
     if compilation.cudagraph_mode is None:
-        compilation.cudagraph_mode = CUDAGraphMode.PIECEWISE
+        compilation.cudagraph_mode = CUDAGraphMode.FULL
     chosen = (
         compilation.prefill_cudagraph_capture_token_sizes,
         compilation.max_prefill_cudagraph_capture_tokens,
@@ -159,8 +159,8 @@ def _refuse_unsupported(config: VllmConfig) -> None:
         "speculative decoding: use --decoding s2d2, which drafts for itself": (
             config.speculative_config
         ),
-        "async scheduling: a window depends on the result of the step before it": (
-            config.scheduler_config.async_scheduling
+        "an async scheduling depth above 2: a window depends on the last pass but one": (
+            config.scheduler_config.async_scheduling_depth > 2
         ),
         "context parallelism: a window's attention is not sharded": context_parallel > 1,
         "dual-batch overlap: it would split a window": parallel.enable_dbo,

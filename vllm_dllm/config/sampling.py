@@ -1,8 +1,10 @@
-"""The part of a request's sampling parameters that turns logits into candidates."""
+"""The part of a request's sampling parameters that turns logits into tokens."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+
+import numpy as np
 
 
 @dataclass(frozen=True)
@@ -15,10 +17,17 @@ class Sampling:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     min_tokens: int = 0
     stop_ids: tuple[int, ...] = ()  # banned until min_tokens
+    ends_at: tuple[int, ...] = ()  # the stop ids that `ignore_eos` leaves in force
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    allowed_ids: Sequence[int] | None = None
+    bad_words: Sequence[Sequence[int]] = ()
 
     @classmethod
     def from_params(cls, params: Any, fallback_seed: int = 0) -> "Sampling":
         """`params` is one of vLLM's SamplingParams."""
+        ends_at = [params.eos_token_id, *(params.stop_token_ids or ())]
         return cls(
             temperature=params.temperature,
             min_p=params.min_p,
@@ -28,4 +37,26 @@ class Sampling:
             logit_bias=params.logit_bias or {},
             min_tokens=params.min_tokens,
             stop_ids=tuple(params.all_stop_token_ids),
+            ends_at=tuple(token for token in ends_at if token is not None),
+            presence_penalty=params.presence_penalty,
+            frequency_penalty=params.frequency_penalty,
+            repetition_penalty=params.repetition_penalty,
+            allowed_ids=params.allowed_token_ids or None,
+            bad_words=params.bad_words_token_ids or (),
         )
+
+    @property
+    def penalises(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+
+    @property
+    def adjusts_logits(self) -> bool:
+        bans = self.min_tokens or self.allowed_ids or self.bad_words
+        return bool(self.logit_bias or bans or self.penalises)
+
+    def allowed(self, vocab_size: int) -> np.ndarray:
+        """Which tokens `allowed_ids` and the bad words of one token leave, at every position."""
+        allowed = np.full(vocab_size, self.allowed_ids is None)
+        allowed[[token for token in self.allowed_ids or () if 0 <= token < vocab_size]] = True
+        allowed[[word[0] for word in self.bad_words if len(word) == 1]] = False
+        return allowed

@@ -54,7 +54,6 @@ class StandardWheelCpuPlatform(CpuPlatform):
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
         vllm_config.kernel_config.enable_jit_warmup = False
         vllm_config.compilation_config.cudagraph_capture_sizes = []
-        vllm_config.scheduler_config.async_scheduling = False
         os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
         os.environ["VLLM_DISABLE_SHARED_EXPERTS_STREAM"] = "1"
         _survive_fork()
@@ -64,6 +63,7 @@ class StandardWheelCpuPlatform(CpuPlatform):
             vllm_config.cache_config.kv_cache_memory_bytes = _default_cache_bytes(vllm_config)
         if vllm_config.parallel_config.worker_cls == "auto":
             # Not a diffusion model, so it needs vLLM's own sampler, which is Triton's to run.
+            vllm_config.scheduler_config.async_scheduling = False
             vllm_config.parallel_config.worker_cls = "vllm_dllm.cpu.worker.CpuWorker"
             os.environ["TRITON_INTERPRET"] = "1"
             os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"

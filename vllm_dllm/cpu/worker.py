@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from vllm import envs
+from vllm.config import CompilationMode
 from vllm.platforms import current_platform
 from vllm.utils.torch_utils import available_cpu_count, set_random_seed
 from vllm.v1.worker.cpu_worker import CPUModelRunner, CPUWorker, Worker
@@ -13,6 +14,7 @@ from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 
 from vllm_dllm.cpu import experts, layers  # noqa: F401  (they register themselves with vLLM)
 from vllm_dllm.cpu.linear import pack_weights
+from vllm_dllm.model_executor.runner import DiffusionModelRunner
 from vllm_dllm.model_executor.worker import DiffusionWorker
 
 _THREADED_HIDDEN_SIZE = 256
@@ -46,7 +48,10 @@ class CpuWorker(CPUWorker):
             current_platform.dist_backend,
         )
         set_random_seed(self.model_config.seed)
-        self.model_runner = CPUModelRunner(self.vllm_config, self.device)
+        self.model_runner = self._make_model_runner()
+
+    def _make_model_runner(self) -> Any:
+        return CPUModelRunner(self.vllm_config, self.device)
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         threads = torch.get_num_threads()
@@ -59,5 +64,13 @@ class CpuWorker(CPUWorker):
         pack_weights(self.model_runner.model)
 
 
+class CpuDiffusionModelRunner(DiffusionModelRunner, CPUModelRunner):
+    def warming_up_model(self) -> None:
+        """Unless the model is compiled, a pass of the most rows would only take time."""
+        if self.compilation_config.mode != CompilationMode.NONE:
+            super().warming_up_model()
+
+
 class CpuDiffusionWorker(DiffusionWorker, CpuWorker):
-    pass
+    def _make_model_runner(self) -> Any:
+        return CpuDiffusionModelRunner(self.vllm_config, self.device)

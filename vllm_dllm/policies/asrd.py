@@ -18,6 +18,7 @@ from vllm_dllm.policies.options import Choice, Flag, Integer, Number, Options
 from vllm_dllm.policies.select import PICK_OPTIONS, pick
 
 MAX_ANCHORS = 256
+ANCHORS_AT_ONCE = 16  # bounds the scratch memory of their mean
 
 
 class ASRD(Policy):
@@ -58,8 +59,10 @@ class ASRD(Policy):
             return embeds
         count = torch.minimum(block.state.pushed, options.anchors)
         held = torch.arange(capacity, device=count.device) < count
-        anchors = lookup(block.state.ring[:, :capacity]) * held[..., None]
-        centroid = (anchors.sum(1) / count.clamp(min=1))[:, None]  # [requests, 1, hidden]
+        ring = block.state.ring[:, :capacity]
+        parts = zip(ring.split(ANCHORS_AT_ONCE, 1), held.split(ANCHORS_AT_ONCE, 1), strict=True)
+        total = sum((lookup(tokens) * counts[..., None]).sum(1) for tokens, counts in parts)
+        centroid = (total / count.clamp(min=1))[:, None]  # [requests, 1, hidden]
 
         blend = options.guidance * block.state.last_entropy * (block.masked & (count > 0))
         push = options.probe * block.pending

@@ -79,6 +79,9 @@ class Prediction:
     margin: Tensor  # between the two largest probabilities
     logit_margin: Tensor
     draft_ratio: Tensor  # after a verify pass: q(draft) / p(draft)
+    # [requests, width, k], the likeliest first, for a policy that sets `wants_top_k`.
+    top_tokens: Tensor | None = None
+    top_probabilities: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -96,6 +99,8 @@ class Policy(ABC):
     fields: ClassVar[Mapping[str, Field]] = {}
     phases: ClassVar[tuple[str, ...]] = ()
     """Names for the values of `phase`, which metrics and traces show."""
+    wants_top_k: ClassVar[int] = 0
+    """How many of each position's likeliest tokens the prediction should list."""
 
     def __init__(self, model: ModelTraits) -> None:
         self.model = model

@@ -103,12 +103,18 @@ class Choice(Option):
 class Options:
     """The options of a batch of requests: `options.threshold` is a [requests, 1] tensor."""
 
-    def __init__(self, declared: Mapping[str, Option], host: np.ndarray, device: Tensor) -> None:
-        self._declared, self._host, self._device = declared, host, device
+    def __init__(
+        self,
+        declared: Mapping[str, Option],
+        host: np.ndarray,
+        device: Tensor,
+        answers: dict[tuple[str, str | None], float] | None = None,
+    ) -> None:
+        self._declared, self._host = declared, host
         self._column = {name: i for i, name in enumerate(declared)}
         self._columns = device.split(1, dim=1)
-        # A recorded step is valid only for batches that would give the same answers.
-        self._answers: dict[tuple[str, str | None], float] = {}
+        # A graph is valid only for batches that would give no larger answers.
+        self._answers = {} if answers is None else answers
 
     def __getattr__(self, name: str) -> Tensor:
         if name.startswith("_") or name not in self._column:
@@ -129,8 +135,15 @@ class Options:
         return self._ask(name, None)
 
     def _ask(self, name: str, choice: str | None) -> float:
-        values = self._host[:, self._column[name]]
-        if choice is not None:
-            values = values == self._declared[name].encode(choice)
-        answer = self._answers[name, choice] = float(values.max())
-        return answer
+        self._answers[name, choice] = largest_value(self._declared, self._host, name, choice)
+        return self._answers[name, choice]
+
+
+def largest_value(
+    declared: Mapping[str, Option], values: np.ndarray, name: str, choice: str | None
+) -> float:
+    """Of the option `name` in [requests, options] `values`. With a `choice`, 1 if any made it."""
+    column = values[:, list(declared).index(name)]
+    if choice is not None:
+        column = column == declared[name].encode(choice)
+    return float(column.max())

@@ -27,6 +27,8 @@ class Block:
         self.answer = set(range(len(known) - span.start, len(span)))
         self.masked = set(self.answer)
         self.pending: set[int] = set()
+        self.guesses: Guesses = {}  # of the last forward pass
+        self.awaits_verification = False
 
     @property
     def filled(self) -> set[int]:
@@ -52,12 +54,26 @@ class Block:
         hidden = self.passes.draft(tokens, altered, first_mask)[self.start - self.passes.start :]
         order = sorted(read)
         logits = self.passes.network.lm_head(hidden[order])
-        return {
-            i: self.guesser.guess(z, self.start + i) for i, z in zip(order, logits, strict=True)
+        self.guesses = {
+            i: self.guesser.guess(z, self.start + i, self._said(self.tokens[:i]))
+            for i, z in zip(order, logits, strict=True)
         }
+        return self.guesses
 
     def continuation(self, tokens: list[int]) -> Guess:
         """What follows the block's opening `tokens`, at block size one."""
         assert isinstance(self.passes, BlockCausalPasses)
         logits = self.passes.network.lm_head(self.passes.next_token(self._before + tokens))
-        return self.guesser.guess(logits, self.start + len(tokens))
+        return self.guesser.guess(logits, self.start + len(tokens), self._said(tokens))
+
+    def _said(self, opening: list[int]) -> list[int]:
+        answer = (self._before + opening)[len(self.guesser.prompt) :]
+        return [token for token in answer if token != self.model.mask_id]
+
+    def commit_frontier(self, frontier: int) -> None:
+        """After a step under repair: fill the first open position, and settle what precedes
+        the next mask."""
+        if frontier in self.masked and not self.awaits_verification:
+            self.fill(frontier, self.guesses[frontier].candidate)
+        settled = set(range(min(self.masked, default=self.length)))
+        self.answer, self.pending = self.answer - settled, self.pending - settled

@@ -26,9 +26,11 @@ class Guess:
 class Guesser:
     model: ModelTraits
     sampling: Sampling
-    prompt_length: int
+    prompt: list[int]
     confidence_from: str
     step: int = 0
+    frontier: tuple[int, set[int]] | None = None
+    """Under repair: the first open position, and the tokens that it may take."""
 
     def key(self, position: int, purpose: Purpose) -> Tensor:
         """The engine's source of randomness, so that sampled runs can be compared too."""
@@ -38,14 +40,9 @@ class Guesser:
     def draw(self, weights: Tensor, position: int, purpose: Purpose) -> int:
         return int(draw(weights[None], self.key(position, purpose)))
 
-    def guess(self, logits: Tensor, position: int) -> Guess:
-        sampling, z = self.sampling, logits.to(torch.float32, copy=True)
-        for token, bias in sampling.logit_bias.items():
-            z[token] += bias
-        if position - self.prompt_length < sampling.min_tokens:
-            z[list(sampling.stop_ids)] = -math.inf
-        z[self.model.mask_id] = z[self.model.tokenizer_size :] = -math.inf
-
+    def guess(self, logits: Tensor, position: int, said: list[int]) -> Guess:
+        """`said` holds the answer's tokens that stand to the left of `position`."""
+        sampling, z = self.sampling, self._adjusted(logits, position, said)
         p = raw = z.softmax(0)
         candidate = top = int(z.argmax())
         if sampling.temperature > 0:
@@ -55,6 +52,23 @@ class Guesser:
         (d1, d2), (z1, z2) = d.topk(2).values.tolist(), z.topk(2).values.tolist()
         entropy = float(torch.special.entr(d).sum())
         return Guess(top, candidate, float(d[candidate]), entropy, d1 - d2, z1 - z2, p)
+
+    def _adjusted(self, logits: Tensor, position: int, said: list[int]) -> Tensor:
+        sampling, z = self.sampling, logits.to(torch.float32, copy=True)
+        for token, bias in sampling.logit_bias.items():
+            z[token] += bias
+        for token in {*self.prompt, *said} if sampling.penalises else ():
+            penalty, count = sampling.repetition_penalty, said.count(token)
+            z[token] = z[token] / penalty if z[token] > 0 else z[token] * penalty
+            z[token] -= sampling.frequency_penalty * count + sampling.presence_penalty * (count > 0)
+
+        allowed = torch.from_numpy(sampling.allowed(len(z)))
+        if self.frontier and self.frontier[0] == position:
+            allowed &= torch.tensor([token in self.frontier[1] for token in range(len(z))])
+        elif position - len(self.prompt) < sampling.min_tokens:
+            allowed[list(sampling.stop_ids)] = False
+        allowed[self.model.mask_id] = allowed[self.model.tokenizer_size :] = False
+        return z.masked_fill(~allowed, -math.inf)
 
     def _filtered(self, z: Tensor) -> Tensor:
         sampling, p = self.sampling, z.softmax(0)

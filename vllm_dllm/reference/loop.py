@@ -1,6 +1,7 @@
 """Decode one request, block by block."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from vllm_dllm.reference.block import Block
 from vllm_dllm.reference.dico import DiCo
 from vllm_dllm.reference.guess import Guesser
 from vllm_dllm.reference.passes import Backbone, BidirectionalPasses, BlockCausalPasses
+from vllm_dllm.reference.repair import Grammar, Repair
 from vllm_dllm.reference.s2d2 import S2D2
 
 POLICIES: dict[str, type[ReferencePolicy]] = {
@@ -47,56 +49,79 @@ def generate(
     stop_ids: Collection[int] = (),
     context: int = 1 << 30,
     suffix: Sequence[int] = (),
+    grammar: Grammar | None = None,
 ) -> Decoded:
     """`options` has a value for every option, as `DecodingDefaults.resolve` gives them."""
-    guesser = Guesser(model, sampling, len(prompt), options["confidence_from"])
+    sampling = replace(sampling, ends_at=tuple(stop_ids))
+    guesser = Guesser(model, sampling, prompt, options["confidence_from"])
     if suffix:  # the canvas is exactly the gap before it
         context, options = len(prompt) + max_tokens, {**options, "canvas": max_tokens}
+    if len(prompt) + max_tokens > context:
+        raise ValueError("The prompt and max_tokens do not fit the context.")
+    repair = Repair(model, sampling, max_tokens, grammar, not options.get("causal_cache"))
+    decoder = _Decoder(network, guesser, options, len(prompt) + max_tokens, context, suffix)
+    answer: list[int] = []
     steps = []
-    for snapshot in _denoise(network, guesser, prompt, options, max_tokens, context, suffix):
-        steps.append(snapshot)
-        guesser.step += 1
-        final = [t for t in snapshot.tokens[len(prompt) : snapshot.final] if t is not None]
-        for count, token in enumerate(final, start=1):
-            if token in stop_ids or count == max_tokens:
-                return Decoded(final[:count], steps)
-    raise ValueError("The prompt and max_tokens do not fit the context.")
+    while not repair.has_ended(answer):
+        for snapshot in decoder.sub_block_after(prompt + answer):
+            steps.append(snapshot)
+            guesser.step += 1
+            final = [t for t in snapshot.tokens[len(prompt) : snapshot.final] if t is not None]
+            answer = repair.extend(answer, final[len(answer) :])
+            if repair.has_ended(answer):
+                break
+            if repair.begun:
+                guesser.frontier = len(prompt) + len(answer), repair.allowed(answer)
+            if answer != final:  # the sub-block starts again from here
+                break
+    return Decoded(answer, steps)
 
 
-def _denoise(
-    network: Backbone,
-    guesser: Guesser,
-    prompt: list[int],
-    options: Mapping[str, Any],
-    max_tokens: int,
-    context: int,
-    suffix: Sequence[int],
-) -> Iterator[Snapshot]:
-    model, size, known = guesser.model, options["block_length"], list(prompt)
-    policy = POLICIES[options["decoding"]](options)
-    passes = (BidirectionalPasses if model.bidirectional else BlockCausalPasses)(
-        network, model, options
-    )
-    passes.suffix = list(suffix)
-    first = len(prompt) if model.bidirectional else len(prompt) // size * size
-    starts = range(first, len(prompt) + max_tokens, size)
-    for start in starts:
-        end = min(start + size, context)
+class _Decoder:
+    def __init__(
+        self,
+        network: Backbone,
+        guesser: Guesser,
+        options: Mapping[str, Any],
+        answer_end: int,
+        context: int,
+        suffix: Sequence[int],
+    ) -> None:
+        self.guesser, self.model, self.options = guesser, guesser.model, options
+        self.policy = POLICIES[options["decoding"]](options)
+        kind = BidirectionalPasses if self.model.bidirectional else BlockCausalPasses
+        self.passes = kind(network, self.model, options)
+        self.passes.suffix = list(suffix)
+        self.origin = len(guesser.prompt) if self.model.bidirectional else 0
+        size = options["block_length"]
+        self.end = min(self._floor(answer_end - 1, size) + size, context)
+        self.block_start: int | None = None
+
+    def _floor(self, position: int, size: int) -> int:
+        return position - (position - self.origin) % size
+
+    def sub_block_after(self, known: list[int]) -> Iterator[Snapshot]:
+        passes, guesser, size = self.passes, self.guesser, self.options["block_length"]
+        start = self._floor(len(known), size)
+        end = min(start + size, self.end)
         canvas = range(start, end)
-        if model.bidirectional:
-            reach = min(starts[-1] + size, start + max(options["canvas"], size), context)
-            canvas = range(len(prompt), reach)
-        passes.begin_block(known, start, canvas.stop)
-        if isinstance(passes, BlockCausalPasses) and model.shifted and len(known) == start:
-            known.append(guesser.guess(network.lm_head(passes.last_written), start).candidate)
-            yield Snapshot(list(known), len(known))
-        for sub_start in range(start, end, options["sub_block"]):
-            span = range(sub_start, min(sub_start + options["sub_block"], end))
-            if span.stop <= len(known):
-                continue
-            block = Block(passes, guesser, known, span, end, canvas)
-            for _ in policy.decode(block):
-                shown = [None if i in block.masked else t for i, t in enumerate(block.tokens)]
-                final = min(block.masked | block.pending, default=block.length)
-                yield Snapshot([*known[:sub_start], *shown], sub_start + final)
-            known = known[:sub_start] + block.tokens
+        if self.model.bidirectional:
+            canvas = range(self.origin, min(self.end, start + max(self.options["canvas"], size)))
+        if start != self.block_start:
+            self.block_start = start
+            passes.begin_block(known, start, canvas.stop)
+        if isinstance(passes, BlockCausalPasses) and self.model.shifted and len(known) == start:
+            logits = passes.network.lm_head(passes.last_written)
+            first = guesser.guess(logits, start, known[len(guesser.prompt) :]).candidate
+            yield Snapshot([*known, first], start + 1)
+            return
+
+        sub_start = self._floor(len(known), self.options["sub_block"])
+        span = range(sub_start, min(sub_start + self.options["sub_block"], end))
+        block = Block(passes, guesser, known, span, end, canvas)
+        for _ in self.policy.decode(block):
+            if guesser.frontier:
+                block.commit_frontier(guesser.frontier[0] - sub_start)
+            shown = [None if i in block.masked else t for i, t in enumerate(block.tokens)]
+            final = min(block.masked | block.pending, default=block.length)
+            yield Snapshot([*known[:sub_start], *shown], sub_start + final)

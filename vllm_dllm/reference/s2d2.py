@@ -26,7 +26,9 @@ class S2D2(Threshold):
         context = self._context(block, entropy)
         verify = self._route(span, context, self._score(span, entropy, masks, guesses))
         if verify:
+            block.awaits_verification = True
             yield
+            block.awaits_verification = False
             self._verify(block, span, guesses)
         if (owed := quota - len(masks - block.masked)) > 0:
             block.commit(self.pick(block.masked, guesses, owed), guesses)

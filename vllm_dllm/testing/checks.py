@@ -8,16 +8,18 @@ from typing import Any
 
 from vllm_dllm.config.decoding import DecodingDefaults
 from vllm_dllm.config.sampling import Sampling
+from vllm_dllm.kernels.recorder import NotCapturable
 from vllm_dllm.policies.options import Choice, Flag, Integer, Number, Option
 from vllm_dllm.policies.registry import policy_class
-from vllm_dllm.testing.simulator import Job, made_up_model, simulate
+from vllm_dllm.testing.simulator import Job, made_up_denoiser, made_up_model, simulate
 
 
 def check_policy(name: str, seed: int = 0, requests: int = 6) -> None:
     """Raise AssertionError unless the installed policy `name` keeps its contract.
 
     It must end within its `max_steps`, leave no mask, never touch the prompt or a streamed
-    token, and give a request the same tokens alone and in a batch.
+    token, and give a request the same tokens alone and in a batch. A CUDA graph must be able
+    to hold its step, so it must not read a tensor's value into Python.
     """
     rng, checked = random.Random(seed), 0
     for bidirectional, shifted in itertools.product((True, False), repeat=2):
@@ -27,12 +29,23 @@ def check_policy(name: str, seed: int = 0, requests: int = 6) -> None:
         if not jobs:  # the policy refuses this kind of model
             continue
         checked += len(jobs)
+        _check_capturable(name, defaults, jobs)
         for job, batched in zip(jobs, simulate(defaults, jobs), strict=True):
             assert defaults.model.mask_id not in batched, f"left a mask, with {job.values}"
             assert [batched] == simulate(defaults, [job]), (
                 f"gave other tokens in a batch than alone, with {job.values}"
             )
     assert checked, "refused every model and every option that was tried"
+
+
+def _check_capturable(name: str, defaults: DecodingDefaults, jobs: list[Job]) -> None:
+    runner = made_up_denoiser(defaults.model, requests=2, width=8).runner(name)
+    for job in jobs:
+        try:
+            runner.check_capturable(job.values, width=8)
+        except NotCapturable as reason:
+            message = f"{reason}, which a CUDA graph cannot hold, with {job.values}"
+            raise AssertionError(message) from reason
 
 
 def random_jobs(defaults: DecodingDefaults, name: str, count: int, rng: random.Random) -> list[Job]:

@@ -1,7 +1,7 @@
 """The engine's own denoising step, around a made-up model whose hidden states are its logits."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,11 +11,12 @@ from torch import Tensor
 from vllm_dllm.config.decoding import DecodingDefaults
 from vllm_dllm.config.sampling import Sampling
 from vllm_dllm.config.traits import ModelTraits
-from vllm_dllm.model_executor.step import rows
+from vllm_dllm.model_executor.step.buckets import Buckets
 from vllm_dllm.model_executor.step.denoiser import Denoiser
-from vllm_dllm.model_executor.step.graphs import Record
+from vllm_dllm.model_executor.step.launcher import Launch, Launcher
+from vllm_dllm.model_executor.step.policy_runner import Embeddings
 from vllm_dllm.model_executor.step.step import Step
-from vllm_dllm.scheduler.windows import Cursor, Progress
+from vllm_dllm.scheduler.params import DecodingParams
 
 VOCAB, CONTEXT = 32, 256
 
@@ -32,67 +33,52 @@ class Job:
     sampling: Sampling
 
 
-@dataclass
-class _Run:
-    job: Job
-    cursor: Cursor
-    steps_left: int
-    tokens: list[int] = field(default_factory=list)
-    kept: int = 0
+def made_up_denoiser(model: ModelTraits, requests: int, width: int) -> Denoiser:
+    table = torch.randn(VOCAB, VOCAB, generator=torch.Generator().manual_seed(0))
+    embeddings = Embeddings(table.__getitem__, torch.zeros(requests * CONTEXT + 1, VOCAB))
+    return Denoiser(model, embeddings, torch.clone, Launcher(), Buckets(requests), CONTEXT, width)
 
 
-def simulate(
-    defaults: DecodingDefaults,
-    jobs: list[Job],
-    recorder: Callable[[], Record] | None = None,
-    device: str = "cpu",
-) -> list[list[int]]:
+def simulate(defaults: DecodingDefaults, jobs: list[Job]) -> list[list[int]]:
     """Decode `jobs` as one batch. Raises AssertionError if a step breaks the policy's contract."""
-    table = torch.randn(VOCAB + CONTEXT, VOCAB, generator=torch.Generator().manual_seed(0))
-    table = table.to(device)
     width = max(job.values["block_length"] for job in jobs)
-    denoiser = Denoiser(
-        defaults.model, table.__getitem__, torch.clone, 2, width, table.device, recorder
-    )
-    runs = {}
-    for index, job in enumerate(jobs):
+    denoiser = made_up_denoiser(defaults.model, len(jobs), width)
+    by_position = torch.randn(CONTEXT, VOCAB, generator=torch.Generator().manual_seed(1))
+    bounds = []
+    for slot, job in enumerate(jobs):
         layout = defaults.layout(job.values, len(job.prompt), job.max_tokens, CONTEXT)
-        bound = defaults.most_steps(job.values, layout)
-        runs[str(index)] = _Run(job, Cursor(layout), bound, list(job.prompt))
-        denoiser.add(str(index), job.values, job.sampling, len(job.prompt))
-    while live := {
-        req_id: run
-        for req_id, run in runs.items()
-        if len(run.tokens) < len(run.job.prompt) + run.job.max_tokens
-    }:
-        _step(denoiser, live, table[VOCAB:])
-    return [run.tokens[len(run.job.prompt) :][: run.job.max_tokens] for run in runs.values()]
+        bounds.append(defaults.most_steps(job.values, layout))
+        denoiser.add(str(slot), DecodingParams(layout, job.values), job.sampling, job.prompt, 0)
+
+    slots, room = np.arange(len(jobs)), np.full(len(jobs), CONTEXT)
+    while step := denoiser.plan(slots, room, room, {}):
+        _run_model(denoiser, step, by_position)
+        blocks, windows = denoiser.settle(step).blocks, step.windows
+        for index, slot in enumerate(step.slots):
+            sent, given = slice(windows.known[index] - windows.sub_start[index]), jobs[slot].values
+            reopened = blocks.masked[index, sent] | blocks.pending[index, sent]
+            assert not reopened.any(), f"reopened a streamed position, with {given}"
+            assert (blocks.tokens[index, sent] == step.blocks.tokens[index, sent]).all(), (
+                f"changed the prompt or a streamed token, with {given}"
+            )
+            assert step.steps_taken[index] < bounds[slot], (
+                f"did not end within max_steps, with {given}"
+            )
+    answers = zip(denoiser.history.tolist(), jobs, strict=True)
+    return [tokens[len(job.prompt) :][: job.max_tokens] for tokens, job in answers]
 
 
-def _step(denoiser: Denoiser, live: dict[str, _Run], by_position: Tensor) -> None:
-    runs = list(live.values())
-    windows = [run.cursor.window(run.kept, len(run.tokens)) for run in runs]
-    history = np.array([run.tokens + [0] * (CONTEXT - len(run.tokens)) for run in runs])
-    step = Step(
-        denoiser,
-        list(live),
-        rows.stack(windows),
-        lambda request, position: torch.from_numpy(history[request, position]).to(denoiser.device),
-    )
-    # A row depends on its position, its input and the other inputs of its own request.
-    parts = step.input_embeddings().split([window.rows for window in windows])
-    mixed = torch.cat([part + (3 * part.mean(0)).sin() for part in parts])
-    position = torch.from_numpy(step.rows.position)
-    tokens, counts = step.finish((2 * by_position[position] + mixed) * 2)
-    progress = step.progress(step.read_back())
-    blocks = denoiser.blocks.tensors["tokens"].tolist()
-    for index, (run, window) in enumerate(zip(runs, windows, strict=True)):
-        sent = run.tokens[window.sub_start :]
-        assert blocks[step.slots[index]][: len(sent)] == sent, (
-            f"changed the prompt or a streamed token, with {run.job.values}"
-        )
-        assert counts[index] >= 0, f"reopened a streamed position, with {run.job.values}"
-        run.tokens += tokens[index, : counts[index]].tolist()
-        run.kept = run.cursor.advance(window, len(run.tokens), Progress(*progress[index]))
-        run.steps_left -= 1
-        assert run.steps_left >= 0, f"did not end within max_steps, with {run.job.values}"
+def _run_model(denoiser: Denoiser, step: Step, by_position: Tensor) -> None:
+    lookup, inputs = denoiser.embeddings
+    inputs = inputs[: len(step.input_ids)]
+
+    def embed(ids: Tensor) -> None:
+        inputs[:] = lookup(ids)
+
+    def backbone() -> Tensor:
+        # A row depends on its position, its input and the other inputs of its own request.
+        parts = inputs.split(step.windows.rows.tolist())
+        mixed = torch.cat([part + (3 * part.mean(0)).sin() for part in parts])
+        return (2 * by_position[torch.from_numpy(step.rows.position)] + mixed) * 2
+
+    denoiser.launch(step, Launch(None, embed, step.input_ids.astype(np.int64)), backbone)

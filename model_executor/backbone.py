@@ -1,0 +1,126 @@
+"""The backbone's part of a step: its inputs, its pages, and vLLM's graph or model."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from vllm.config import CUDAGraphMode
+from vllm.forward_context import BatchDescriptor, set_forward_context
+from vllm.v1.worker.gpu.dp_utils import dispatch_cg_and_sync_dp
+from vllm.v1.worker.gpu.lora_utils import get_num_active_loras_for_dispatch
+
+from vllm_dllm.kernels.attention import Batch
+from vllm_dllm.model_executor.attention.interface import WindowAttentionBuilder
+from vllm_dllm.model_executor.step.launcher import Launch
+from vllm_dllm.model_executor.step.step import Step
+
+_ROW_FIELDS = 3  # token ids, positions, and whether the row is padding
+
+
+class Backbone:
+    """It lives as long as one KV cache of `runner`, which is vLLM's model runner."""
+
+    def __init__(self, runner: Any) -> None:
+        self._runner = runner
+        ((group,),) = runner.attn_groups
+        self._layers: list[str] = group.layer_names
+        self.attention: WindowAttentionBuilder = group.get_metadata_builder(0)
+        self._page_size = self.attention.kv_cache_spec.block_size
+        most = -(-runner.max_model_len // self._page_size)
+        self._pages = np.zeros((runner.max_num_reqs, most), np.int32)
+        self._page_counts = np.zeros(runner.max_num_reqs, np.int64)
+
+    def admit(self, slot: int, pages: Sequence[int], kept: int) -> None:
+        self._page_counts[slot] = 0
+        self.add_pages(slot, pages)
+        if kept:
+            self.attention.admit(slot, self._pages[slot, : -(-kept // self._page_size)].copy())
+
+    def add_pages(self, slot: int, pages: Sequence[int]) -> None:
+        count = self._page_counts[slot]
+        self._pages[slot, count : count + len(pages)] = pages
+        self._page_counts[slot] += len(pages)
+
+    def capacities(self, slots: np.ndarray) -> np.ndarray:
+        return self._page_counts[slots] * self._page_size
+
+    def plan(self, step: Step, req_ids: list[str]) -> tuple[Launch, Callable[[], Tensor]]:
+        """The launch that fills the backbone's inputs, and the call that runs it."""
+        runner, windows, used = self._runner, step.windows, len(step.input_ids)
+        loras = self._activate_loras(step, req_ids) if runner.lora_config else 0
+        shape, sync = dispatch_cg_and_sync_dp(
+            runner.cudagraph_manager,
+            num_reqs=len(step.slots),
+            num_tokens=used,
+            uniform_token_count=None,
+            dp_size=runner.dp_size,
+            dp_rank=runner.dp_rank,
+            num_active_loras=loras,
+            parallel_config=runner.parallel_config,
+        )
+        runner.eplb.prepare_forward(runner.model_config, used, None)
+        batch = Batch(windows.rows, windows.start, step.rows.visible_end)
+        rows = shape.num_tokens
+        inputs = self._inputs(rows, batch, step.slots, step.input_ids, step.rows.position)
+        return inputs, partial(self.run, shape, sync and sync.num_tokens_across_dp)
+
+    def _activate_loras(self, step: Step, req_ids: list[str]) -> int:
+        runner, ran = self._runner, [req_ids[index] for index in step.running.tolist()]
+        state, one_each = runner.lora_state, np.ones_like(step.slots)
+        mappings = state.make_lora_inputs(ran, step.slots, step.windows.rows, one_each)
+        runner._set_active_loras(*mappings)
+        return get_num_active_loras_for_dispatch(runner.lora_config, state, ran, False)
+
+    def idle_inputs(self, rows: int) -> Launch:
+        none = np.zeros(0, np.int64)
+        return self._inputs(rows, Batch(none, none, none), none, none, none)
+
+    def _inputs(
+        self, rows: int, batch: Batch, slots: np.ndarray, ids: np.ndarray, positions: np.ndarray
+    ) -> Launch:
+        by_row = np.zeros((_ROW_FIELDS, rows), np.int64)
+        by_row[0, : len(ids)], by_row[1, : len(ids)], by_row[2, len(ids) :] = ids, positions, 1
+        attention = self.attention.plan(batch, slots, self._pages, rows)
+        plan = np.concatenate([by_row, attention], axis=None)
+        return Launch(("inputs", rows), partial(self._load, rows), plan)
+
+    def _load(self, rows: int, plan: Tensor) -> None:
+        runner = self._runner
+        ids, positions, is_padding = plan[: _ROW_FIELDS * rows].view(_ROW_FIELDS, rows)
+        runner.model_state.inputs_embeds[:rows] = runner.model.embed_input_ids(ids)
+        runner.input_buffers.positions[:rows] = positions
+        runner.input_buffers.is_padding[:rows] = is_padding
+        self.attention.load(plan[_ROW_FIELDS * rows :], rows)
+
+    def run(self, shape: Any, rows_across_dp: Tensor | None) -> Tensor:
+        """`shape` is one of vLLM's BatchExecutionDescriptors."""
+        runner, graphs = self._runner, self._runner.cudagraph_manager
+        if shape.cg_mode == CUDAGraphMode.FULL:
+            return graphs.run_fullgraph(shape)
+        with self.forward_context(shape, rows_across_dp):
+            inputs = self.model_inputs(shape.num_tokens)
+            if shape.cg_mode == CUDAGraphMode.PIECEWISE:
+                return graphs.run_pw_graph(runner.model, inputs)
+            return runner.model(**inputs)
+
+    def forward_context(self, shape: Any, rows_across_dp: Tensor | None = None) -> Any:
+        runner, rows = self._runner, shape.num_tokens
+        metadata = self.attention.metadata(rows)
+        return set_forward_context(
+            dict.fromkeys(self._layers, metadata),
+            runner.vllm_config,
+            num_tokens=rows,
+            cudagraph_runtime_mode=shape.cg_mode,
+            num_tokens_across_dp=rows_across_dp,
+            batch_descriptor=BatchDescriptor(rows, num_active_loras=shape.num_active_loras),
+            slot_mapping=dict.fromkeys(self._layers, metadata.slot_mapping),
+            is_padding=runner.input_buffers.is_padding[:rows],
+        )
+
+    def model_inputs(self, rows: int) -> dict[str, Tensor | None]:
+        runner = self._runner
+        positions = runner.input_buffers.positions[:rows]
+        embeds = runner.model_state.prepare_dummy_inputs(0, rows)
+        return {"positions": positions, "intermediate_tensors": None, **embeds}

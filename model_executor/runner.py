@@ -1,0 +1,180 @@
+"""vLLM's model runner, with a step of its own for real requests.
+
+vLLM's step keeps its books with a dozen small kernels, for one token a request. Ours is planned
+on the CPU. Loading, the KV cache, LoRA and the backbone's graphs stay vLLM's.
+"""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from vllm.compilation.cudagraph_pool import capture_pool
+from vllm.config import CUDAGraphMode
+from vllm.distributed.parallel_state import graph_capture
+from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
+from vllm_dllm.config.engine import decoding_defaults
+from vllm_dllm.config.sampling import Sampling
+from vllm_dllm.model_executor.backbone import Backbone
+from vllm_dllm.model_executor.reporting.logprobs import LogprobKeeper
+from vllm_dllm.model_executor.reporting.output import StepInFlight
+from vllm_dllm.model_executor.reporting.reports import Reporter
+from vllm_dllm.model_executor.startup import StepBuilder
+from vllm_dllm.model_executor.step.launcher import GraphLauncher, Replay
+from vllm_dllm.model_executor.step.policy_runner import Embeddings
+from vllm_dllm.scheduler.messages import DenoisedOutput, Guidance
+from vllm_dllm.scheduler.params import DecodingParams
+
+
+class DiffusionModelRunner(GPUModelRunner):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._warming_up = False
+        self._grants: dict[str, int] = {}
+        self._in_flight: StepInFlight | None = None
+        self._lock = threading.RLock()
+        # Every tensor-parallel rank must give an unseeded request the same seed.
+        replica = self.parallel_config.data_parallel_index
+        self._seeds = np.random.default_rng([(self.model_config.seed or 0) % 2**32, replica])
+
+    @property
+    def uses_graphs(self) -> bool:
+        mode = self.compilation_config.cudagraph_mode
+        return self.device.type == "cuda" and mode != CUDAGraphMode.NONE
+
+    @torch.inference_mode()
+    def build_denoiser(self) -> None:
+        defaults = decoding_defaults(self.vllm_config)
+        assert defaults is not None
+        embeddings = Embeddings(self.model.embed_input_ids, self.model_state.inputs_embeds)
+        config, model = self.vllm_config, self.model
+        self.builder = StepBuilder(config, defaults, model, embeddings, self.uses_graphs)
+        self.denoiser = self.builder.denoiser
+        self._reporter, self._logprobs = Reporter(self.denoiser), LogprobKeeper(self.denoiser)
+
+    def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
+        super().initialize_kv_cache(*args, **kwargs)
+        self.backbone = Backbone(self)
+
+    @torch.inference_mode()
+    def profile_run(self, *args: Any, **kwargs: Any) -> None:
+        super().profile_run(*args, **kwargs)
+        if self.device.type != "cpu":  # a CPU's cache has a fixed size
+            self.builder.profile()
+
+    @torch.inference_mode()
+    def capture_model(self, *, profile_only: bool = False) -> int:
+        """Returns the bytes taken. vLLM calls it once to measure, and once for good."""
+        taken = super().capture_model(profile_only=profile_only)
+        launcher, manager = self.denoiser.launcher, self.cudagraph_manager
+        if not (self.uses_graphs and manager.needs_capture()):
+            return taken
+        assert isinstance(launcher, GraphLauncher)
+        sizes = sorted(self.compilation_config.prefill_cudagraph_capture_token_sizes, reverse=True)
+        inputs = [self.backbone.idle_inputs(rows) for rows in sizes if rows <= self.max_num_tokens]
+        free = torch.accelerator.get_memory_info()[0]
+        with graph_capture(self.device, manager.capture_stream):
+            self.builder.capture(inputs, self._record)
+        torch.accelerator.empty_cache()
+        taken += max(0, free - torch.accelerator.get_memory_info()[0])
+        if profile_only:
+            launcher.graphs.clear()
+        return taken
+
+    def _record(self, program: Callable[[], None]) -> Replay:
+        manager, graph = self.cudagraph_manager, torch.cuda.CUDAGraph()
+        with (
+            capture_pool(manager.pool, self.vllm_config) as pool,
+            torch.cuda.graph(graph, pool, stream=manager.capture_stream),
+        ):
+            program()
+        return graph.replay
+
+    @contextmanager
+    def warming_up(self) -> Iterator[None]:
+        """vLLM warms its kernels up with requests that never met the scheduler."""
+        self._warming_up = True
+        try:
+            yield
+        finally:
+            self._warming_up = False
+
+    @torch.inference_mode()
+    def execute_model(self, scheduler_output: SchedulerOutput, *args: Any, **kwargs: Any) -> Any:
+        """Only keeps the books, so it need not wait for the device. `sample_tokens` launches."""
+        if self._warming_up or kwargs.get("dummy_run"):
+            return super().execute_model(scheduler_output, *args, **kwargs)
+        finished, preempted = scheduler_output.finished_req_ids, scheduler_output.preempted_req_ids
+        leaving = finished.union(preempted or ())
+        if self._in_flight and not leaving.isdisjoint(self._in_flight.req_ids):
+            self._in_flight.settle()
+        with self._lock:
+            for req_id in sorted(leaving):
+                slots = self.denoiser.slots
+                slots.release(req_id) if req_id in finished else slots.suspend(req_id)
+                self.lora_state.remove_request(req_id)
+            for request in scheduler_output.scheduled_new_reqs:
+                self._admit(request)
+        cached = scheduler_output.scheduled_cached_reqs
+        for req_id, pages in zip(cached.req_ids, cached.new_block_ids, strict=True):
+            if pages is not None:
+                self.backbone.add_pages(self.denoiser.slots.of[req_id], pages[0])
+        self._grants = scheduler_output.num_scheduled_tokens
+        return None if self._grants else DenoisedOutput([])
+
+    def _admit(self, request: NewRequestData) -> None:
+        params, kept = request.sampling_params, request.num_computed_tokens
+        decoding = DecodingParams.of(params)
+        sampling = Sampling.from_params(params, fallback_seed=int(self._seeds.integers(2**63)))
+        tokens = request.prefill_token_ids
+        slot, resumes = self.denoiser.add(request.req_id, decoding, sampling, tokens, kept)
+        self.backbone.admit(slot, request.block_ids[0], kept)
+        self.lora_state.add_request(request.req_id, slot, request.lora_request)
+        if not resumes:
+            self._reporter.add(slot, decoding.stats_key, decoding.values["report"])
+            self._logprobs.add(slot, params.num_logprobs, params.logprob_token_ids)
+
+    @torch.inference_mode()
+    def sample_tokens(self, grammar_output: Guidance | None) -> Any:
+        if self._warming_up:
+            return super().sample_tokens(None)  # its grammar would be applied to hidden states
+        denoiser, req_ids = self.denoiser, list(self._grants)
+        granted = np.array([denoiser.slots.of[req_id] for req_id in req_ids])
+        grants = np.array(list(self._grants.values()))
+        capacities = self.backbone.capacities(granted)
+        if self._in_flight:
+            self._in_flight.settle()
+
+        # From here to the launch, the device has nothing to do.
+        bitmasks = self._follow(grammar_output) if grammar_output else {}
+        step = denoiser.plan(granted, grants, capacities, bitmasks)
+        if step is not None:
+            denoiser.launch(step, *self.backbone.plan(step, req_ids))
+            self.eplb.step(is_dummy=False, is_profile=False)
+        elif self.dp_size > 1:  # the other replicas' experts wait for this one
+            self._dummy_run(1, num_active_loras=0)
+
+        keepers = denoiser, self._reporter, self._logprobs
+        self._in_flight = StepInFlight(req_ids, granted, step, *keepers, self._lock)
+        if step and self.parallel_config.world_size > 1 and self._logprobs.wanted(step).any():
+            self._in_flight.settle()  # every rank must join in, and only one is asked for output
+        return self._in_flight
+
+    def _follow(self, guidance: Guidance) -> dict[int, np.ndarray]:
+        """Returns the bitmasks by slot."""
+        slot_of = self.denoiser.slots.of
+        for req_id, (valid_end, forced) in guidance.repairs.items():
+            self.denoiser.repair(slot_of[req_id], valid_end, forced)
+        for req_id in guidance.ended:
+            self.denoiser.end(slot_of[req_id])
+        return {slot_of[req_id]: bitmask for req_id, bitmask in guidance.bitmasks.items()}
+
+    def shutdown(self) -> None:
+        for name in ("builder", "denoiser", "backbone", "_reporter", "_logprobs"):
+            vars(self).pop(name, None)
+        self._in_flight = None
+        super().shutdown()

@@ -1,0 +1,117 @@
+"""Before any request: build the denoiser, reach its peak memory, and capture its graphs."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from vllm.config import VllmConfig
+from vllm.logger import init_logger
+
+from vllm_dllm.config.decoding import MAX_BLOCK_LENGTH, DecodingDefaults
+from vllm_dllm.kernels.recorder import NotCapturable
+from vllm_dllm.model_executor.step.buckets import MAX_MEMBERS, Buckets
+from vllm_dllm.model_executor.step.denoiser import OPENING, Denoiser
+from vllm_dllm.model_executor.step.launcher import GraphLauncher, Launch, Launcher, Record
+from vllm_dllm.model_executor.step.policy_runner import Embeddings
+from vllm_dllm.policies.registry import BUILT_IN, policy_names
+
+logger = init_logger("vllm.dllm")
+
+_CANVAS_WIDTHS = (8, 32, 128, 512, MAX_BLOCK_LENGTH)
+Settings = list[Mapping[str, Any]]
+
+
+class StepBuilder:
+    def __init__(
+        self,
+        config: VllmConfig,
+        defaults: DecodingDefaults,
+        model: Any,
+        embeddings: Embeddings,
+        graphs: bool,
+    ) -> None:
+        self._usual = _usual_settings(defaults)
+        widths = [values["sub_block"] for every in self._usual.values() for values in every]
+        if defaults.model.bidirectional:
+            widths += _CANVAS_WIDTHS
+        else:
+            widths.append(defaults.resolve({})["block_length"])
+        requests, rows = config.scheduler_config.max_num_seqs, len(embeddings.inputs) - 1
+        device = embeddings.inputs.device
+        self.denoiser = Denoiser(
+            defaults.model,
+            embeddings,
+            model.compute_logits,
+            GraphLauncher(device) if graphs or device.type != "cpu" else Launcher(),
+            Buckets.for_graphs(requests, rows, widths) if graphs else Buckets(requests),
+            context=config.model_config.max_model_len,
+            width=max(widths),
+            tracing=defaults.operator["trace"],
+        )
+        self._eager: set[str] = set()
+        for name in list(self._usual):
+            self._load(name)
+
+    def _load(self, name: str) -> None:
+        if name in BUILT_IN:
+            self.denoiser.runner(name)
+            return
+        try:
+            self.denoiser.runner(name).check_capturable(self._usual[name][0], self.denoiser.width)
+        except NotCapturable as reason:
+            self._eager.add(name)
+            logger.warning("The policy %s %s, so it runs outside CUDA graphs.", name, reason)
+        except Exception:  # someone else's code, which must not stop the other policies
+            del self._usual[name]
+            logger.exception("The policy %s failed on an empty batch, and is not prepared.", name)
+
+    def profile(self) -> None:
+        """Run the head and every policy at their worst, before the KV cache is sized."""
+        denoiser, buckets = self.denoiser, self.denoiser.buckets
+        self._run(denoiser.head.largest_launches())
+        for name, usual in self._usual.items():
+            runner = denoiser.runner(name)
+            for width in {min(16, denoiser.width), denoiser.width}:  # the most rows, the widest
+                shape = buckets.count(MAX_MEMBERS, width), width
+                self._run(runner.idle_launches(*shape, runner.costliest_settings(usual[0])))
+
+    def _run(self, launches: Iterable[Launch]) -> None:
+        launcher = self.denoiser.launcher
+        for launch in launches:
+            launcher.upload([launch._replace(key=None)])
+            launcher.run_next()
+            launcher.read_back()
+            launcher.wait()
+
+    def capture(self, inputs: Iterable[Launch], record: Record) -> None:
+        launcher = self.denoiser.launcher
+        assert isinstance(launcher, GraphLauncher)
+        for launch in (*inputs, *self._policy_launches()):
+            launcher.capture(launch, record)
+        for launch in self.denoiser.head.launches_to_capture():
+            launcher.capture(launch, record)
+
+    def _policy_launches(self) -> Iterator[Launch]:
+        denoiser, model = self.denoiser, self.denoiser.model
+        for count, width in denoiser.buckets.group_shapes():
+            for name in sorted(self._usual.keys() - self._eager):
+                yield from denoiser.runner(name).idle_launches(
+                    count, width, self._usual[name], True
+                )
+            if model.shifted and not model.bidirectional and width == denoiser.buckets.width(1):
+                yield from denoiser.runners[OPENING].idle_launches(count, width, [{}], True)
+
+
+def _usual_settings(defaults: DecodingDefaults) -> dict[str, Settings]:
+    """For each policy on offer, its options under the server's defaults and under each alias."""
+    usual: dict[str, Settings] = {}
+    for served in (defaults, *getattr(defaults, "aliases", {}).values()):
+        for name in served.operator["policies"] or policy_names():
+            try:
+                values = served.resolve({"decoding": name})
+            except ValueError:
+                continue  # it does not suit this model
+            except Exception:
+                logger.exception("The policy %s cannot be loaded.", name)
+                continue
+            usual.setdefault(name, []).append(values)
+    return usual

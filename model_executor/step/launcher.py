@@ -1,0 +1,168 @@
+"""Carry a step's plans to the device in one upload, and its results back in one read.
+
+A program is a function of its plan and of tables that never move. So a graph can hold it,
+and finds its plan through a cursor at the head of the uploaded buffer.
+"""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Replay = Callable[[], None]
+Record = Callable[[Callable[[], None]], Replay]
+
+BUFFER_SIZE = 1 << 21  # 128 requests with blocks of 32 need about a twentieth of this
+_CURSORS = 2  # into the plans, and into the results
+
+
+class Launch(NamedTuple):
+    key: Hashable | None
+    """Equal for launches that one graph can serve. None if no graph can."""
+    program: Callable[[Tensor], Tensor | None]
+    plan: np.ndarray  # int64
+    result_shape: tuple[int, ...] | None = None
+
+
+class Launcher:
+    """For a CPU, where a plan needs no upload. A step calls these methods in their order."""
+
+    def upload(self, launches: Sequence[Launch]) -> None:
+        self._launches, self._results = iter(launches), list[np.ndarray]()
+
+    def run_next(self) -> None:
+        launch = next(self._launches)
+        if (result := launch.program(torch.from_numpy(launch.plan))) is not None:
+            self._results.append(result.numpy())
+
+    def read_back(self) -> None:
+        """Starts the read. It does not wait."""
+
+    def wait(self) -> None:
+        """Any thread may call this, any number of times."""
+
+    def results(self) -> list[np.ndarray]:
+        """Those of the launches that have one, in order. They last until the next upload."""
+        return self._results
+
+    def missed_graph(self, launch: Launch) -> bool:
+        return False
+
+
+class _Buffer:
+    """Pinned memory, and its twin on the device."""
+
+    def __init__(self, size: int, device: torch.device) -> None:
+        self.host = torch.zeros(size, dtype=torch.long, pin_memory=device.type == "cuda")
+        self.device, self.array = torch.zeros_like(self.host, device=device), self.host.numpy()
+        # Slicing is a call too, so a copy takes the next power of two.
+        sizes = [1 << bits for bits in range((size - 1).bit_length() + 1)]
+        self._heads = [(self.host[:size], self.device[:size]) for size in sizes]
+
+    def upload(self, size: int) -> None:
+        host, device = self._heads[(size - 1).bit_length()]
+        device.copy_(host, non_blocking=True)
+
+    def read_back(self, size: int) -> None:
+        host, device = self._heads[(size - 1).bit_length()]
+        host.copy_(device, non_blocking=True)
+
+
+class GraphLauncher(Launcher):
+    """Replays a launch's graph if it has one, and runs its program if not."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.graphs: dict[Hashable, Replay] = {}
+        self._device = device
+        self._plans, self._outputs = _Buffer(BUFFER_SIZE, device), _Buffer(BUFFER_SIZE, device)
+        self._done = torch.cuda.Event() if device.type == "cuda" else None
+
+    def capture(self, launch: Launch, record: Record) -> None:
+        program = partial(self._run_at_cursor, launch)
+        self.graphs[launch.key] = program
+        self.upload([launch])
+        self.run_next()  # a capture cannot load a kernel
+        self.read_back()
+        self.wait()
+        self.upload([launch])
+        self.graphs[launch.key] = record(program)
+
+    def upload(self, launches: Sequence[Launch]) -> None:
+        plans, outputs = self._plans, self._outputs
+        plan_size = _CURSORS + sum(launch.plan.size for launch in launches)
+        result_size = sum(_result_size(launch) for launch in launches)
+        graphs = self.graphs
+        if max(plan_size, result_size) > BUFFER_SIZE:
+            plans, outputs = _Buffer(plan_size, self._device), _Buffer(result_size, self._device)
+            graphs = {}
+
+        # The cursors move only in graphs, so the other launches' data goes last.
+        places, plan_at, result_at = {}, _CURSORS, 0
+        for index in sorted(range(len(launches)), key=lambda i: launches[i].key not in graphs):
+            launch, places[index] = launches[index], (plan_at, result_at)
+            plans.array[plan_at : plan_at + launch.plan.size] = launch.plan.reshape(-1)
+            plan_at, result_at = plan_at + launch.plan.size, result_at + _result_size(launch)
+        plans.array[:_CURSORS] = _CURSORS, 0
+        plans.upload(plan_size)
+
+        calls, self._results = [], []
+        for index, launch in enumerate(launches):
+            plan_at, result_at = places[index]
+            window = slice(result_at, result_at + _result_size(launch))
+            eager = partial(_run_in_place, launch, plans.device, plan_at, outputs.device, window)
+            calls.append(graphs.get(launch.key, eager))
+            if launch.result_shape:
+                self._results.append(outputs.array[window].reshape(launch.result_shape))
+        self._calls, self._read = iter(calls), partial(outputs.read_back, max(1, result_size))
+
+    def run_next(self) -> None:
+        next(self._calls)()
+
+    def read_back(self) -> None:
+        self._read()
+        if self._done:
+            self._done.record()
+
+    def wait(self) -> None:
+        if self._done:
+            self._done.synchronize()
+
+    def missed_graph(self, launch: Launch) -> bool:
+        return bool(self.graphs) and launch.key not in self.graphs
+
+    def _run_at_cursor(self, launch: Launch) -> None:
+        plans, outputs = self._plans.device, self._outputs.device
+        plan = plans.index_select(0, _advance(plans[0:1], launch.plan.size))
+        if (result := launch.program(plan.view(launch.plan.shape))) is not None:
+            outputs.index_copy_(0, _advance(plans[1:2], result.numel()), result.flatten())
+
+
+def _result_size(launch: Launch) -> int:
+    return math.prod(launch.result_shape) if launch.result_shape else 0
+
+
+def _advance(cursor: Tensor, size: int) -> Tensor:
+    """The next `size` places."""
+    places = cursor + torch.arange(size, device=cursor.device)
+    cursor += size
+    return places
+
+
+def _run_in_place(launch: Launch, plans: Tensor, at: int, outputs: Tensor, window: slice) -> None:
+    # Triton compiles a kernel again for each new alignment, so the plan is copied out.
+    plan = plans[at : at + launch.plan.size].clone()
+    if (result := launch.program(plan.view(launch.plan.shape))) is not None:
+        outputs[window] = result.flatten()
+
+
+def float_bits(values: np.ndarray) -> np.ndarray:
+    """Floats ride in a plan as their bits."""
+    return np.asarray(values, np.float64).view(np.int64)
+
+
+def floats(bits: Tensor) -> Tensor:
+    return bits.view(torch.float64).float()
