@@ -104,7 +104,7 @@ class StepBuilder:
 def _usual_settings(defaults: DecodingDefaults) -> dict[str, Settings]:
     """For each policy on offer, its options under the server's defaults and under each alias."""
     usual: dict[str, Settings] = {}
-    for served in (defaults, *getattr(defaults, "aliases", {}).values()):
+    for served in (defaults, *defaults.aliases.values()):
         for name in served.operator["policies"] or policy_names():
             try:
                 values = served.resolve({"decoding": name})

@@ -38,12 +38,6 @@ class Grammars:
         return True
 
 
-def is_constrained(request: Request) -> bool:
-    """The worker bans a bad word of one token by itself."""
-    words = request.sampling_params.bad_words_token_ids or ()
-    return request.use_structured_output or any(len(word) > 1 for word in words)
-
-
 class Constraint:
     def __init__(self, request: Request, layout: Layout, model: ModelTraits, manager: Any) -> None:
         self._request, self._model, self._manager = request, model, manager

@@ -10,7 +10,8 @@ from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
 from vllm.v1.request import Request, RequestStatus
 
 from vllm_dllm.config.engine import decoding_defaults
-from vllm_dllm.scheduler.constraints import Constraint, DeadEnd, Grammars, is_constrained
+from vllm_dllm.config.sampling import is_constrained
+from vllm_dllm.scheduler.constraints import Constraint, DeadEnd, Grammars
 from vllm_dllm.scheduler.fairness import FairShare
 from vllm_dllm.scheduler.grants import Demand
 from vllm_dllm.scheduler.messages import DenoisedOutput, Guidance
@@ -48,7 +49,7 @@ class WindowScheduler(Scheduler):
     def add_request(self, request: Request) -> None:
         req_id, decoding = request.request_id, DecodingParams.of(request.sampling_params)
         self._demands[req_id] = Demand(decoding.layout, last_turn=self.current_step)
-        if is_constrained(request):
+        if is_constrained(request.sampling_params):
             manager = self.structured_output_manager.manager
             self._constraints[req_id] = Constraint(request, decoding.layout, self._model, manager)
         super().add_request(request)

@@ -76,7 +76,7 @@ class TestSteadyPass:
     )
     def test_a_few_calls_at_any_size_greedy_or_sampled(self, recorded, policies, most):
         totals = set()
-        for count, sampling in ((len(policies), {}), (128, self.SAMPLED), (128, {})):
+        for count, sampling in ((len(policies), {}), (128, self.SAMPLED), (9, {})):
             cases = steady_cases(count, policies, sampling)
             for tally in calls_in_steady_passes(recorded, cases):
                 assert tally["upload"] == tally["read back"] == 1

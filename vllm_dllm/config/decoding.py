@@ -226,16 +226,26 @@ class DecodingDefaults:
             causal_draft=passes.causal_draft,
         )
 
-    def most_steps(self, values: Mapping[str, Any], layout: Layout) -> int:
+    def most_steps(
+        self, values: Mapping[str, Any], layout: Layout, constrained: bool = False
+    ) -> int:
         """The most denoising steps that a request can take, whatever the model predicts."""
         size = layout.sub_block
         first = layout.floor(layout.prompt_length, size)
         blocks = len(range(first, layout.prompt_length + layout.max_tokens, size))
-        return blocks * self.policy(values).max_steps(values, size)
+        by_policy = self.policy(values).max_steps(values, size)
+        if not constrained:
+            return blocks * by_policy
+        # The block of the first refusal starts again. From then on each token takes at most
+        # one step, and one verification.
+        under_repair = size * (2 if layout.verifies else 1)
+        return blocks * max(by_policy, under_repair) + under_repair
 
-    def most_rows(self, values: Mapping[str, Any], layout: Layout) -> int:
+    def most_rows(
+        self, values: Mapping[str, Any], layout: Layout, constrained: bool = False
+    ) -> int:
         """The most rows of all its passes. A cache rebuilt after preemption is not counted."""
-        steps, last = self.most_steps(values, layout), layout.prompt_length + layout.max_tokens
+        steps, last = self.most_steps(values, layout, constrained), layout.answer_end
         if not layout.bidirectional:
             written = layout.floor(last - 1, layout.block)
             return written + steps * (layout.block + layout.spare_rows)

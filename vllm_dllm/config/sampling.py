@@ -60,3 +60,10 @@ class Sampling:
         allowed[[token for token in self.allowed_ids or () if 0 <= token < vocab_size]] = True
         allowed[[word[0] for word in self.bad_words if len(word) == 1]] = False
         return allowed
+
+
+def is_constrained(params: Any) -> bool:
+    """Whether a request's answer needs checking. A bad word of one token is simply banned."""
+    structured, words = params.structured_outputs, params.bad_words_token_ids or ()
+    has_grammar = structured is not None and not structured.all_constraints_none()
+    return has_grammar or any(len(word) > 1 for word in words)

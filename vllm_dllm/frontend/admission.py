@@ -14,6 +14,8 @@ from vllm.v1.engine import EngineCoreRequest
 
 from vllm_dllm.config.decoding import UNLIMITED_ROWS, DecodingDefaults
 from vllm_dllm.config.presets import normalise
+from vllm_dllm.config.sampling import Sampling, is_constrained
+from vllm_dllm.config.traits import ModelTraits
 from vllm_dllm.frontend.origin import ORIGIN_KEY, Origin
 from vllm_dllm.frontend.sampling_fields import refused_fields
 from vllm_dllm.scheduler.params import DecodingParams
@@ -87,7 +89,7 @@ def admit(request: EngineCoreRequest, checked: Checked, config: VllmConfig) -> N
     layout = defaults.layout(
         values, len(request.prompt_token_ids), params.max_tokens, config.model_config.max_model_len
     )
-    layout = _fit(layout, params.n, checked, config)
+    layout = _fit(layout, params, checked, config)
     if params.min_tokens > layout.max_tokens:
         raise RequestError(
             f"min_tokens must be at most {layout.max_tokens}, the room that is left."
@@ -103,6 +105,7 @@ def admit(request: EngineCoreRequest, checked: Checked, config: VllmConfig) -> N
     if not params.ignore_eos:
         params.stop_token_ids = sorted({*params.stop_token_ids, *ends} - {params.eos_token_id})
     params.__post_init__()  # it caches the set of stop tokens
+    _check_something_is_allowed(Sampling.from_params(params), defaults.model)
 
     # Pages written under another attention pattern must hash differently.
     if layout.causal_cache or request.cache_salt:
@@ -110,9 +113,21 @@ def admit(request: EngineCoreRequest, checked: Checked, config: VllmConfig) -> N
         request.cache_salt = f"{pattern}:{request.cache_salt or ''}"
 
 
-def _fit(asked: Layout, answers: int, checked: Checked, config: VllmConfig) -> Layout:
+def _check_something_is_allowed(sampling: Sampling, model: ModelTraits) -> None:
+    if not (sampling.allowed_ids or sampling.bad_words):
+        return
+    left = set(sampling.allowed(model.vocab_size)[: model.tokenizer_size].nonzero()[0].tolist())
+    if not left - {model.mask_id, *(sampling.stop_ids if sampling.min_tokens else ())}:
+        raise RequestError(
+            "allowed_token_ids, bad_words and min_tokens leave no token that can be drawn.",
+            parameter="allowed_token_ids",
+        )
+
+
+def _fit(asked: Layout, params: SamplingParams, checked: Checked, config: VllmConfig) -> Layout:
     """Refuse what could never be served. An answer with no limit is cut to what can be."""
     (origin, defaults, values, suffix), suffix_length = checked, len(checked.suffix)
+    answers, constrained = params.n, is_constrained(params)
     cache, scheduler = config.cache_config, config.scheduler_config
     budget = scheduler.max_num_scheduled_tokens or scheduler.max_num_batched_tokens
     pool = (cache.num_gpu_blocks - 1) * cache.block_size  # vLLM keeps one page for itself
@@ -144,11 +159,11 @@ def _fit(asked: Layout, answers: int, checked: Checked, config: VllmConfig) -> L
                 f"needs {layout.positions} positions of KV cache, and the cache has {pool}. "
                 "Ask for less, or raise --kv-cache-memory-bytes."
             )
-        if (steps := defaults.most_steps(values, layout)) > step_cap:
+        if (steps := defaults.most_steps(values, layout, constrained)) > step_cap:
             return f"can take {steps} steps, and max_steps is {step_cap}. Lower {limit}."
         if row_cap == UNLIMITED_ROWS:
             return None
-        if (rows := answers * defaults.most_rows(values, layout)) > row_cap:
+        if (rows := answers * defaults.most_rows(values, layout, constrained)) > row_cap:
             advice = _how_to_save_rows(layout, answers, limit)
             return f"can take {rows} rows, and max_rows is {row_cap}. {advice}"
         return None

@@ -10,6 +10,7 @@ EVENTS = {
     "forward_passes": "Forward passes, counted once for each request in them.",
     "rows": "Rows of those passes.",
     "tokens": "Tokens that the engine sent out.",
+    "uncaptured_passes": "Those of the forward passes in which part of the step had no graph.",
     "remasks": "Tokens that a policy masked again.",
     "verifications": "Passes that verified drafts.",
     "drafts": "Draft tokens under verification.",

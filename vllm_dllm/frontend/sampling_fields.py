@@ -19,13 +19,20 @@ class Refusal(NamedTuple):
 HONOURED = frozenset(
     {
         # By the denoising step.
+        "allowed_token_ids",
+        "bad_words",
         "extra_args",
+        "frequency_penalty",
         "logit_bias",
+        "logprob_token_ids",
         "logprobs",
         "max_tokens",
         "min_p",
         "min_tokens",
+        "presence_penalty",
+        "repetition_penalty",
         "seed",
+        "structured_outputs",
         "temperature",
         "top_k",
         "top_p",
@@ -49,19 +56,8 @@ HONOURED = frozenset(
     }
 )
 
-_USE_BIAS = "use logit_bias to make a token more or less likely"
 _SCORE_ELSEWHERE = "score the prompt with a causal model"
 REFUSED = {
-    "presence_penalty": Refusal(_USE_BIAS, unset=0),
-    "frequency_penalty": Refusal(_USE_BIAS, unset=0),
-    "repetition_penalty": Refusal(_USE_BIAS, unset=1),
-    "allowed_token_ids": Refusal(_USE_BIAS),
-    "bad_words": Refusal(_USE_BIAS),
-    "logprob_token_ids": Refusal("ask for the top logprobs"),
-    "structured_outputs": Refusal(
-        "describe the format in the prompt",
-        sent_as=("response_format", "text", "output_config", "tool_choice", "tools"),
-    ),
     "prompt_logprobs": Refusal(_SCORE_ELSEWHERE, sent_as=("echo",)),
     "prompt_logprob_start": Refusal(_SCORE_ELSEWHERE),
     "prompt_logprob_token_ids": Refusal(_SCORE_ELSEWHERE),
