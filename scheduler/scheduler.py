@@ -191,7 +191,10 @@ class WindowScheduler(Scheduler):
                     self._constrain(req_id, output, index, step)
                 self.decoding_stats.count_pass(req_id, rows, output.notes.get(req_id))
         self._share.charge(used)
+        any_failed = bool(self.grammar_compile_error_reqs)
         outputs = super().update_from_output(scheduler_output, output)
+        if any_failed:
+            _name_errors(outputs)
         self._send_frames(output, outputs)
         self.decoding_stats.settle(output.counts, outputs.values(), output.missed_graphs)
         return outputs
@@ -236,3 +239,11 @@ class WindowScheduler(Scheduler):
         self._constraints.pop(request.request_id, None)
         del self._demands[request.request_id]
         return super()._free_request(request, *args, **kwargs)
+
+
+def _name_errors(outputs: dict[int, EngineCoreOutputs]) -> None:
+    """Offline, vLLM drops an error's message, so the stop reason carries it too."""
+    for batch in outputs.values():
+        for output in batch.outputs:
+            if output.error:
+                output.stop_reason = output.error.message

@@ -87,7 +87,9 @@ def constrained(constraint):
 
 @cache
 def _compiler(tokenizer, vocab_size):
-    return xgrammar.GrammarCompiler(xgrammar.TokenizerInfo.from_huggingface(tokenizer, vocab_size))
+    return xgrammar.GrammarCompiler(
+        xgrammar.TokenizerInfo.from_huggingface(tokenizer, vocab_size=vocab_size)
+    )
 
 
 class PlainGrammar:

@@ -62,6 +62,7 @@ def serving(name):
     flags = ["--decoding", "ASRD", "--decoding-config", json.dumps(keys), "--enable-scale-out"]
     flags += ["--dtype=float32", f"--max-model-len={CONTEXT}", "--scheduling-policy=priority"]
     flags += ["--max-num-seqs=8", "--enable-prompt-tokens-details"]
+    flags += ["--enable-auto-tool-choice", "--tool-call-parser=hermes"]
     with local_server(checkpoint_path(name), *flags) as server:
         api = Api(name, server)
         with api.http:

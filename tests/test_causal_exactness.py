@@ -9,9 +9,11 @@ from transformers import AutoModelForCausalLM
 
 from tests import copies
 from tests.engines import Case, engine_on
+from tests.grammars import COMPACT, DIGIT, PlainGrammar, constrained, record
 from vllm_dllm.kernels import statistics
 
 EXACT = {"decoding": "s2d2", "router": "always", "causal_cache": True}
+REPLY = record(confidence=DIGIT, explanation={"type": "string"})
 
 
 def converted(mask_id, block):
@@ -24,7 +26,8 @@ def test_greedy_tokens_are_those_of_transformers_on_real_weights():
         "HuggingFaceTB/SmolLM2-135M-Instruct",
         ["Why is the sky blue?", "Count to 20."],
     )
-    with engine_on(name, **converted(16, 8)) as engine:  # 16 is <empty_output>
+    # Token 16 is <empty_output>.
+    with engine_on(name, structured_outputs_config=COMPACT, **converted(16, 8)) as engine:
         tokenizer = engine.llm.get_tokenizer()
         turns = [[{"role": "user", "content": question}] for question in questions]
         prompts = tokenizer.apply_chat_template(
@@ -33,11 +36,20 @@ def test_greedy_tokens_are_those_of_transformers_on_real_weights():
         prompts.append(tokenizer.encode("def fibonacci(n):\n    if n < 2:\n        return n")[:8])
         ours = engine.tokens([Case(prompt, 24, EXACT) for prompt in prompts])
         drafts = engine.tokens([Case(prompts[0], 24, {"decoding": "fixed"})])
+        fitted = [Case(prompt, 20, EXACT, constrained({"json": REPLY})) for prompt in prompts[:2]]
+        fitted, grammar = engine.tokens(fitted), PlainGrammar(engine, {"json": REPLY})
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     for prompt, tokens in zip(prompts, ours, strict=True):
         expected = model.generate(torch.tensor([prompt]), max_new_tokens=24, do_sample=False)
         assert tokens == expected[0, len(prompt) :].tolist()
     assert drafts[0] != ours[0]
+
+    for prompt, tokens in zip(prompts, fitted, strict=False):
+        with torch.inference_mode():  # if each token is the best, left-to-right decoding agrees
+            logits = model(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 :]
+        for index, token in enumerate(tokens):
+            allowed = sorted(grammar.next_tokens(tokens[:index]) - {16})
+            assert token == allowed[logits[index, allowed].argmax()]
 
 
 def test_sampled_tokens_have_the_causal_distribution_thanks_to_the_residual(tmp_path, monkeypatch):

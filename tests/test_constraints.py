@@ -46,6 +46,13 @@ def engine(small_copy, request):
         yield engine
 
 
+def with_text_prompts(cases):
+    """vLLM's detokenizer would put a prompt's broken characters into the answer's text."""
+    for case in cases:
+        case.prompt = [token % 90 for token in case.prompt]
+    return cases
+
+
 def assert_constrained_steps_match(engine, count):
     rng = random.Random(0)
     cases, expected = engine.random_cases(count, seed=11, longest_prompt=20), []
@@ -62,7 +69,7 @@ class TestEveryKindOfModel:
         assert_constrained_steps_match(engine, 20)
 
     def test_penalties_and_banned_tokens_match_the_reference(self, engine):
-        cases = engine.random_cases(20, seed=12, longest_prompt=20)
+        cases = with_text_prompts(engine.random_cases(20, seed=12, longest_prompt=20))
         for index, case in enumerate(cases):
             case.sampling |= PENALTIES[index // 5]
             case.keys["confidence_from"] = "raw"
@@ -71,7 +78,10 @@ class TestEveryKindOfModel:
             assert set(answer.text) <= set("abc") and not {"ab", "cc"} & set(pairs(answer.text))
 
     def test_every_finished_answer_is_valid_within_the_bound_on_steps(self, engine):
-        cases, checks = engine.random_cases(REQUESTS, seed=13, longest_prompt=10), []
+        cases, checks = (
+            with_text_prompts(engine.random_cases(REQUESTS, seed=13, longest_prompt=10)),
+            [],
+        )
         for index, case in enumerate(cases):
             constraint, check = CONSTRAINTS[(index + index // len(CONSTRAINTS)) % len(CONSTRAINTS)]
             case.sampling |= constrained(constraint) | {"logprobs": [None, None, 1][index % 3]}
@@ -96,7 +106,8 @@ class TestEveryKindOfModel:
         keys = {"decoding": "fixed", "order": "left_to_right"}
         (answer,) = engine.run([Case([5], 100, keys, constrained({"json": schema}))])
         assert list(json.loads(answer.text)) == schema["required"]
-        assert answer.spec_decode_metrics.forward_passes <= 5
+        # Passes go to the first refusal, the two values, and the last token of each forced text.
+        assert answer.spec_decode_metrics.forward_passes <= 7
         assert len(answer.spec_decode_metrics.fixed_at) == len(answer.token_ids) > 60
 
     def test_a_dead_end_fails_alone_with_its_reason(self, engine):
@@ -104,7 +115,7 @@ class TestEveryKindOfModel:
         usual = Case([5], 9, {})
         failed, served = engine.requests([Case([5], 9, {}, stuck), usual])
         assert failed.outputs[0].finish_reason == "error"
-        assert "No token of this model's vocabulary can continue" in failed.error.message
+        assert "No token of this model's vocabulary can continue" in failed.outputs[0].stop_reason
         assert list(served.outputs[0].token_ids) == engine.reference(usual).tokens
         engine.assert_idle()
 
@@ -123,7 +134,10 @@ def test_graphs_hold_masks_and_penalties(small_copy):
 @pytest.mark.parametrize("backend", ["guidance", "outlines"])
 def test_vllms_other_backends(small_copy, backend):
     with engine_on(small_copy(SDAR), structured_outputs_config={"backend": backend}) as engine:
-        cases, chosen = engine.random_cases(10, seed=14), CONSTRAINTS[len(SCHEMAS) :][:4] * 3
+        cases, chosen = (
+            with_text_prompts(engine.random_cases(10, seed=14)),
+            CONSTRAINTS[len(SCHEMAS) :][:4] * 3,
+        )
         for case, (constraint, _) in zip(cases, chosen, strict=False):
             case.max_tokens, case.sampling = 40, case.sampling | constrained(constraint)
         for answer, (_, check) in zip(engine.run(cases), chosen, strict=False):

@@ -40,9 +40,22 @@ class Peeks(Policy):
         block.commit(block.masked, (prediction.candidate + len(block.tokens)) % 20)
 
 
+class ReadsAValue(Policy):
+    def step(self, block, prediction, options):
+        if block.masked.sum().item():
+            block.commit(block.masked, prediction.candidate)
+
+
+class SizesByValues(Policy):
+    def step(self, block, prediction, options):
+        block.commit(block.masked, prediction.candidate + 0 * len(block.tokens[block.masked]))
+
+
 @pytest.mark.parametrize(
     ("policy", "complaint"),
     [
+        (ReadsAValue, "reads a tensor's value into Python, with item, which a CUDA graph cannot"),
+        (SizesByValues, "size depends on values"),
         (Stalls, "did not end"),
         (KeepsMasks, "left a mask"),
         (Rewrites, "changed the prompt or a streamed token"),

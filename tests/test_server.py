@@ -142,7 +142,6 @@ def test_options_may_be_typed_loosely(api):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_bad_requests_get_a_400_that_names_the_cause(api, stream):
-    schema = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"type": "object"}}}
     refused = [
         ({"vllm_xargs": {"decoding": "best"}}, "Valid policies: fixed, threshold, asrd"),
         ({"vllm_xargs": {"seeds": 2}}, "Unknown option 'seeds' for decoding 'asrd'"),
@@ -157,14 +156,9 @@ def test_bad_requests_get_a_400_that_names_the_cause(api, stream):
         ({"vllm_xargs": {"window": 16, "max_remasks": 8, "final_check": 1}}, "max_steps is 3000"),
         ({"vllm_xargs": {"report": 1}, "n": 2, "temperature": 1}, "n must be 1"),
         ({"vllm_xargs": {"suffix": 5}}, "suffix"),
-        ({"presence_penalty": 1}, "presence_penalty"),
-        ({"frequency_penalty": 1}, "frequency_penalty"),
-        ({"repetition_penalty": 1.1}, "repetition_penalty"),
         ({"prompt_logprobs": 1}, "prompt_logprobs"),
-        ({"response_format": schema}, "response_format"),
-        ({"structured_outputs": {"regex": "a+"}}, "structured_outputs"),
-        ({"bad_words": ["Sorted"]}, "bad_words"),
-        ({"allowed_token_ids": [5]}, "allowed_token_ids"),
+        ({"structured_outputs": {"regex": "(a"}}, "regex"),
+        ({"allowed_token_ids": [479]}, "allowed_token_ids"),
         ({"logit_bias": {"99999": 1}}, "logit_bias"),
         ({"stop_token_ids": [99999], "min_tokens": 2}, "stop_token_ids"),
         ({"stop_token_ids": [-99999], "min_tokens": 2}, "stop_token_ids"),

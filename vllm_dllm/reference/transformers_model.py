@@ -58,7 +58,7 @@ def load_backbone(folder: Path, dtype: torch.dtype = torch.float32) -> Any:
     weights: dict[str, Tensor] = {}
     for shard in sorted(folder.glob("*.safetensors")):
         weights |= {llada_as_llama(name): tensor for name, tensor in load_file(shard).items()}
-    keys, backbone_config = config.to_dict(), type(config).__bases__[0]
+    keys, backbone_config = config.to_dict(), type(config).__bases__[-1]
     if published["model_type"] == "llada2_moe":  # GLM-4.5 is the same network
         weights, backbone_config = _as_glm(weights, config), transformers.Glm4MoeConfig
         keys |= {"n_routed_experts": config.num_experts, "n_shared_experts": 1}
