@@ -1,4 +1,4 @@
-"""`vllm-dllm demo`: every policy on both bundled models."""
+"""`vllm-dllm demo`: every policy on tiny-llada and tiny-sdar."""
 
 import argparse
 import json
