@@ -14,7 +14,7 @@ from vllm.v1.worker.gpu.lora_utils import get_num_active_loras_for_dispatch
 from vllm_dllm.kernels.attention import Batch
 from vllm_dllm.model_executor.attention.interface import WindowAttentionBuilder
 from vllm_dllm.model_executor.step.launcher import Launch
-from vllm_dllm.model_executor.step.step import Step
+from vllm_dllm.model_executor.step.rows import PassRows
 
 _ROW_FIELDS = 3  # token ids, positions, and whether the row is padding
 
@@ -46,13 +46,13 @@ class Backbone:
     def capacities(self, slots: np.ndarray) -> np.ndarray:
         return self._page_counts[slots] * self._page_size
 
-    def plan(self, step: Step, req_ids: list[str]) -> tuple[Launch, Callable[[], Tensor]]:
+    def plan(self, laid_out: PassRows, req_ids: list[str]) -> tuple[Launch, Callable[[], Tensor]]:
         """The launch that fills the backbone's inputs, and the call that runs it."""
-        runner, windows, used = self._runner, step.windows, len(step.input_ids)
-        loras = self._activate_loras(step, req_ids) if runner.lora_config else 0
+        runner, slots, used = self._runner, laid_out.slots, len(laid_out.input_ids)
+        loras = self._activate_loras(laid_out, req_ids) if runner.lora_config else 0
         shape, sync = dispatch_cg_and_sync_dp(
             runner.cudagraph_manager,
-            num_reqs=len(step.slots),
+            num_reqs=len(slots),
             num_tokens=used,
             uniform_token_count=None,
             dp_size=runner.dp_size,
@@ -61,15 +61,15 @@ class Backbone:
             parallel_config=runner.parallel_config,
         )
         runner.eplb.prepare_forward(runner.model_config, used, None)
-        batch = Batch(windows.rows, windows.start, step.rows.visible_end)
+        batch = Batch(laid_out.counts, laid_out.starts, laid_out.visible_end)
         rows = shape.num_tokens
-        inputs = self._inputs(rows, batch, step.slots, step.input_ids, step.rows.position)
+        inputs = self._inputs(rows, batch, slots, laid_out.input_ids, laid_out.positions)
         return inputs, partial(self.run, shape, sync and sync.num_tokens_across_dp)
 
-    def _activate_loras(self, step: Step, req_ids: list[str]) -> int:
-        runner, ran = self._runner, [req_ids[index] for index in step.running.tolist()]
-        state, one_each = runner.lora_state, np.ones_like(step.slots)
-        mappings = state.make_lora_inputs(ran, step.slots, step.windows.rows, one_each)
+    def _activate_loras(self, laid_out: PassRows, req_ids: list[str]) -> int:
+        runner, ran = self._runner, [req_ids[index] for index in laid_out.places.tolist()]
+        state, one_each = runner.lora_state, np.ones_like(laid_out.slots)
+        mappings = state.make_lora_inputs(ran, laid_out.slots, laid_out.counts, one_each)
         runner._set_active_loras(*mappings)
         return get_num_active_loras_for_dispatch(runner.lora_config, state, ran, False)
 

@@ -23,9 +23,11 @@ from vllm_dllm.model_executor.backbone import Backbone
 from vllm_dllm.model_executor.reporting.logprobs import LogprobKeeper
 from vllm_dllm.model_executor.reporting.output import StepInFlight
 from vllm_dllm.model_executor.reporting.reports import Reporter
+from vllm_dllm.model_executor.scorer import Scored, Scorer
 from vllm_dllm.model_executor.startup import StepBuilder
 from vllm_dllm.model_executor.step.launcher import GraphLauncher, Replay
 from vllm_dllm.model_executor.step.policy_runner import Embeddings
+from vllm_dllm.model_executor.step.step import Step
 from vllm_dllm.scheduler.messages import DenoisedOutput, Guidance
 from vllm_dllm.scheduler.params import DecodingParams
 
@@ -55,6 +57,7 @@ class DiffusionModelRunner(GPUModelRunner):
         self.builder = StepBuilder(config, defaults, model, embeddings, self.uses_graphs)
         self.denoiser = self.builder.denoiser
         self._reporter, self._logprobs = Reporter(self.denoiser), LogprobKeeper(self.denoiser)
+        self.scorer = Scorer(self.denoiser.head)
 
     def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
         super().initialize_kv_cache(*args, **kwargs)
@@ -117,6 +120,8 @@ class DiffusionModelRunner(GPUModelRunner):
                 slots = self.denoiser.slots
                 slots.release(req_id) if req_id in finished else slots.suspend(req_id)
                 self.lora_state.remove_request(req_id)
+                if req_id in finished:
+                    self.scorer.jobs.pop(req_id, None)
             for request in scheduler_output.scheduled_new_reqs:
                 self._admit(request)
         cached = scheduler_output.scheduled_cached_reqs
@@ -129,11 +134,17 @@ class DiffusionModelRunner(GPUModelRunner):
     def _admit(self, request: NewRequestData) -> None:
         params, kept = request.sampling_params, request.num_computed_tokens
         decoding = DecodingParams.of(params)
-        sampling = Sampling.from_params(params, fallback_seed=int(self._seeds.integers(2**63)))
-        tokens = request.prefill_token_ids
-        slot, resumes = self.denoiser.add(request.req_id, decoding, sampling, tokens, kept)
+        req_id, tokens, scoring = request.req_id, request.prefill_token_ids, decoding.scoring
+        if scoring and not scoring.generates:
+            slot, resumes = self.denoiser.slots.take(req_id)
+        else:
+            seed = int(self._seeds.integers(2**63))
+            sampling = Sampling.from_params(params, fallback_seed=seed)
+            slot, resumes = self.denoiser.add(req_id, decoding, sampling, tokens, kept)
+        if scoring and (not resumes or req_id in self.scorer.jobs):
+            self.scorer.add(req_id, slot, scoring, tokens, kept, params.prompt_logprobs)
         self.backbone.admit(slot, request.block_ids[0], kept)
-        self.lora_state.add_request(request.req_id, slot, request.lora_request)
+        self.lora_state.add_request(req_id, slot, request.lora_request)
         if not resumes:
             self._reporter.add(slot, decoding.stats_key, decoding.values["report"])
             self._logprobs.add(slot, params.num_logprobs, params.logprob_token_ids)
@@ -142,27 +153,43 @@ class DiffusionModelRunner(GPUModelRunner):
     def sample_tokens(self, grammar_output: Guidance | None) -> Any:
         if self._warming_up:
             return super().sample_tokens(None)  # its grammar would be applied to hidden states
-        denoiser, req_ids = self.denoiser, list(self._grants)
-        granted = np.array([denoiser.slots.of[req_id] for req_id in req_ids])
-        grants = np.array(list(self._grants.values()))
+        generating, scoring = self.scorer.split(self._grants)
+        denoiser, req_ids = self.denoiser, list(generating)
+        granted = np.array([denoiser.slots.of[req_id] for req_id in req_ids], np.int64)
+        grants = np.array(list(generating.values()), np.int64)
         capacities = self.backbone.capacities(granted)
         if self._in_flight:
             self._in_flight.settle()
 
         # From here to the launch, the device has nothing to do.
         bitmasks = self._follow(grammar_output) if grammar_output else {}
-        step = denoiser.plan(granted, grants, capacities, bitmasks)
-        if step is not None:
-            denoiser.launch(step, *self.backbone.plan(step, req_ids))
+        step = denoiser.plan(granted, grants, capacities, bitmasks, sum(scoring.values()))
+        scored = []
+        if scoring:
+            scored = self._launch_with_scoring(step, req_ids, scoring)
+        elif step is not None:
+            denoiser.launch(step, *self.backbone.plan(step.pass_rows, req_ids))
             self.eplb.step(is_dummy=False, is_profile=False)
         elif self.dp_size > 1:  # the other replicas' experts wait for this one
             self._dummy_run(1, num_active_loras=0)
 
         keepers = denoiser, self._reporter, self._logprobs
-        self._in_flight = StepInFlight(req_ids, granted, step, *keepers, self._lock)
+        self._in_flight = StepInFlight(req_ids, granted, step, *keepers, self._lock, scored)
         if step and self.parallel_config.world_size > 1 and self._logprobs.wanted(step).any():
             self._in_flight.settle()  # every rank must join in, and only one is asked for output
         return self._in_flight
+
+    def _launch_with_scoring(
+        self, step: Step | None, req_ids: list[str], grants: dict[str, int]
+    ) -> list[Scored]:
+        """The rows that score follow those of the step, in the same pass."""
+        laid_out, req_ids = self.scorer.plan(grants, len(req_ids)), [*req_ids, *grants]
+        if step is None:
+            self.denoiser.launch_backbone(*self.backbone.plan(laid_out, req_ids))
+        else:
+            self.denoiser.launch(step, *self.backbone.plan(step.pass_rows.then(laid_out), req_ids))
+        self.eplb.step(is_dummy=False, is_profile=False)
+        return self.scorer.read(first_row=len(step.input_ids) if step else 0)
 
     def _follow(self, guidance: Guidance) -> dict[int, np.ndarray]:
         """Returns the bitmasks by slot."""
@@ -174,7 +201,7 @@ class DiffusionModelRunner(GPUModelRunner):
         return {slot_of[req_id]: bitmask for req_id, bitmask in guidance.bitmasks.items()}
 
     def shutdown(self) -> None:
-        for name in ("builder", "denoiser", "backbone", "_reporter", "_logprobs"):
+        for name in ("builder", "denoiser", "backbone", "scorer", "_reporter", "_logprobs"):
             vars(self).pop(name, None)
         self._in_flight = None
         super().shutdown()

@@ -23,6 +23,8 @@ class DenoisedOutput(ModelRunnerOutput):
     """How often each event happened, by `stats_key`."""
     notes: dict[str, dict[str, list[Any]]] = field(default_factory=dict)
     """What the step adds to the reports of the requests that asked for one."""
+    scored: dict[str, int] = field(default_factory=dict)
+    """The rows of each request that scored text in this pass."""
     missed_graphs: bool = False
     """Some of the step ran from Python, although the engine has graphs."""
 

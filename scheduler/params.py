@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from vllm_dllm.scheduler.scoring import Scoring
 from vllm_dllm.scheduler.windows import Layout
 
 _KEY = "vllm_dllm"
@@ -19,6 +20,8 @@ class DecodingParams:
     """The same for the `n` answers of one request, which share one turn at the passes."""
     alias: str = ""
     """The alias that the request named as its model, if any."""
+    scoring: Scoring | None = None
+    """The given text that the request scores, before it generates or in place of that."""
 
     @property
     def stats_key(self) -> str:
@@ -27,9 +30,11 @@ class DecodingParams:
         return f"{policy}@{self.alias}" if self.alias else policy
 
     def as_extra_args(self) -> dict[str, Any]:
-        return {_KEY: {**vars(self), "layout": dict(vars(self.layout))}}
+        scoring = self.scoring and dict(vars(self.scoring))
+        return {_KEY: {**vars(self), "layout": dict(vars(self.layout)), "scoring": scoring}}
 
     @classmethod
     def of(cls, sampling_params: Any) -> "DecodingParams":
         stored = sampling_params.extra_args[_KEY]
-        return cls(**{**stored, "layout": Layout(**stored["layout"])})
+        scoring = stored["scoring"] and Scoring(**stored["scoring"])
+        return cls(**{**stored, "layout": Layout(**stored["layout"]), "scoring": scoring})

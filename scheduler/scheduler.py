@@ -16,6 +16,7 @@ from vllm_dllm.scheduler.fairness import FairShare
 from vllm_dllm.scheduler.grants import Demand
 from vllm_dllm.scheduler.messages import DenoisedOutput, Guidance
 from vllm_dllm.scheduler.params import DecodingParams
+from vllm_dllm.scheduler.scoring import Scores, ScoringDemand
 from vllm_dllm.scheduler.stats import DecodingStats
 
 _DEAD_END = (
@@ -37,6 +38,7 @@ class WindowScheduler(Scheduler):
         self._model = defaults.model
         self._demands: dict[str, Demand] = {}
         self._constraints: dict[str, Constraint] = {}
+        self._scores = Scores(self._demands)
         self._granted: dict[str, int] = {}
         self._budget = 0
         self._share = FairShare()
@@ -49,6 +51,8 @@ class WindowScheduler(Scheduler):
     def add_request(self, request: Request) -> None:
         req_id, decoding = request.request_id, DecodingParams.of(request.sampling_params)
         self._demands[req_id] = Demand(decoding.layout, last_turn=self.current_step)
+        if decoding.scoring:
+            self._scores.add(req_id, decoding.scoring, self.max_num_scheduled_tokens)
         if is_constrained(request.sampling_params):
             manager = self.structured_output_manager.manager
             self._constraints[req_id] = Constraint(request, decoding.layout, self._model, manager)
@@ -140,6 +144,9 @@ class WindowScheduler(Scheduler):
             # Its grant is not a promise, so its pages join the prefix cache after the pass.
             rows, kwargs["delay_cache_blocks"] = needed - request.num_computed_tokens, True
         else:
+            if isinstance(demand, ScoringDemand):
+                shared = demand.shared_rows(rows)
+                rows, kwargs["delay_cache_blocks"] = shared or 1, not shared
             kwargs["num_lookahead_tokens"] = max(0, needed - demand.kept - rows)
         pages = self._allocate_slots(request, rows, **kwargs)
         if pages is not None:
@@ -191,6 +198,8 @@ class WindowScheduler(Scheduler):
                     self._constrain(req_id, output, index, step)
                 self.decoding_stats.count_pass(req_id, rows, output.notes.get(req_id))
         self._share.charge(used)
+        if output.scored or self._scores.unsent:
+            self._scores.take_in(output)
         any_failed = bool(self.grammar_compile_error_reqs)
         outputs = super().update_from_output(scheduler_output, output)
         if any_failed:
@@ -237,6 +246,7 @@ class WindowScheduler(Scheduler):
         self.decoding_stats.close(request.request_id)
         self._share.remove(request.request_id)
         self._constraints.pop(request.request_id, None)
+        self._scores.unsent.pop(request.request_id, None)
         del self._demands[request.request_id]
         return super()._free_request(request, *args, **kwargs)
 

@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
+from vllm import SamplingParams
 
 from tests import copies
 from tests.engines import Case, engine_on
@@ -21,7 +22,7 @@ def converted(mask_id, block):
     return {"hf_overrides": {"architectures": ["BlockDiffusionForCausalLM"], **overrides}}
 
 
-def test_greedy_tokens_are_those_of_transformers_on_real_weights():
+def test_greedy_tokens_and_prompt_logprobs_are_those_of_transformers_on_real_weights():
     name, questions = (
         "HuggingFaceTB/SmolLM2-135M-Instruct",
         ["Why is the sky blue?", "Count to 20."],
@@ -38,6 +39,9 @@ def test_greedy_tokens_are_those_of_transformers_on_real_weights():
         drafts = engine.tokens([Case(prompts[0], 24, {"decoding": "fixed"})])
         fitted = [Case(prompt, 20, EXACT, constrained({"json": REPLY})) for prompt in prompts[:2]]
         fitted, grammar = engine.tokens(fitted), PlainGrammar(engine, {"json": REPLY})
+
+        text, asked = prompts[0] + ours[0], SamplingParams(max_tokens=1, prompt_logprobs=0)
+        (scored,) = engine.llm.generate({"prompt_token_ids": text}, asked, use_tqdm=False)
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     for prompt, tokens in zip(prompts, ours, strict=True):
         expected = model.generate(torch.tensor([prompt]), max_new_tokens=24, do_sample=False)
@@ -50,6 +54,10 @@ def test_greedy_tokens_are_those_of_transformers_on_real_weights():
         for index, token in enumerate(tokens):
             allowed = sorted(grammar.next_tokens(tokens[:index]) - {16})
             assert token == allowed[logits[index, allowed].argmax()]
+
+    logprobs = model(torch.tensor([text])).logits[0, :-1].log_softmax(-1)
+    for entries, row, token in zip(scored.prompt_logprobs[1:], logprobs, text[1:], strict=True):
+        assert entries[token].logprob == pytest.approx(row[token].item(), abs=0.002)
 
 
 def test_sampled_tokens_have_the_causal_distribution_thanks_to_the_residual(tmp_path, monkeypatch):

@@ -156,7 +156,6 @@ def test_bad_requests_get_a_400_that_names_the_cause(api, stream):
         ({"vllm_xargs": {"window": 16, "max_remasks": 8, "final_check": 1}}, "max_steps is 3000"),
         ({"vllm_xargs": {"report": 1}, "n": 2, "temperature": 1}, "n must be 1"),
         ({"vllm_xargs": {"suffix": 5}}, "suffix"),
-        ({"prompt_logprobs": 1}, "prompt_logprobs"),
         ({"structured_outputs": {"regex": "(a"}}, "regex"),
         ({"allowed_token_ids": [479]}, "allowed_token_ids"),
         ({"logit_bias": {"99999": 1}}, "logit_bias"),
@@ -167,6 +166,7 @@ def test_bad_requests_get_a_400_that_names_the_cause(api, stream):
     ]
     if api.name == "tiny-llada":
         refused += [({"vllm_xargs": {"decoding": "s2d2"}}, "a bidirectional model has none")]
+        refused += [({"prompt_logprobs": 1}, "prompt_logprobs")]
     else:
         refused += [({"vllm_xargs": {"block_length": 8}}, "block_length must be 16")]
         refused += [({"vllm_xargs": {"cache": "dual"}}, "bidirectional models only")]

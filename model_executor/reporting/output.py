@@ -9,6 +9,7 @@ from vllm.v1.outputs import AsyncModelRunnerOutput, LogprobsLists
 
 from vllm_dllm.model_executor.reporting.logprobs import LogprobKeeper
 from vllm_dllm.model_executor.reporting.reports import Reporter
+from vllm_dllm.model_executor.scorer import Scored, add_scores
 from vllm_dllm.model_executor.step.denoiser import Denoiser
 from vllm_dllm.model_executor.step.step import Step
 from vllm_dllm.scheduler.messages import DenoisedOutput, Progress
@@ -26,11 +27,12 @@ class StepInFlight(AsyncModelRunnerOutput):
         reporter: Reporter,
         logprobs: LogprobKeeper,
         lock: threading.RLock,
+        scored: list[Scored],
     ) -> None:
         """With several workers, vLLM calls `get_output` on another thread. Hence the `lock`."""
         self.req_ids, self._granted, self.step = req_ids, granted, step
         self._denoiser, self._reporter, self._keeper = denoiser, reporter, logprobs
-        self._lock, self._settled = lock, False
+        self._lock, self._settled, self._scored = lock, False, scored
         self._missed_graphs = step is not None and denoiser.missed_graphs
 
     def settle(self) -> None:
@@ -67,6 +69,8 @@ class StepInFlight(AsyncModelRunnerOutput):
         output.sampled_token_ids = [tokens[first:end] for first, end in pairwise(bounds)]
         columns = rows, steps, self._next.start, self._next.rows
         output.progress = Progress(*(column.tolist() for column in columns))
+        if self._scored:
+            add_scores(output, self._scored)
         return output
 
     def _logprobs_lists(self, running: np.ndarray) -> LogprobsLists | None:

@@ -126,10 +126,12 @@ class Denoiser:
         grants: np.ndarray,
         capacities: np.ndarray,
         bitmasks: Mapping[int, np.ndarray],
+        other_rows: int = 0,
     ) -> Step | None:
         """`granted` holds slots, each with its rows in `grants` and its room in the cache in
-        `capacities`. `bitmasks` is by slot. Returns None if no request can run."""
-        running, windows = self._choose_windows(granted, grants, capacities)
+        `capacities`. `bitmasks` is by slot. The pass also holds `other_rows`, which score text.
+        Returns None if no request can run."""
+        running, windows = self._choose_windows(granted, grants, capacities, other_rows)
         if not len(running):
             return None
         slots = granted[running]
@@ -163,7 +165,7 @@ class Denoiser:
         )
 
     def _choose_windows(
-        self, granted: np.ndarray, grants: np.ndarray, capacities: np.ndarray
+        self, granted: np.ndarray, grants: np.ndarray, capacities: np.ndarray, other_rows: int
     ) -> tuple[np.ndarray, Windows]:
         """A grant may have been made before the last outcome was known, so it can be too small.
         Such a window takes rows that the others leave, or else waits for the next pass."""
@@ -172,7 +174,8 @@ class Denoiser:
             windows = cut_prefills(windows, grants, self.cursors.layouts.block[granted])
         runs = ~self._ended[granted] & (windows.start + windows.rows <= capacities)
         if (excess := runs * np.maximum(windows.rows - grants, 0)).any():
-            left = len(self.head.hidden) - (runs * np.minimum(windows.rows, grants)).sum()
+            taken = other_rows + (runs * np.minimum(windows.rows, grants)).sum()
+            left = len(self.head.hidden) - taken
             runs &= (excess == 0) | (excess.cumsum() <= left)
         running = np.flatnonzero(runs)
         return running, windows if len(running) == len(granted) else windows.take(running)
@@ -208,6 +211,14 @@ class Denoiser:
             launcher.run_next()
         launcher.read_back()
         self.missed_graphs = any(map(launcher.missed_graph, before + after))
+
+    def launch_backbone(self, inputs: Launch, backbone: Callable[[], Tensor]) -> None:
+        """For a pass in which no request denoises."""
+        self.launcher.upload([inputs])
+        self.launcher.run_next()
+        hidden = backbone()
+        self.head.hidden[: len(hidden)] = hidden
+        self.launcher.read_back()  # so that `wait` covers the upload
 
     def _plan_embeddings(self, step: Step) -> list[Launch]:
         groups = [group for group in step.groups if self.runners[group.policy].alters_embeddings]

@@ -17,6 +17,21 @@ class Rows(NamedTuple):
     column: np.ndarray  # its place in the policy's block, or -1
 
 
+class PassRows(NamedTuple):
+    """What the backbone needs to know of a pass. The first four are [requests], the rest [rows]."""
+
+    places: np.ndarray  # in the pass's list of request ids
+    slots: np.ndarray
+    starts: np.ndarray
+    counts: np.ndarray
+    input_ids: np.ndarray
+    positions: np.ndarray
+    visible_end: np.ndarray
+
+    def then(self, other: "PassRows") -> "PassRows":
+        return PassRows(*map(np.concatenate, zip(self, other, strict=True)))
+
+
 def first_rows(windows: Windows) -> np.ndarray:
     return np.cumsum(windows.rows) - windows.rows
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vllm_dllm.model_executor.step.rows import Rows
+from vllm_dllm.model_executor.step.rows import PassRows, Rows
 from vllm_dllm.model_executor.step.windows import Windows
 
 
@@ -68,3 +68,8 @@ class Step:
     steps_taken: np.ndarray
     bitmasks: dict[int, np.ndarray] = field(default_factory=dict)
     """By place, for each request under repair: the tokens allowed at its first open position."""
+
+    @property
+    def pass_rows(self) -> PassRows:
+        by_request = self.running, self.slots, self.windows.start, self.windows.rows
+        return PassRows(*by_request, self.input_ids, self.rows.position, self.rows.visible_end)

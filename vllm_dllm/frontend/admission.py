@@ -17,7 +17,8 @@ from vllm_dllm.config.presets import normalise
 from vllm_dllm.config.sampling import Sampling, is_constrained
 from vllm_dllm.config.traits import ModelTraits
 from vllm_dllm.frontend.origin import ORIGIN_KEY, Origin
-from vllm_dllm.frontend.sampling_fields import refused_fields
+from vllm_dllm.frontend.sampling_fields import NO_PROMPT_LOGPROBS, refused_fields
+from vllm_dllm.frontend.scoring import admit_copy, is_copy, prompt_scoring, salted
 from vllm_dllm.scheduler.params import DecodingParams
 from vllm_dllm.scheduler.windows import Layout
 
@@ -52,6 +53,11 @@ def check_params(params: SamplingParams, defaults: DecodingDefaults, tokenizer: 
     origin = Origin.of_params(params)
     defaults = defaults.aliases[origin.alias] if origin.alias else defaults
     refuse(refused_fields(params, origin.sent))
+    if is_copy(params):
+        return Checked(origin, defaults, {}, [])
+    if params.prompt_logprobs is not None and defaults.model.bidirectional:
+        name = "echo" if "echo" in origin.sent else "prompt_logprobs"
+        raise RequestError(NO_PROMPT_LOGPROBS, parameter=name)
     if not all(map(math.isfinite, (params.logit_bias or {}).values())):
         raise RequestError("logit_bias must hold finite numbers.", parameter="logit_bias")
     not_ours = {*_VLLM_KEYS, *_DROPPED_KEYS, *defaults.operator["application_keys"]}
@@ -86,17 +92,22 @@ def admit(request: EngineCoreRequest, checked: Checked, config: VllmConfig) -> N
     if request.resumable or request.prompt_embeds is not None:
         raise RequestError("Diffusion models do not support streaming input or prompt_embeds.")
     params, (origin, defaults, values, suffix) = request.sampling_params, checked
+    customer = origin.customer or random_uuid()
+    if is_copy(params):
+        admit_copy(request, config, defaults, customer, origin.alias)
+        return
+    scoring = prompt_scoring(request, config, defaults)
     layout = defaults.layout(
         values, len(request.prompt_token_ids), params.max_tokens, config.model_config.max_model_len
     )
-    layout = _fit(layout, params, checked, config)
+    layout = _fit(layout, params, checked, config, scoring.rows if scoring else 0)
     if params.min_tokens > layout.max_tokens:
         raise RequestError(
             f"min_tokens must be at most {layout.max_tokens}, the room that is left."
         )
     params.max_tokens = layout.max_tokens
     params.top_k = min(params.top_k, defaults.model.vocab_size)  # the worker's are 32-bit
-    decoding = DecodingParams(layout, values, suffix, customer=random_uuid(), alias=origin.alias)
+    decoding = DecodingParams(layout, values, suffix, customer, origin.alias, scoring)
     kept = {k: v for k, v in (params.extra_args or {}).items() if k not in _DROPPED_KEYS}
     params.extra_args = kept | decoding.as_extra_args()
 
@@ -107,10 +118,9 @@ def admit(request: EngineCoreRequest, checked: Checked, config: VllmConfig) -> N
     params.__post_init__()  # it caches the set of stop tokens
     _check_something_is_allowed(Sampling.from_params(params), defaults.model)
 
-    # Pages written under another attention pattern must hash differently.
-    if layout.causal_cache or request.cache_salt:
-        pattern = "causal" if layout.causal_cache else "block"
-        request.cache_salt = f"{pattern}:{request.cache_salt or ''}"
+    request.cache_salt = salted(request.cache_salt, layout.causal_cache)
+    if scoring:  # it writes the prompt's keys twice, so it can share no page with another
+        params.skip_reading_prefix_cache = True
 
 
 def _check_something_is_allowed(sampling: Sampling, model: ModelTraits) -> None:
@@ -124,7 +134,9 @@ def _check_something_is_allowed(sampling: Sampling, model: ModelTraits) -> None:
         )
 
 
-def _fit(asked: Layout, params: SamplingParams, checked: Checked, config: VllmConfig) -> Layout:
+def _fit(
+    asked: Layout, params: SamplingParams, checked: Checked, config: VllmConfig, scored_rows: int
+) -> Layout:
     """Refuse what could never be served. An answer with no limit is cut to what can be."""
     (origin, defaults, values, suffix), suffix_length = checked, len(checked.suffix)
     answers, constrained = params.n, is_constrained(params)
@@ -163,7 +175,8 @@ def _fit(asked: Layout, params: SamplingParams, checked: Checked, config: VllmCo
             return f"can take {steps} steps, and max_steps is {step_cap}. Lower {limit}."
         if row_cap == UNLIMITED_ROWS:
             return None
-        if (rows := answers * defaults.most_rows(values, layout, constrained)) > row_cap:
+        rows = answers * (scored_rows + defaults.most_rows(values, layout, constrained))
+        if rows > row_cap:
             advice = _how_to_save_rows(layout, answers, limit)
             return f"can take {rows} rows, and max_rows is {row_cap}. {advice}"
         return None

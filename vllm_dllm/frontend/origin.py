@@ -21,6 +21,8 @@ class Origin:
     alias: str = ""
     sent: frozenset[str] = frozenset()
     """The names of the request's fields that ask for something."""
+    customer: str = ""
+    """Set if the request's many parts must share one turn at the passes."""
 
     @classmethod
     def of_http(cls, request: Any, alias: str, renamed: Mapping[str, str]) -> "Origin":

@@ -36,6 +36,9 @@ HONOURED = frozenset(
         "temperature",
         "top_k",
         "top_p",
+        # On a block-causal model.
+        "prompt_logprob_start",
+        "prompt_logprobs",
         # By vLLM's own scheduler and front end, as for any model.
         "detokenize",
         "flat_logprobs",
@@ -56,17 +59,19 @@ HONOURED = frozenset(
     }
 )
 
-_SCORE_ELSEWHERE = "score the prompt with a causal model"
 REFUSED = {
-    "prompt_logprobs": Refusal(_SCORE_ELSEWHERE, sent_as=("echo",)),
-    "prompt_logprob_start": Refusal(_SCORE_ELSEWHERE),
-    "prompt_logprob_token_ids": Refusal(_SCORE_ELSEWHERE),
+    "prompt_logprob_token_ids": Refusal("score each choice with vllm_dllm.score or /v1/likelihood"),
     "thinking_token_budget": Refusal(
         "limit the whole answer with max_tokens", sent_as=("thinking",)
     ),
     "trace_decode_token_ids": Refusal("put those tokens in the prompt"),
     "routed_experts_prompt_start": Refusal("leave it out, as no routing is returned", unset=0),
 }
+NO_PROMPT_LOGPROBS = (
+    "prompt_logprobs, and so echo with logprobs, needs a block-causal model. This one is "
+    "bidirectional, and has no left-to-right likelihood. Use vllm_dllm.score, or POST "
+    "/v1/likelihood, which estimate a bound on it."
+)
 BEAM_SEARCH_INSTEAD = "sample several answers with n and a temperature"
 
 

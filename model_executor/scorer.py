@@ -1,0 +1,216 @@
+"""Score given text. Its rows join a step's, and its head runs on the scored positions alone."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from vllm.v1.outputs import LogprobsTensors
+
+from vllm_dllm.model_executor.step.head import Head
+from vllm_dllm.model_executor.step.rows import PassRows
+from vllm_dllm.scheduler.messages import DenoisedOutput
+from vllm_dllm.scheduler.scoring import Cursor, Scoring, Window
+
+
+class _Rows(NamedTuple):
+    """One window. The first three are [rows]."""
+
+    input_ids: np.ndarray
+    positions: np.ndarray
+    visible_end: np.ndarray
+    reads: slice  # of the request's positions and targets
+    predicting: np.ndarray  # the row for each of those
+
+
+@dataclass
+class _Job:
+    slot: int
+    cursor: Cursor
+    text: np.ndarray
+    positions: np.ndarray
+    targets: np.ndarray
+    likeliest: int
+    parts: list[list[Tensor]] = field(default_factory=list)
+    unprompted: Tensor | None = None  # the hidden states of guidance's first pass
+
+    @property
+    def hides_prompt(self) -> bool:
+        return bool(self.cursor.scoring.guidance) and self.unprompted is None
+
+
+class _Turn(NamedTuple):
+    req_id: str
+    job: _Job
+    window: Window
+    rows: _Rows
+
+
+class Scored(NamedTuple):
+    """What one request did in a pass."""
+
+    req_id: str
+    rows: int
+    kept: int
+    tokens: list[int]
+    logprobs: LogprobsTensors | None  # all of them, after its last pass
+
+
+class Scorer:
+    """In a pass: `plan`, then the backbone, then `read`."""
+
+    def __init__(self, head: Head) -> None:
+        self._head = head
+        self.jobs: dict[str, _Job] = {}
+        self._turns: list[_Turn] = []
+
+    def add(
+        self,
+        req_id: str,
+        slot: int,
+        scoring: Scoring,
+        prompt: Sequence[int],
+        kept: int,
+        likeliest: int,
+    ) -> None:
+        """A `likeliest` of -1 asks for every token. A preempted request starts again."""
+        model = self._head.model
+        text = np.full(max(scoring.length, scoring.reach), model.mask_id)
+        text[: scoring.length] = [*prompt[: scoring.length - 1], scoring.last_token]
+        reads = np.array(scoring.positions), np.array(scoring.targets)
+        likeliest %= model.vocab_size + 1
+        self.jobs[req_id] = _Job(slot, Cursor(scoring, kept), text, *reads, likeliest)
+
+    def split(self, grants: dict[str, int]) -> tuple[dict[str, int], dict[str, int]]:
+        """The grants of the requests that generate, and of those that score."""
+        if not self.jobs:
+            return grants, {}
+        scoring = {req_id: rows for req_id, rows in grants.items() if req_id in self.jobs}
+        return {req_id: rows for req_id, rows in grants.items() if req_id not in scoring}, scoring
+
+    def plan(self, grants: Mapping[str, int], first_place: int) -> PassRows:
+        """In the pass's list of requests, these come from `first_place` on."""
+        self._turns = turns = []
+        for req_id, limit in grants.items():
+            job = self.jobs[req_id]
+            window = job.cursor.window(limit)
+            lay_out = _masked_block if job.cursor.scoring.block else _left_to_right
+            turns.append(_Turn(req_id, job, window, lay_out(job, window, self._head.model.mask_id)))
+        return PassRows(
+            places=first_place + np.arange(len(turns)),
+            slots=np.array([turn.job.slot for turn in turns]),
+            starts=np.array([turn.window.start for turn in turns]),
+            counts=np.array([turn.window.rows for turn in turns]),
+            input_ids=np.concatenate([turn.rows.input_ids for turn in turns]),
+            positions=np.concatenate([turn.rows.positions for turn in turns]),
+            visible_end=np.concatenate([turn.rows.visible_end for turn in turns]),
+        )
+
+    def read(self, first_row: int) -> list[Scored]:
+        """Waits for the device. Every tensor-parallel rank must call it."""
+        turns, self._turns = self._turns, []
+        firsts = np.cumsum([first_row, *(turn.window.rows for turn in turns)])
+        rows = [first + turn.rows.predicting for first, turn in zip(firsts, turns, strict=False)]
+        index = torch.from_numpy(np.concatenate(rows)).to(self._head.hidden.device)
+        states = self._head.hidden[index].split([len(own) for own in rows])
+        reading = []
+        for turn, hidden in zip(turns, states, strict=True):
+            if turn.job.hides_prompt:
+                turn.job.unprompted = hidden.clone()
+            elif len(hidden):
+                reading.append((turn, _guided(hidden, turn.job)))
+        for likeliest in sorted({turn.job.likeliest for turn, _ in reading}):
+            self._collect([pair for pair in reading if pair[0].job.likeliest == likeliest])
+        return [self._advance(turn) for turn in turns]
+
+    def _collect(self, reading: list[tuple[_Turn, Tensor]]) -> None:
+        head, likeliest = self._head, reading[0][0].job.likeliest
+        targets = [turn.job.targets[turn.rows.reads] for turn, _ in reading]
+        hidden = torch.cat([hidden for _, hidden in reading])
+        tokens = torch.from_numpy(np.concatenate(targets)).to(hidden.device)
+        count, parts = head.chunk_count(len(hidden)), []
+        for chunk, own in zip(hidden.tensor_split(count), tokens.tensor_split(count), strict=True):
+            parts += self._rank_chunk(chunk, own, likeliest)
+        sizes = [len(own) for own in targets]
+        tables = [torch.cat(table).split(sizes) for table in zip(*parts, strict=True)]
+        for (turn, _), *part in zip(reading, *tables, strict=True):
+            turn.job.parts.append(part)
+
+    def _rank_chunk(self, hidden: Tensor, tokens: Tensor, likeliest: int) -> list[list[Tensor]]:
+        """Its logits are freed on return, before the next chunk's exist."""
+        size = self._head.slice_rows
+        slices = self._head.compute_logits(hidden).split(size), tokens[:, None].split(size)
+        return [_rank(*pair, likeliest) for pair in zip(*slices, strict=True)]
+
+    def _advance(self, turn: _Turn) -> Scored:
+        cursor, scoring, rows = turn.job.cursor, turn.job.cursor.scoring, turn.window.rows
+        cursor.advance(turn.window)
+        # Generation will write these keys again, so the prefix cache must not have them.
+        kept = 0 if scoring.generates else cursor.kept
+        if not cursor.done:
+            return Scored(turn.req_id, rows, kept, [], None)
+        del self.jobs[turn.req_id]
+        logprobs = LogprobsTensors(*map(torch.cat, zip(*turn.job.parts, strict=True)))
+        tokens = [] if scoring.generates else [scoring.last_token]  # vLLM ends a request on a token
+        return Scored(turn.req_id, rows, kept, tokens, logprobs)
+
+
+def add_scores(output: DenoisedOutput, scored: Sequence[Scored]) -> None:
+    """Append the requests that scored to those that generated."""
+    output.req_ids = [*output.req_ids, *(request.req_id for request in scored)]
+    for request in scored:
+        output.sampled_token_ids.append(request.tokens)
+        for column, value in zip(output.progress, (request.rows, 0, request.kept, 1), strict=True):
+            column.append(value)
+        output.scored[request.req_id] = request.rows
+        if request.logprobs is not None:
+            output.prompt_logprobs_dict[request.req_id] = request.logprobs
+    if output.logprobs is not None:
+        output.logprobs.cu_num_generated_tokens.extend([0] * len(scored))
+
+
+def _left_to_right(job: _Job, window: Window, mask_id: int) -> _Rows:
+    """Causal rows. Each mask stands at the position that it predicts, and sees those before."""
+    start, end, masks = window
+    plain, masked = np.arange(start, end), np.arange(end - masks, end) + 1
+    reads = slice(*np.searchsorted(job.positions, [start + 1, end + 1]))
+    return _Rows(
+        input_ids=np.append(job.text[start:end], np.full(masks, mask_id)),
+        positions=np.append(plain, masked),
+        visible_end=np.append(plain + 1, masked),
+        reads=reads,
+        predicting=job.positions[reads] - 1 - start + masks,
+    )
+
+
+def _masked_block(job: _Job, window: Window, mask_id: int) -> _Rows:
+    """Plain blocks, then one with masks. To a bidirectional model the whole text is one block."""
+    scoring, start, end = job.cursor.scoring, window.start, window.start + window.rows
+    positions, input_ids = np.arange(start, end), job.text[start:end].copy()
+    reads = slice(*np.searchsorted(job.positions, [window.plain_end, end]))
+    read = job.positions[reads]
+    # As in generation, a shifted model has a block's first token before it sees the block.
+    input_ids[read[read >= window.plain_end + scoring.shifted] - start] = mask_id
+    if job.hides_prompt:
+        input_ids[: scoring.prompt_length] = mask_id
+    visible_end = np.minimum((positions // scoring.block + 1) * scoring.block, end)
+    return _Rows(input_ids, positions, visible_end, reads, read - scoring.shifted - start)
+
+
+def _guided(hidden: Tensor, job: _Job) -> Tensor:
+    """The head is linear, so mixing its inputs mixes the logits."""
+    if job.unprompted is None:
+        return hidden
+    mixed = torch.lerp(job.unprompted.float(), hidden.float(), 1 + job.cursor.scoring.guidance)
+    return mixed.to(hidden.dtype)
+
+
+def _rank(logits: Tensor, tokens: Tensor, likeliest: int) -> list[Tensor]:
+    """On the CPU: each row's token and then its likeliest, their logprobs, and the token's rank."""
+    logprobs = logits.log_softmax(-1, dtype=torch.float32)
+    ids = torch.cat([tokens, logprobs.topk(likeliest).indices], dim=1) if likeliest else tokens
+    chosen = logprobs.gather(1, ids)
+    ranks = (logprobs > chosen[:, :1]).sum(1, dtype=torch.int32) + 1
+    return [ids.int().cpu(), chosen.cpu(), ranks.cpu()]

@@ -1,0 +1,167 @@
+"""The windows that score given text. Integers only.
+
+They depend on no outcome, so the scheduler and the worker each follow them with a `Cursor`.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from vllm_dllm.scheduler.grants import Demand
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """Read the logprob of each of `targets` at its place in `positions`, which ascend."""
+
+    positions: Sequence[int]
+    targets: Sequence[int]
+    length: int  # of the text
+    last_token: int  # a prompt cannot fill the context, so it may lack this one
+    shifted: bool
+    block: int  # the positions of one such block are masked together. 0: left to right
+    reach: int  # positions of KV cache that the windows may touch
+    generates: bool = False  # the request then starts afresh, on the same pages
+    guidance: float = 0.0  # if not 0, a pass with the prompt masked comes first
+    prompt_length: int = 0  # only guidance needs it
+
+    @property
+    def narrowest_pass(self) -> int:
+        """Rows that one pass must be able to take."""
+        if not self.block:
+            return 1 if self.shifted else 2
+        return min(self.reach, self.block * (1 + self.shifted))
+
+    @property
+    def reusable(self) -> int:
+        """The keys before this may come from the prefix cache."""
+        first = self.positions[0]
+        if not self.block:
+            return first - 1
+        return max(0, (first // self.block - self.shifted) * self.block)
+
+    @property
+    def rows(self) -> int:
+        """Of all its passes, without the prefix cache."""
+        if not self.block:
+            return self.length - 1 + (0 if self.shifted else self.length - self.positions[0])
+        starts = self.masked_blocks()
+        return starts[-1] + sum(min(self.block, self.reach - start) for start in starts)
+
+    def masked_blocks(self) -> list[int]:
+        """The start of the block that each pass masks."""
+        starts = sorted({position - position % self.block for position in self.positions})
+        return starts * 2 if self.guidance else starts
+
+
+class Window(NamedTuple):
+    """Rows of plain text, whose keys are kept, and then rows with masks, whose keys are not."""
+
+    start: int
+    plain_end: int
+    masked_rows: int
+
+    @property
+    def rows(self) -> int:
+        return self.plain_end - self.start + self.masked_rows
+
+
+class Cursor:
+    def __init__(self, scoring: Scoring, kept: int) -> None:
+        self.scoring, self.kept = scoring, kept
+        self.blocks_left = scoring.masked_blocks()[::-1] if scoring.block else []
+
+    @property
+    def done(self) -> bool:
+        if self.scoring.block:
+            return not self.blocks_left
+        return self.kept == self.scoring.length - 1
+
+    def window(self, limit: int) -> Window:
+        """The next one, cut to `limit` rows. It has none if it cannot be."""
+        return self._of_block(limit) if self.scoring.block else self._left_to_right(limit)
+
+    def advance(self, window: Window) -> None:
+        self.kept = window.plain_end
+        if self.scoring.block and window.masked_rows:
+            self.blocks_left.pop()
+
+    def _left_to_right(self, limit: int) -> Window:
+        """Each row leads to the next token's logprob. An unshifted model needs a mask for that."""
+        scoring, kept = self.scoring, self.kept
+        end = min(scoring.length - 1, kept + limit)
+        first_read = max(kept, scoring.reusable)
+        if scoring.shifted or end <= first_read:
+            return Window(kept, end, 0)
+        room = min(kept + limit, scoring.reach) - first_read
+        masks = min(end - first_read, room // 2)
+        return Window(kept, first_read + masks, masks)
+
+    def _of_block(self, limit: int) -> Window:
+        scoring, kept, start = self.scoring, self.kept, self.blocks_left[-1]
+        whole = Window(kept, start, min(scoring.block, scoring.reach - start))
+        if whole.rows <= limit:
+            return whole
+        # A shifted model predicts a block's first token from the block before, which stays behind.
+        blocks = min(limit, start - kept - scoring.shifted * scoring.block) // scoring.block
+        return Window(kept, kept + max(0, blocks) * scoring.block, 0)
+
+
+@dataclass(slots=True, kw_only=True)
+class ScoringDemand(Demand):
+    """Its grants are exact, so it gets none while a pass is in flight."""
+
+    scoring: Scoring
+    budget: int
+    cursor: Cursor = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.cursor = Cursor(self.scoring, 0)
+
+    def start_from(self, kept: int, known: int, is_new: bool) -> None:
+        self.cursor, self.kept, self.positions = Cursor(self.scoring, kept), kept, 0
+
+    def rows(self, in_flight: int) -> int:
+        return self.chunk(0, in_flight, self.budget)
+
+    def chunk(self, known: int, in_flight: int, limit: int) -> int:
+        return 0 if in_flight else self.cursor.window(limit).rows
+
+    def positions_needed(self, known: int, in_flight: int) -> int:
+        return self.scoring.reach
+
+    def shared_rows(self, rows: int) -> int:
+        """How many of the next window's `rows` other requests may read from the prefix cache."""
+        window = self.cursor.window(rows)
+        return 0 if self.scoring.generates else window.plain_end - window.start
+
+
+class Scores:
+    """The scheduler's side: follows the passes, and holds logprobs until a token can carry them."""
+
+    def __init__(self, demands: dict[str, Demand]) -> None:
+        self._demands = demands
+        self.unsent: dict[str, Any] = {}
+
+    def add(self, req_id: str, scoring: Scoring, budget: int) -> None:
+        usual = self._demands[req_id]
+        self._demands[req_id] = ScoringDemand(
+            usual.layout, usual.last_turn, scoring=scoring, budget=budget
+        )
+
+    def take_in(self, output: Any) -> None:
+        """`output` is a DenoisedOutput."""
+        for req_id, rows in output.scored.items():
+            if isinstance(demand := self._demands.get(req_id), ScoringDemand):
+                self._advance(req_id, demand, rows)
+        finished, output.prompt_logprobs_dict = output.prompt_logprobs_dict, {}
+        self.unsent |= {req_id: finished[req_id] for req_id in finished if req_id in self._demands}
+        for req_id, tokens in zip(output.req_ids, output.sampled_token_ids, strict=True):
+            if tokens and req_id in self.unsent:
+                output.prompt_logprobs_dict[req_id] = self.unsent.pop(req_id)
+
+    def _advance(self, req_id: str, demand: ScoringDemand, rows: int) -> None:
+        demand.cursor.advance(demand.cursor.window(rows))
+        if demand.cursor.done and demand.scoring.generates:
+            self._demands[req_id] = generating = Demand(demand.layout, demand.last_turn)
+            generating.start_from(0, demand.scoring.length, is_new=True)

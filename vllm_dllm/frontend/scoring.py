@@ -1,0 +1,115 @@
+"""Admit the requests that score text: `prompt_logprobs`, and the copies that `score` sends."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from vllm.config import VllmConfig
+
+from vllm_dllm.config.decoding import DecodingDefaults
+from vllm_dllm.scheduler.params import DecodingParams
+from vllm_dllm.scheduler.scoring import Scoring
+from vllm_dllm.scheduler.windows import Layout
+
+COPY_KEY = "vllm_dllm_copy"
+STATS_NAME = "score"  # in the metrics, where a policy's name would be
+_MASK_ROOM = 512  # positions of KV cache past the text, for the masks of an unshifted model's pass
+
+
+@dataclass(frozen=True)
+class Copy:
+    """It travels in `extra_args`, and JSON cannot make one. The prompt lacks `last_token`."""
+
+    positions: Sequence[int]
+    targets: Sequence[int]
+    last_token: int
+    masks: bool = False  # or else the positions are read left to right
+    guidance: float = 0.0
+    prompt_length: int = 0
+
+
+def is_copy(params: Any) -> bool:
+    return isinstance((params.extra_args or {}).get(COPY_KEY), Copy)
+
+
+def scoring_of(copy: Copy, length: int, config: VllmConfig, defaults: DecodingDefaults) -> Scoring:
+    model, context = defaults.model, config.model_config.max_model_len
+    if not copy.masks:
+        masks = 0 if model.shifted else min(length - copy.positions[0], _MASK_ROOM)
+        block, reach = 0, max(length, min(length - 1 + masks, context, _pool(config)))
+    elif model.bidirectional:
+        block = reach = length
+    else:
+        block = defaults.resolve({})["block_length"]
+        reach = max(length, min(length + -length % block, context))
+    return Scoring(
+        copy.positions,
+        copy.targets,
+        length,
+        copy.last_token,
+        model.shifted,
+        block,
+        reach,
+        guidance=copy.guidance,
+        prompt_length=copy.prompt_length,
+    )
+
+
+def prompt_scoring(request: Any, config: VllmConfig, defaults: DecodingDefaults) -> Scoring | None:
+    """What a generating request's `prompt_logprobs` ask for, if anything."""
+    params, prompt = request.sampling_params, request.prompt_token_ids
+    if params.prompt_logprobs is None or len(prompt) < 2:
+        return None
+    first = 1 + (params.prompt_logprob_start or 0)
+    copy = Copy(list(range(first, len(prompt))), prompt[first:], prompt[-1])
+    return replace(scoring_of(copy, len(prompt), config, defaults), generates=True)
+
+
+def check_room(scoring: Scoring, config: VllmConfig, name: str) -> None:
+    scheduler, context = config.scheduler_config, config.model_config.max_model_len
+    budget = scheduler.max_num_scheduled_tokens or scheduler.max_num_batched_tokens
+    if scoring.length > context:
+        raise ValueError(
+            f"{name} has {scoring.length} tokens, and the context has room for {context}."
+        )
+    if scoring.narrowest_pass > budget:
+        raise ValueError(
+            f"{name} needs {scoring.narrowest_pass} rows in one forward pass, and the budget is "
+            f"{budget}. Shorten it, or raise --max-num-batched-tokens."
+        )
+    if scoring.reach > _pool(config):
+        raise ValueError(
+            f"{name} needs {scoring.reach} positions of KV cache, and the cache has "
+            f"{_pool(config)}. Shorten it, or raise --kv-cache-memory-bytes."
+        )
+
+
+def admit_copy(
+    request: Any, config: VllmConfig, defaults: DecodingDefaults, customer: str, alias: str
+) -> None:
+    """`check_room` has passed its pair."""
+    params, known = request.sampling_params, len(request.prompt_token_ids)
+    scoring = scoring_of(params.extra_args[COPY_KEY], known + 1, config, defaults)
+    # The scheduler shares seats and passes by the layout.
+    if defaults.model.bidirectional:
+        layout = Layout(known, 1, scoring.reach, 1, 1, scoring.shifted, cache="none")
+    else:
+        block = defaults.resolve({})["block_length"]
+        layout = Layout(known, 1, scoring.reach, block, block, scoring.shifted)
+    values = {"decoding": STATS_NAME, "report": False}
+    decoding = DecodingParams(layout, values, customer=customer, alias=alias, scoring=scoring)
+    params.extra_args = decoding.as_extra_args()
+    params.prompt_logprob_start, params.skip_reading_prefix_cache = scoring.reusable, False
+    request.cache_salt = salted(request.cache_salt, causal=not scoring.block)
+
+
+def salted(salt: str | None, causal: bool) -> str | None:
+    """Pages written under another attention pattern must hash differently."""
+    if causal or salt:
+        return f"{'causal' if causal else 'block'}:{salt or ''}"
+    return None
+
+
+def _pool(config: VllmConfig) -> int:
+    cache = config.cache_config
+    return (cache.num_gpu_blocks - 1) * cache.block_size  # vLLM keeps one page for itself

@@ -1,0 +1,100 @@
+"""What a user asks to have scored, checked and tokenised."""
+
+import math
+from collections.abc import Sequence
+from numbers import Real
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vllm_dllm.config.traits import ModelTraits
+
+Text = str | Sequence[int]
+BOUND, LEFT_TO_RIGHT = "bound", "left_to_right"
+DEFAULT_SAMPLES, MAX_SAMPLES = 128, 4096
+
+
+class Method(NamedTuple):
+    name: str
+    samples: int
+    seed: int
+    guidance: float
+
+
+class Pair(NamedTuple):
+    prompt: list[int]
+    continuation: list[int]
+
+    @property
+    def positions(self) -> range:
+        """Those of the continuation."""
+        return range(len(self.prompt), len(self.prompt) + len(self.continuation))
+
+
+def checked_method(model: ModelTraits, name: Any, samples: Any, seed: Any, guidance: Any) -> Method:
+    if name is None:
+        name = BOUND if model.bidirectional else LEFT_TO_RIGHT
+    if name not in (BOUND, LEFT_TO_RIGHT):
+        raise ValueError(f"method must be {BOUND} or {LEFT_TO_RIGHT}, not {name!r:.80}.")
+    if name == LEFT_TO_RIGHT and model.bidirectional:
+        raise ValueError(f"{LEFT_TO_RIGHT} needs a block-causal model. This one has only {BOUND}.")
+    if not _is_integer(samples) or not 1 <= samples <= MAX_SAMPLES:
+        raise ValueError(
+            f"samples must be an integer from 1 to {MAX_SAMPLES}, not {samples!r:.80}."
+        )
+    if not _is_integer(seed):
+        raise ValueError(f"seed must be an integer, not {seed!r:.80}.")
+    if not isinstance(guidance, Real) or not 0 <= float(guidance) < math.inf:
+        raise ValueError(f"guidance must be a number of at least 0, not {guidance!r:.80}.")
+    if guidance and not model.bidirectional:
+        raise ValueError("guidance needs a bidirectional model. This one is block-causal.")
+    return Method(name, int(samples), int(seed) % 2**64, float(guidance))
+
+
+def encode_pairs(prompts: Any, continuations: Any, tokenizer: Any, vocab_size: int) -> list[Pair]:
+    """One prompt may stand for all. An empty one becomes the token that starts or ends a text."""
+    opening = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
+    heads = _encode(prompts, "prompts", tokenizer, vocab_size)
+    tails = _encode(continuations, "continuations", tokenizer, vocab_size)
+    if len(heads) == 1:
+        heads *= len(tails)
+    if len(heads) != len(tails):
+        raise ValueError(
+            f"There are {len(heads)} prompts and {len(tails)} continuations. "
+            "Give one prompt for each continuation, or one for all."
+        )
+    if opening is None and not all(heads):
+        raise ValueError("A prompt is empty, and this tokenizer has no token to start a text with.")
+    return [Pair(head or [opening], tail) for head, tail in zip(heads, tails, strict=True)]
+
+
+def _encode(texts: Any, name: str, tokenizer: Any, vocab_size: int) -> list[list[int]]:
+    texts = _as_list(texts)
+    if not isinstance(texts, list) or (texts and _is_integer(texts[0])):
+        texts = [texts]
+    encoded = []
+    for index, text in enumerate(map(_as_list, texts)):
+        if isinstance(text, str):
+            text = tokenizer.encode(text, add_special_tokens=name == "prompts")
+        if not isinstance(text, list) or not all(map(_is_integer, text)):
+            raise ValueError(f"{name}[{index}] must be text or token ids, not {text!r:.80}.")
+        if strays := [token for token in text if not 0 <= token < vocab_size]:
+            raise ValueError(
+                f"{name}[{index}] holds the token id {strays[0]}, and the model's ids run from "
+                f"0 to {vocab_size - 1}."
+            )
+        encoded.append([int(token) for token in text])
+    return encoded
+
+
+def _as_list(value: Any) -> Any:
+    """Arrays, tensors and tuples become lists."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return (
+        list(value) if isinstance(value, Sequence) and not isinstance(value, str | bytes) else value
+    )
+
+
+def _is_integer(value: Any) -> bool:
+    return type(value) is int or isinstance(value, np.integer)
