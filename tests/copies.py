@@ -112,7 +112,10 @@ def _llada_shapes(config):
 
 
 def random_weights(config):
-    """Sharp attention and a wide head spread the confidences, so that every rule gets work."""
+    """Sharp attention and a wide head spread the confidences, so that every rule gets work.
+
+    published/first_pass/logprobs.json was computed from these weights and the sizes in `_SMALL`.
+    """
     generator, weights = torch.Generator().manual_seed(0), {}
     for name, shape in weight_shapes(config).items():
         weight = torch.randn(shape, generator=generator)

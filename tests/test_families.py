@@ -5,6 +5,7 @@ import math
 import re
 import shutil
 from itertools import product
+from pathlib import Path
 
 import openai
 import pytest
@@ -30,6 +31,8 @@ from vllm_dllm.config.engine import decoding_defaults
 from vllm_dllm.model_executor.formats.families import family_of
 
 ONE_OF_EACH = [LLADA, LLADA_MOE, DREAM, SDAR, SDAR_MOE, LLADA2, TIED]
+FIRST_PASS = json.loads((Path(__file__).parent / "published/first_pass/logprobs.json").read_bytes())
+LOGPROB_LIMIT = 0.01  # on another kind of CPU, a few random weights may round the other way
 
 
 def published_names(patterns):
@@ -77,11 +80,35 @@ def test_the_full_size_model_takes_every_published_weight(name, tmp_path):
     assert sum(p.numel() for p in model.parameters()) == sum(map(math.prod, shapes.values()))
 
 
-@pytest.mark.parametrize("name", [LLADA_MOE, SDAR_MOE, LLADA2, TIED])
-def test_a_small_copy_matches_the_backbone_of_transformers(small_copy, name):
-    """test_engine.py does this for the other families."""
+def gap_to_the_authors(engine, name):
+    """The largest difference from a logprob that the authors' own modeling file computed."""
+    expected = FIRST_PASS["logprobs"][name]
+    whole = len(expected) if engine.defaults.model.bidirectional else None
+    block = whole or engine.defaults.resolve({})["block_length"]
+    keys = {"decoding": "fixed", "tokens_per_step": block}
+    keys |= {"block_length": block, "sub_block": block}
+    sampling = {"logprobs": 5, "ignore_eos": True}
+    (answer,) = engine.run([Case(FIRST_PASS["prompt"], len(expected), keys, sampling)])
+    return max(
+        abs(ours[int(token)].logprob - logprob) if int(token) in ours else math.inf
+        for ours, theirs in zip(answer.logprobs, expected, strict=True)
+        for token, logprob in theirs.items()
+    )
+
+
+@pytest.mark.parametrize("name", [*ONE_OF_EACH, FAST])
+def test_a_small_copy_matches_its_authors_code_and_the_reference(small_copy, name):
+    """The reference reads a config as the engine does, so it cannot show a misreading."""
     with engine_on(small_copy(name)) as engine:
-        engine.assert_matches_reference([Case([1, 2, 3], 20, {}), *engine.random_cases(10, seed=8)])
+        assert gap_to_the_authors(engine, name) < LOGPROB_LIMIT
+        if name in (LLADA_MOE, SDAR_MOE, LLADA2, TIED):  # test_engine.py has the others
+            cases = [Case([1, 2, 3], 20, {}), *engine.random_cases(10, seed=8)]
+            engine.assert_matches_reference(cases)
+
+
+def test_the_authors_logprobs_tell_a_wrong_routing_of_experts(small_copy):
+    with engine_on(small_copy(LLADA_MOE), hf_overrides={"norm_topk_prob": True}) as engine:
+        assert gap_to_the_authors(engine, LLADA_MOE) > 10 * LOGPROB_LIMIT
 
 
 @pytest.mark.parametrize("name", ONE_OF_EACH)
@@ -159,14 +186,12 @@ def test_a_missing_mask_token_stops_the_start(small_copy):
 @pytest.mark.parametrize(
     ("args", "complaint"),
     [
-        ({"pipeline_parallel_size": 2}, "pipeline parallelism"),
-        ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}, "speculative"),
-        ({"async_scheduling": True}, "async scheduling"),
-        ({"block_size": 18}, "multiple of the model's block length"),
+        ({"async_scheduling": True, "async_scheduling_depth": 3}, "async scheduling depth"),
         ({"additional_config": {"decoding": {"decoding": "asrd", "probe": 9}}}, "probe must be"),
     ],
 )
 def test_what_cannot_work_is_refused_at_start(small_copy, args, complaint):
+    """test_startup.py has the other refusals."""
     with pytest.raises(ValueError, match=complaint):
         config_of(small_copy(SDAR), **args)
 
