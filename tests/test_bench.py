@@ -7,6 +7,7 @@ import torch
 
 from tests.copies import LLADA, SDAR
 from tests.engines import Case, engine_on
+from tests.stored import assert_keeps_fields
 from vllm_dllm.bench import llama_cpp, shapes
 from vllm_dllm.bench.engine import measure_engine
 from vllm_dllm.bench.loops import PaddedBatch, measure_loop
@@ -51,7 +52,9 @@ def test_llama_cpp_loads_the_real_shape(tmp_path):
 def test_the_command_writes_its_results(tmp_path, capsys):
     arguments = ["bench", "block-causal", "--layers=1", f"--json={tmp_path}/bench.json"]
     assert main(arguments) == 0 and "ours / this" in capsys.readouterr().out
-    rows = json.loads((tmp_path / "bench.json").read_bytes())["rows"]
+    written = json.loads((tmp_path / "bench.json").read_bytes())
+    assert_keeps_fields(written, "1/bench.json")
+    rows = written["rows"]
     assert {row["runner"] for row in rows} == {
         "vllm-dllm",
         "limit",
