@@ -148,13 +148,14 @@ def test_a_released_folder_takes_more_settings_and_drops_none(tmp_path, monkeypa
 
 
 def test_every_policy_is_the_default_and_is_remembered(tmp_path, monkeypatch, capsys):
-    command = ["eval", "tiny-sdar", "--task", SORT_FILE, "--prompts", 2, "--out", tmp_path]
-    assert run(*command, "--max-tokens", 8) == 0
-    assert "reached --max-tokens 8" in capsys.readouterr().err
+    command = ["eval", "tiny-sdar", "--task", SORT_FILE, "--prompts", 3, "--out", tmp_path]
+    command += ["--max-tokens", 33]  # two answers end with their 33rd token, and one is longer
+    assert run(*command) == 0
+    assert "33% of the answers under" in capsys.readouterr().err
     monkeypatch.setattr(evaluate, "started_engine", None)
-    assert run(*command, "--max-tokens", 8, "--match", "contains") == 0
+    assert run(*command, "--match", "contains") == 0
     shown = {row["label"]: row["at_max_tokens"] for row in rows_in(tmp_path)}
-    assert shown == dict.fromkeys(["fixed", "threshold", "asrd", "dico", "s2d2"], 2)
+    assert shown == dict.fromkeys(["fixed", "threshold", "asrd", "dico", "s2d2"], 1)
 
 
 def test_an_adapter_and_a_stop_reach_the_answers(tmp_path, capsys):

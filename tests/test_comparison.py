@@ -36,6 +36,7 @@ def test_a_sweep_is_every_combination_after_the_baseline():
     assert labels[8:] == [f"asrd:probe={p},verify=true,window={w}" for p in "01" for w in "23"]
     assert len(parse_sweeps(["asrd:probe=0,1"], False)) == 2
     assert len(parse_sweeps(["dico", "threshold:threshold=0.5,0.9"], True)) == 3
+    assert parse_setting("asrd:window=2,window=3") == {"decoding": "asrd", "window": "3"}
 
 
 def test_a_method_is_held_against_the_baseline_at_its_own_speed():

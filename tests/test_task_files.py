@@ -81,6 +81,9 @@ def test_a_conversations_last_reply_is_its_answer(tmp_path):
     assert pairs_in(path, json.dumps({"messages": chat})) == [(asked, "3")]
     assert pairs_in(path, f'messages\n"{cell}"') == [(asked, "3")]
     assert pairs_in(path, json.dumps({"prompt": chat, "answer": 4})) == [(asked, "4")]
+    template, row = Template("{{prompt}} in {{unit}}"), {"messages": chat, "unit": "m"}
+    rewritten = turns(system="Add.", user="1 2 in m")
+    assert pairs_in(path, json.dumps(row), template=template) == [(rewritten, "3")]
 
 
 def test_other_columns_and_a_template(tmp_path):

@@ -39,6 +39,7 @@ class Answer(NamedTuple):
     text: str
     tokens: int  # as the user receives them, the end token included
     forward_passes: int
+    cut_off: bool | None = None  # by max_tokens; None in files that did not record it
 
 
 @dataclass(frozen=True)
@@ -93,9 +94,12 @@ class Generation:
         requests = llm.generate(encoded, params, use_tqdm=False, lora_request=lora)
         seconds = time.perf_counter() - started
         outputs = [request.outputs[0] for request in requests]
-        return [
-            Answer(o.text, len(o.token_ids), o.spec_decode_metrics.forward_passes) for o in outputs
-        ], seconds
+        return list(map(_answer_of, outputs)), seconds
+
+
+def _answer_of(output: Any) -> Answer:
+    passes = output.spec_decode_metrics.forward_passes
+    return Answer(output.text, len(output.token_ids), passes, output.finish_reason == "length")
 
 
 @dataclass(frozen=True)

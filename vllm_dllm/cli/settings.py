@@ -40,10 +40,10 @@ def _expand(text: str) -> list[Setting]:
     for part in filter(str.strip, options.split(",")):
         if "=" in part:
             key, _, part = part.partition("=")
-            key = key.strip()
+            values[key := key.strip()] = []  # an option that is named again is overridden
         elif key is None:
             raise ValueError(f"In {text!r}, write {part!r} as name=value.")
-        values.setdefault(key, []).append(part.strip())
+        values[key].append(part.strip())
     return [dict(zip(values, chosen, strict=True)) for chosen in product(*values.values())]
 
 

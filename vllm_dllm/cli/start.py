@@ -21,8 +21,8 @@ def started_engine(
 ) -> Iterator[tuple[Any, "DecodingDefaults"]]:
     """Yields the `LLM` and its defaults, once it is known to take every setting."""
     model = args.model
-    could_be_on_hub = model.count("/") == 1 and model[0] not in "./~"
-    if not (model in ALL_NAMES or could_be_on_hub or Path(model).exists()):
+    could_be_remote = "://" in model or (model.count("/") == 1 and model[0] not in "./~")
+    if not (model in ALL_NAMES or could_be_remote or Path(model).exists()):
         bundled = ", ".join(ALL_NAMES)
         raise ValueError(f"{model} is not a folder, a hub's owner/name, or one of {bundled}.")
     decoding_config_in(args.engine_flags)  # an unreadable file is refused here

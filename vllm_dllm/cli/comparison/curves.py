@@ -33,7 +33,8 @@ class Curve(NamedTuple):
 
 def curves_of(points: Sequence[Point]) -> list[Curve]:
     """The longest curves are taken first. Each point is on one curve, or alone."""
-    left, curves = list(points), []
+    left = list(points)
+    curves: list[Curve] = []
     while True:
         groups = defaultdict(list)
         for point in left:

@@ -98,7 +98,7 @@ def _draw_lines(axes: Axes, series: list[_Series], speed: str) -> list[_Mark]:
         xs, ys = [getattr(score, speed) for score in scores], [100 * s.accuracy for s in scores]
         lows, highs = 100 * np.array([score.interval for score in scores]).T
         axes.vlines(xs, lows, highs, colors=style["color"], linewidth=0.7, alpha=0.35)
-        axes.plot(xs, ys, **style | {"marker": ""})
+        axes.plot(xs, ys, color=style["color"], ls=style["ls"], lw=style["lw"])
         marks += [_Mark((x, y), tag, style) for x, y, tag in zip(xs, ys, tags, strict=True)]
     axes.set_xlabel(_SPEEDS[speed])
     axes.margins(0.1, 0.12)
@@ -127,7 +127,7 @@ def _draw_markers(axes: Axes, marks: list[_Mark]) -> list[Bbox]:
         centre = axes.transData.transform(mark.at)
         under = [size for at, size in drawn if np.hypot(*(at - centre)) < _SIZE / 2]
         drawn.append((centre, max(under) + _GROWTH if under else _SIZE))
-        style = mark.style | {"ls": "", "fillstyle": "none", "markersize": drawn[-1][1]}
+        style: Any = mark.style | {"ls": "", "fillstyle": "none", "markersize": drawn[-1][1]}
         axes.plot(*mark.at, scalex=False, scaley=False, clip_on=False, zorder=3, **style)
     return [Bbox([at - size / 2, at + size / 2]).padded(1) for at, size in drawn]
 
@@ -141,7 +141,7 @@ def _draw_tags(axes: Axes, marks: list[_Mark], markers: list[Bbox]) -> None:
     for mark, marker in zip(marks, markers, strict=True):
         colour, centre = mark.style["color"], marker.get_points().mean(0)
         tag = axes.text(0, 0, mark.tag, color=colour, size=7.5, ha="center", va="center", zorder=4)
-        half = tag.get_window_extent().size / 2 + 1
+        half = np.array(tag.get_window_extent().size) / 2 + 1
         places = (centre + (half + gap) * way for gap in range(9, 200, 5) for way in directions)
         for place in places:
             box = Bbox([place - half, place + half])

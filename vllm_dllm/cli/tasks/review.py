@@ -53,7 +53,7 @@ def _quoted(text: str | None) -> str:
 
 
 def at_limit(judged: Sequence[Judged], max_tokens: int) -> int:
-    return sum(j.answer.tokens >= max_tokens for j in judged)
+    return sum(j.answer.tokens >= max_tokens and j.answer.cut_off is not False for j in judged)
 
 
 def warn_of_doubts(runs: Sequence[tuple[str, Sequence[Judged]]], max_tokens: int) -> None:
@@ -62,7 +62,7 @@ def warn_of_doubts(runs: Sequence[tuple[str, Sequence[Judged]]], max_tokens: int
     if share >= MANY:
         warn(
             f"{share:.0%} of the answers under {label} reached --max-tokens {max_tokens}, and "
-            "were probably cut off. Raise it, or end them with --stop."
+            "were cut off. Raise it, or end them with --stop."
         )
     share, label = max(
         (sum(j.verdict.extracted is None for j in judged) / len(judged), name)

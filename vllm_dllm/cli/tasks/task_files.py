@@ -43,7 +43,8 @@ class Template:
     def apply(self, prompt: Prompt | None, fields: dict[str, Any]) -> Prompt:
         """In a conversation, it rewrites the last turn."""
         if isinstance(prompt, list):
-            return [*prompt[:-1], prompt[-1] | {"content": self._render(prompt[-1]["content"], {})}]
+            *earlier, last = prompt
+            return [*earlier, last | {"content": self._render(last["content"], fields)}]
         return self._render(prompt, fields)
 
     def _render(self, prompt: str | None, fields: dict[str, Any]) -> str:
