@@ -21,7 +21,9 @@ def array(items, least=0, most=3):
 
 
 FLAG, NULL = {"type": "boolean"}, {"type": "null"}
-DIGIT, WORD = {"type": "integer", "minimum": 0, "maximum": 9}, {"type": "string", "maxLength": 4}
+DIGIT = {"type": "integer", "minimum": 0, "maximum": 9}
+# With maxLength instead, xgrammar lets raw control characters into a string.
+WORD = {"type": "string", "pattern": "^[a-zé ]{0,4}$"}
 CITY = {"enum": ["東京", "Zürich", "São Paulo", "🙂"]}
 TREE = {"$ref": "#/$defs/tree"}
 SCHEMAS = [
@@ -104,7 +106,7 @@ class PlainGrammar:
             self.compiled = compiler.compile_regex(constraint["regex"])
 
     def _after(self, answer):
-        matcher = xgrammar.GrammarMatcher(self.compiled, list(self.model.end_ids))
+        matcher = xgrammar.GrammarMatcher(self.compiled, override_stop_tokens=[*self.model.end_ids])
         assert all(matcher.accept_token(token) for token in answer)
         return matcher
 

@@ -227,7 +227,9 @@ class TestOneModel:
             embeds = network.embed_tokens(torch.tensor([[*tokens, MASK]]))
             hidden, _ = network(embeds, torch.arange(size)[None], causal, None)
             logits = network.lm_head(hidden[0, -1]).detach()[:MASK]
-            assert ranked[token].logprob == pytest.approx(logits.log_softmax(0)[token], abs=2e-3)
+            assert ranked[token].logprob == pytest.approx(
+                float(logits.log_softmax(0)[token]), abs=2e-3
+            )
             seen = list(set(tokens))
             logits[seen] = torch.where(logits > 0, logits / 1.5, logits * 1.5)[seen]
             logits -= torch.tensor(tokens[3:], dtype=torch.long).bincount(minlength=MASK)
