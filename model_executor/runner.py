@@ -154,9 +154,10 @@ class DiffusionModelRunner(GPUModelRunner):
         if self._warming_up:
             return super().sample_tokens(None)  # its grammar would be applied to hidden states
         generating, scoring = self.scorer.split(self._grants)
-        denoiser, req_ids = self.denoiser, list(generating)
+        # Side by side, windows of one size share a call of a CPU's attention with no copy.
+        denoiser, req_ids = self.denoiser, sorted(generating, key=generating.__getitem__)
         granted = np.array([denoiser.slots.of[req_id] for req_id in req_ids], np.int64)
-        grants = np.array(list(generating.values()), np.int64)
+        grants = np.array([generating[req_id] for req_id in req_ids], np.int64)
         capacities = self.backbone.capacities(granted)
         if self._in_flight:
             self._in_flight.settle()

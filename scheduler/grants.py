@@ -12,6 +12,7 @@ from vllm_dllm.scheduler.windows import Layout
 @dataclass(slots=True)
 class Demand:
     layout: Layout
+    widest_window: int
     last_turn: int
     kept: int = 0  # keys before this are in the cache
     next_rows: int = 0

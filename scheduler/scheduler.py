@@ -50,7 +50,8 @@ class WindowScheduler(Scheduler):
 
     def add_request(self, request: Request) -> None:
         req_id, decoding = request.request_id, DecodingParams.of(request.sampling_params)
-        self._demands[req_id] = Demand(decoding.layout, last_turn=self.current_step)
+        layout = decoding.layout
+        self._demands[req_id] = Demand(layout, layout.widest_window, self.current_step)
         if decoding.scoring:
             self._scores.add(req_id, decoding.scoring, self.max_num_scheduled_tokens)
         if is_constrained(request.sampling_params):
@@ -97,12 +98,11 @@ class WindowScheduler(Scheduler):
         demand = self._demands[req_id]
         rows = demand.rows(in_flight)
         # A wide window must not slip past its turn as an estimate.
-        if not self._share.allows(req_id, demand.layout.widest_window if in_flight else rows):
+        if not self._share.allows(req_id, demand.widest_window if in_flight else rows):
             return None
-        config = self.scheduler_config
-        limit = min(self._budget, config.long_prefill_token_threshold or self._budget)
-        if rows > limit and config.enable_chunked_prefill:
-            limit = min(self._budget, max(limit, demand.layout.block))
+        cap = self.scheduler_config.long_prefill_token_threshold or self._budget
+        if (rows > self._budget or rows > cap) and self.scheduler_config.enable_chunked_prefill:
+            limit = min(self._budget, max(cap, demand.layout.block))
             rows = demand.chunk(request.num_tokens, in_flight, limit) or rows
         if rows > self._budget:
             return 0
@@ -214,7 +214,7 @@ class WindowScheduler(Scheduler):
             self.kv_cache_manager.cache_blocks(request, kept)
         demand.kept = request.num_computed_tokens = kept
         demand.next_rows, demand.sat_out = max(1, next_rows), sat_out
-        request.is_prefill_chunk = next_rows > demand.layout.widest_window
+        request.is_prefill_chunk = next_rows > demand.widest_window
 
     def _constrain(self, req_id: str, output: DenoisedOutput, index: int, step: int) -> None:
         """Replace the request's tokens in `output` by what its constraint makes of them."""

@@ -101,7 +101,9 @@ class PlainGrammar:
         self.tokenizer, self.model = engine.llm.get_tokenizer(), engine.defaults.model
         compiler = _compiler(self.tokenizer, self.model.vocab_size)
         if "json" in constraint:
-            self.compiled = compiler.compile_json_schema(constraint["json"], any_whitespace=False)
+            self.compiled = compiler.compile_json_schema(
+                constraint["json"], any_whitespace=False, separators=(",", ":")
+            )
         else:
             self.compiled = compiler.compile_regex(constraint["regex"])
 

@@ -32,7 +32,7 @@ SMALL_CACHE = {"num_gpu_blocks_override": 24, "block_size": 16, "max_model_len":
 PENALTIES = [
     {"presence_penalty": 1.5},
     {"frequency_penalty": 2.0, "repetition_penalty": 1.7},
-    {"repetition_penalty": 0.6, "presence_penalty": -0.5, "allowed_token_ids": [*range(60, 75)]},
+    {"repetition_penalty": 0.95, "presence_penalty": -0.2, "allowed_token_ids": [*range(60, 75)]},
     {"allowed_token_ids": [64, 65, 66], "bad_words": ["ab", "cc", "bab", "z"]},
 ]
 

@@ -1,9 +1,11 @@
-"""Two of vLLM's layers in fewer torch calls. Its own versions count on a compiler to fuse them."""
+"""Some of vLLM's layers in fewer passes. Its own versions count on a compiler to fuse them."""
 
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
+from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 
@@ -14,8 +16,21 @@ class CpuRMSNorm(RMSNorm):
         if self.variance_size_override is not None or self.weight.dtype != x.dtype:
             return super().forward_native(x, residual)
         summed = x if residual is None else x + residual
-        normed = F.rms_norm(summed, summed.shape[-1:], self.weight, self.variance_epsilon)
+        size, epsilon = summed.size(-1), self.variance_epsilon
+        if summed.dtype == torch.float32:  # F.rms_norm makes three tensors as large as its input
+            norms = torch.linalg.vector_norm(summed, dim=-1, keepdim=True)
+            normed = (summed * norms.square_().div_(size).add_(epsilon).rsqrt_()).mul_(self.weight)
+        else:
+            normed = F.rms_norm(summed, (size,), self.weight, epsilon)
         return normed if residual is None else (normed, summed)
+
+
+@SiluAndMul.register_oot
+class CpuSiluAndMul(SiluAndMul):
+    @staticmethod
+    def forward_native(x: Tensor) -> Tensor:
+        gate, up = x.chunk(2, dim=-1)
+        return F.silu(gate).mul_(up)
 
 
 @RotaryEmbedding.register_oot

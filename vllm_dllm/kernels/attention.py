@@ -52,9 +52,9 @@ class Batch:
 class Bucket(NamedTuple):
     """Tiles of a similar size, padded into one dense batch."""
 
-    rows: Tensor  # [tiles, rows]; padding repeats the tile's last row
+    rows: Tensor | slice  # tile after tile; padding repeats a tile's last row
     cells: Tensor  # [tiles, keys]; padding repeats the first key, never a stranger's
-    bias: Tensor | None  # [tiles, 1, group * rows, keys]
+    bias: Tensor | None  # [tiles, 1, group * rows or 1, keys]
 
 
 def plan_buckets(
@@ -81,13 +81,32 @@ def plan_buckets(
             every_cell = every_cell.astype(np.int64) * page_size + np.arange(page_size)
             cells = every_cell.reshape(len(tiles), -1)[:, : len(keys)]
             cells = np.where(keys < width, cells, cells[:, :1])
-            bias = None
-            if (visible_end[rows] < len(keys)).any():
-                sees = (keys < visible_end[rows][..., None]) | (keys == own_key[rows][..., None])
-                bias = torch.where(torch.from_numpy(sees), 0.0, -torch.inf)
-                bias = bias.to(dtype).repeat(1, group, 1)[:, None]
-            buckets.append(Bucket(torch.from_numpy(rows), torch.from_numpy(cells), bias))
+            bias = _bias(visible_end[rows], own_key[rows], len(keys), dtype, group)
+            buckets.append(Bucket(_as_index(rows.ravel()), torch.from_numpy(cells), bias))
     return buckets
+
+
+def _as_index(rows: np.ndarray) -> Tensor | slice:
+    """A run of rows needs no copy."""
+    return slice(rows[0], rows[-1] + 1) if (np.diff(rows) == 1).all() else torch.from_numpy(rows)
+
+
+def _bias(
+    visible_end: np.ndarray, own_key: np.ndarray, keys: int, dtype: torch.dtype, group: int
+) -> Tensor | None:
+    """The first two are [tiles, rows]."""
+    if (visible_end >= keys).all():
+        return None
+    sees_itself = (own_key < visible_end).all()
+    if alike := sees_itself and (visible_end == visible_end[:, :1]).all():
+        visible_end = visible_end[:, :1]
+    # Every row of the bias is a window on this one ramp.
+    ramp = torch.tensor([0.0, -torch.inf], dtype=dtype).repeat_interleave(keys)
+    bias = ramp.unfold(0, keys, 1).index_select(0, torch.from_numpy(keys - visible_end.ravel()))
+    if not sees_itself:
+        bias.scatter_(1, torch.from_numpy(own_key.reshape(-1, 1)), 0)
+    bias = bias.view(len(visible_end), 1, -1, keys)
+    return bias if alike or group == 1 else bias.repeat(1, 1, group, 1)
 
 
 def write(key: Tensor, value: Tensor, cache: Tensor, cells: Tensor) -> None:
@@ -104,9 +123,8 @@ def attend(
     for rows, cells, bias in buckets:
         gathered = cache.index_select(0, cells.flatten()).unflatten(0, cells.shape)
         key, value = gathered.transpose(1, 2).chunk(2, dim=-1)
-        queries = query.index_select(0, rows.flatten()).unflatten(0, rows.shape).transpose(1, 2)
+        queries = query[rows].unflatten(0, (len(cells), -1)).transpose(1, 2)
         # The heads of a group become rows of one product, which a short block needs to be fast.
         grouped = queries.reshape(*key.shape[:2], -1, key.size(3))
         attended = F.scaled_dot_product_attention(grouped, key, value, bias, scale=scale)
-        attended = attended.reshape(queries.shape)
-        output.index_copy_(0, rows.flatten(), attended.transpose(1, 2).flatten(0, 1))
+        output[rows] = attended.reshape(queries.shape).transpose(1, 2).flatten(0, 1)
