@@ -54,7 +54,7 @@ def launch_all(architecture, rows):
     head_triton.predict(logits, filters if architecture == 90 else None, MODEL)
     head_triton.resample(logits, logits, filters.key, filters, MODEL)
     embeds, weights = torch.zeros(rows, 4, 3584), torch.zeros(rows, 4)
-    embedding_triton.guide_and_probe(embeds, embeds[:, :1], weights, weights)
+    embedding_triton.guide_and_probe(embeds, embeds[:, :1], weights, weights, 1e-12)
 
 
 if __name__ == "__main__":

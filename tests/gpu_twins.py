@@ -125,11 +125,11 @@ def reshape_and_cache_flash(
 def attend_in_tiles(query, cache, tiles, page_size, scale, output, splits=1, lse=None):
     """`attention_triton.attend`, which the interpreter runs too slowly for an engine."""
     assert query.stride(2) == 1 and cache.is_contiguous() and output.is_contiguous()
-    assert len(tiles.visible_end) == len(query) and int(tiles.count) <= len(tiles.table)
+    assert len(tiles.visible_end) == len(query) and int(tiles.used) <= len(tiles.table)
     most_rows = attention_triton.tile_rows(query.size(1) // cache.size(1))
     if lse is None:
         output.fill_(torch.nan)
-    for first, height, slot, own, first_key, last_key in tiles.table[: int(tiles.count)].tolist():
+    for first, height, slot, own, first_key, last_key in tiles.table[: int(tiles.used)].tolist():
         assert 0 < height <= most_rows and (lse is not None or first_key == 0)
         rows, key = slice(first, first + height), torch.arange(first_key, max(first_key, last_key))
         if not len(key):

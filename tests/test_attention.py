@@ -1,6 +1,10 @@
 """Attention's plans, with dense twins in place of the GPU's kernels. No engine runs here."""
 
+import inspect
 import random
+import runpy
+from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 import torch
@@ -39,10 +43,9 @@ def test_the_cpus_attention_is_dense_attention_row_by_row():
     batch, output, cache = sample.batch, sample.expected(), sample.cache.unflatten(0, (-1, 16))
     query, key, value = sample.split(sample.product)
     for row, request in enumerate(batch.request):
-        stored, own = cache[sample.pages[sample.slots[request]]].flatten(0, 1), batch.request
-        stored[batch.own_key[own == request]] = torch.cat([key, value], -1)[: len(own)][
-            own == request
-        ]
+        stored = cache[sample.pages[sample.slots[request]]].flatten(0, 1)
+        (own,) = (batch.request == request).nonzero()
+        stored[batch.own_key[own]] = torch.cat([key, value], -1)[own]
         seen = sorted({*range(batch.visible_end[row]), batch.own_key[row]})
         keys, values = stored[seen].transpose(0, 1).chunk(2, -1)
         dense = F.scaled_dot_product_attention(query[row, :, None], keys, values, enable_gqa=True)
@@ -78,6 +81,20 @@ def test_one_recording_serves_every_batch_of_its_size(flash_version, rows):
         torch.testing.assert_close(output, sample.expected())
 
 
+@pytest.mark.parametrize("name", list(vars(gpu_twins.COMPILED)))
+def test_each_twin_takes_what_vllms_function_takes(name):
+    vllm = Path(find_spec("vllm").origin).parent
+    assert name in (vllm / "v1/attention/backends/fa_utils.py").read_text()
+    ours = list(inspect.signature(getattr(gpu_twins.COMPILED, name)).parameters)
+    if name == "reshape_and_cache_flash":  # it is called by position
+        from vllm._custom_ops import reshape_and_cache_flash
+
+        assert list(inspect.signature(reshape_and_cache_flash).parameters) == ours
+    else:  # their package cannot be imported without a driver, but this file can be run
+        theirs = runpy.run_path(str(vllm / "vllm_flash_attn/flash_attn_interface.py"))
+        inspect.signature(theirs[name]).bind(**dict.fromkeys(ours))
+
+
 def test_flash_attention_takes_a_lone_kv_head_and_wider_pages():
     sample = SamplePass(EVERY_WINDOW, shape := Shape(4, 1, 8, 48, torch.float32), 512)
     torch.testing.assert_close(sample.run(paged_attention(shape, CPU, 3)), sample.expected())
@@ -89,7 +106,7 @@ def test_our_kernel_gets_only_the_keys_that_flash_attention_cannot_take():
         rows = sum(len(ends) for _, ends in windows)
         SamplePass(windows, SHAPE, rows).run(paged)
         tiles = paged.layer(rows).tiles
-        return tiles.table[: int(tiles.count), 4:].tolist()
+        return tiles.table[: int(tiles.used), 4:].tolist()
 
     plain = "a canvas", "a block inside a canvas", "a long context"
     assert keys_left(*plain) == []

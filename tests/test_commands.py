@@ -16,7 +16,6 @@ from vllm import EngineArgs
 from vllm.config.lora import MaxLoRARanks
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from tests import copies
 from tests.stored import STORED, assert_keeps_fields
 from vllm_dllm.checkpoints import ALL_NAMES, checkpoint_path
 from vllm_dllm.checkpoints.tasks import draw_problems
@@ -265,33 +264,3 @@ def test_tune_refuses_a_task_on_which_the_baseline_scores_nothing(tmp_path, caps
     assert "The baseline has 0 of 1 answers right" in printed.err
     assert "text       'Sorted: 1, " in printed.out and "expected   'yes'" in printed.out
     assert not (tmp_path / "preset.json").exists()
-
-
-OWN_CODE = """
-import transformers
-
-class Config(transformers.Qwen3Config):
-    model_type = "sdar"
-
-class Model(transformers.Qwen3ForCausalLM):
-    config_class = Config
-
-    def forward(self, input_ids, attention_mask=None, **kwargs):
-        return super().forward(input_ids, attention_mask={mask}, **kwargs)
-"""
-
-
-@pytest.mark.parametrize(("mask", "verdict"), [("attention_mask", "pass"), ("None", "FAIL")])
-def test_check_compares_with_the_checkpoints_own_code(tmp_path, capsys, mask, verdict):
-    folder = copies.write_small_copy(copies.SDAR, tmp_path / verdict)
-    config = json.loads((folder / "config.json").read_bytes())
-    config["auto_map"] = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
-    (folder / "config.json").write_text(json.dumps(config))
-    (folder / "own.py").write_text(OWN_CODE.format(mask=mask))
-    status = run("check", folder, "--dtype", "float32", "--trust-remote-code")
-    table = [
-        line.split("|")[1:3] for line in capsys.readouterr().out.splitlines() if line[:2] == "| "
-    ]
-    results = {check.strip(): result.strip() for check, result in table[1:]}
-    assert results.pop("the checkpoint's own code") == verdict
-    assert list(results.values()) == ["pass"] * 6 and status == (verdict == "FAIL")

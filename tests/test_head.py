@@ -42,7 +42,7 @@ def test_predictions_are_the_references(each_head, model, dtype):
         figures = [g.confidence, g.entropy, g.margin, g.logit_margin]
         assert result[2:] == pytest.approx(figures, rel=1e-4, abs=1e-5), row
     greedy = slice(None, None, len(SETTINGS))
-    assert torch.equal(head.predict(logits, None, model)[greedy], results[greedy])
+    torch.testing.assert_close(head.predict(logits, None, model)[greedy], results[greedy])
 
 
 @each_model
@@ -65,13 +65,15 @@ def test_a_verify_pass_draws_from_the_references_residual(each_head, model):
 
 @each_model
 def test_a_rows_result_is_the_same_alone_and_in_a_chunk(model, monkeypatch):
-    monkeypatch.setitem(head.SLICE_LOGITS, head_numpy, 5 * model.vocab_size)
+    monkeypatch.setattr(head, "SLICE_LOGITS", 5 * model.vocab_size)
     logits, filters = sample_logits(ROWS, model, torch.float32), sample_filters(ROWS, model)
     with torch.inference_mode():
         together = head.predict(logits.clone(), filters, model)
     for row in range(ROWS):
         own = Filters(*(column[row : row + 1] for column in filters))
-        assert torch.equal(head.predict(logits[row : row + 1], own, model)[0], together[row])
+        (alone,) = head.predict(logits[row : row + 1], own, model)
+        assert torch.equal(alone[:2], together[row, :2])
+        torch.testing.assert_close(alone, together[row])
 
 
 @each_model

@@ -63,7 +63,6 @@ def test_the_heads_kernel_equals_its_twin(device, dtype):
     model = ModelTraits(False, False, 17, (), vocab_size=4500, tokenizer_size=4490)
     if device == "cuda":
         model = ModelTraits(False, False, 151669, (), vocab_size=151936, tokenizer_size=151670)
-    every = slice(None)
     logits, drafted = (sample_logits(42, model, dtype, seed) for seed in (0, 1))
     drafted[1], filters = logits[1], sample_filters(42, model)
     drafts = head_torch.predict(drafted.clone(), filters, model)[:, 1].long()
@@ -81,9 +80,11 @@ def test_the_heads_kernel_equals_its_twin(device, dtype):
     # The interpreter is slow, so there each type takes its own few rows.
     few = {torch.float32: [0, 1, 2], torch.float16: [3, 4, 11], torch.bfloat16: [26, 9, 40]}[dtype]
     compare("predict", slice(6), logits, filters=None)
-    compare("predict", few if device == "cpu" else every, logits)
+    compare("predict", few if device == "cpu" else slice(None), logits)
     if device == "cuda" or dtype == torch.bfloat16:
-        compare("resample", [0, 1, 2, 4] if device == "cpu" else every, logits, drafted, drafts)
+        compare(
+            "resample", [0, 1, 2, 4] if device == "cpu" else slice(None), logits, drafted, drafts
+        )
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -93,7 +94,7 @@ def test_the_embedding_kernel_equals_its_twin(device):
     torch.manual_seed(0)
     inputs = torch.randn(3, 5, 96), torch.randn(3, 1, 96), torch.rand(3, 5), torch.rand(3, 5)
     inputs[0][1, 2] = 0
-    output = guide_and_probe(*(tensor.to(device) for tensor in inputs))
+    output = guide_and_probe(*(tensor.to(device) for tensor in inputs), embedding.MIN_SQUARED_NORM)
     torch.testing.assert_close(output.cpu(), embedding.guide_and_probe(*inputs))
 
 
@@ -104,17 +105,28 @@ def test_guidance_and_the_probe_on_a_worked_example():
     torch.testing.assert_close(embedding.guide_and_probe(embeds, centroid, *weights), expected)
 
 
-def test_the_kernels_equal_their_twins_under_the_interpreter():
+@pytest.fixture(scope="module")
+def compilation(tmp_path_factory):
+    """The process that compiles, and its cache. It runs while the interpreter does."""
+    cache = tmp_path_factory.mktemp("triton")
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(cache)}
+    command = [sys.executable, "-m", "tests.compile_kernels"]
+    with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as process:
+        yield process, cache
+        process.kill()
+
+
+def test_the_kernels_equal_their_twins_under_the_interpreter(compilation):
     command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "equals_its_twin"]
     ran = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True)
     assert b"7 passed" in ran.stdout, ran.stdout.decode()
 
 
-def test_the_kernels_compile_for_ampere_and_hopper(tmp_path):
-    environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
-    environment["TRITON_CACHE_DIR"] = str(tmp_path)
-    subprocess.run([sys.executable, "-m", "tests.compile_kernels"], env=environment, check=True)
+def test_the_kernels_compile_for_ampere_and_hopper(compilation):
+    process, cache = compilation
+    _, errors = process.communicate()
+    assert process.returncode == 0, errors
     folder = Path(attention_triton.__file__).parent
     sources = "".join(path.read_text() for path in folder.glob("*_triton.py"))
     kernels = re.findall(r"^def (\w+_kernel)\(", sources, re.MULTILINE)
-    assert {path.stem for path in tmp_path.glob("*/*.cubin")} == set(kernels)
+    assert {path.stem for path in cache.glob("*/*.cubin")} == set(kernels)

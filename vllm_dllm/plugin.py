@@ -2,7 +2,10 @@
 
 import logging
 import multiprocessing
-from functools import cache
+import os
+from functools import cache, partial
+
+from vllm_dllm.kernels.switches import VARIABLE
 
 SUPPORTED_VLLM = "0.35.0"
 
@@ -11,6 +14,14 @@ def is_supported_vllm() -> bool:
     import vllm
 
     return vllm.__version__.partition("+")[0] == SUPPORTED_VLLM
+
+
+def declare_variable() -> None:
+    """vLLM warns of a `VLLM_` variable that it does not list, and hashes those that it does."""
+    from vllm import envs
+
+    if VARIABLE in os.environ:
+        envs.environment_variables[VARIABLE] = partial(os.getenv, VARIABLE)
 
 
 @cache
@@ -39,4 +50,5 @@ def register() -> None:
         vllm.ModelRegistry.register_model(architecture, model_class)
         register_model_config(architecture, DiffusionConfigHook)
     register_tokenizers()
+    declare_variable()
     patches.apply()

@@ -9,7 +9,6 @@ from vllm_dllm.kernels.attention import Batch, attend, plan_buckets
 from vllm_dllm.model_executor.attention.interface import (
     WindowAttentionBuilder,
     WindowAttentionMetadata,
-    batch_of,
 )
 
 
@@ -30,10 +29,12 @@ class CpuAttentionBuilder(WindowAttentionBuilder):
         common_prefix_len: int,
         common_attn_metadata: CommonAttentionMetadata,
         fast_build: bool = False,
-        visible_end: np.ndarray | None = None,
     ) -> WindowAttentionMetadata:
+        """A causal pass that vLLM's runner laid out: another model's, or a dummy one."""
         common = common_attn_metadata
-        batch = batch_of(common, visible_end)
+        row_counts = np.diff(common.query_start_loc_cpu.numpy().astype(np.int64))
+        starts = common.seq_lens_cpu_upper_bound.numpy()[: len(row_counts)] - row_counts
+        batch = Batch(row_counts, starts, None)
         # A dummy pass's cells are -1. Page 0 is vLLM's null page, which no request reads.
         cells = common.slot_mapping[: len(batch.request)].clamp(min=0)
         return self._prepare(batch, common.block_table_tensor.numpy(), cells)
@@ -41,8 +42,6 @@ class CpuAttentionBuilder(WindowAttentionBuilder):
     def _prepare(self, batch: Batch, pages: np.ndarray, cells: Tensor) -> WindowAttentionMetadata:
         spec = self.kv_cache_spec
         buckets = plan_buckets(batch, pages, spec.block_size, spec.dtype, self.group)
-
-        def attend_in_buckets(query: Tensor, cache: Tensor, scale: float, output: Tensor) -> None:
-            attend(query, cache, buckets, scale, output)
-
-        return WindowAttentionMetadata(cells, attend_in_buckets)
+        return WindowAttentionMetadata(
+            cells, lambda query, cache, scale, output: attend(query, cache, buckets, scale, output)
+        )

@@ -14,7 +14,6 @@ from vllm_dllm.model_executor.attention.interface import (
     WindowAttentionBuilder,
     WindowAttentionMetadata,
     Write,
-    batch_of,
 )
 from vllm_dllm.model_executor.attention.paged import PagedAttention, Shape
 
@@ -63,15 +62,9 @@ class GpuAttentionBuilder(WindowAttentionBuilder):
         common_prefix_len: int,
         common_attn_metadata: CommonAttentionMetadata,
         fast_build: bool = False,
-        visible_end: np.ndarray | None = None,
     ) -> WindowAttentionMetadata:
         """All of a dummy pass is padding. It launches what a real pass of its size does."""
         rows, none = common_attn_metadata.num_actual_tokens, np.empty(0, np.int64)
-        batch, slots, pages = Batch(none, none, none), none, none.reshape(0, 1)
-        if visible_end is not None:
-            table = common_attn_metadata.block_table_tensor
-            self.attention.pages[: len(table)] = table
-            batch, pages = batch_of(common_attn_metadata, visible_end), table.cpu().numpy()
-            slots = np.arange(len(pages))
-        self.load(async_tensor_h2d(self.plan(batch, slots, pages, rows), self.device), rows)
+        plan = self.plan(Batch(none, none, none), none, none.reshape(0, 1), rows)
+        self.load(async_tensor_h2d(plan, self.device), rows)
         return self.metadata(rows)

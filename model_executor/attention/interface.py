@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
-from vllm.v1.attention.backend import AttentionMetadataBuilder, CommonAttentionMetadata
+from vllm.v1.attention.backend import AttentionMetadataBuilder
 
 from vllm_dllm.kernels.attention import Batch, write
 
@@ -53,10 +53,3 @@ class WindowAttentionBuilder(AttentionMetadataBuilder):
     @abstractmethod
     def metadata(self, rows: int) -> WindowAttentionMetadata:
         """For the forward context, when the backbone does not run from a full graph."""
-
-
-def batch_of(common: CommonAttentionMetadata, visible_end: np.ndarray | None) -> Batch:
-    """The rows of a pass that vLLM's runner laid out."""
-    row_counts = np.diff(common.query_start_loc_cpu.numpy().astype(np.int64))
-    starts = common.seq_lens_cpu_upper_bound.numpy()[: len(row_counts)] - row_counts
-    return Batch(row_counts, starts, visible_end)

@@ -5,6 +5,7 @@ then carries on from its result, over the few keys that only some rows see: a la
 drafts before a verified one, a row's own. With no FlashAttention, our kernel takes every key.
 """
 
+from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -145,7 +146,8 @@ class PagedAttention:
         return Layer(self.flash, sequences, tiles, self.shape.page_size, splits)
 
 
-class Layer(NamedTuple):
+@dataclass(frozen=True)
+class Layer:
     """Attends for any layer, by whichever plan of its count of rows was loaded last."""
 
     flash: FlashAttention | None
@@ -155,7 +157,9 @@ class Layer(NamedTuple):
     splits: int
 
     def __call__(self, query: Tensor, cache: Tensor, scale: float, output: Tensor) -> None:
-        lse = self.flash and self.flash.attend(query, cache, self.sequences, scale, output)
+        lse = None
+        if self.flash:
+            lse = self.flash.attend(query, cache, self.sequences, scale, output)
         attention_triton.attend(
             query, cache, self.tiles, self.page_size, scale, output, self.splits, lse
         )

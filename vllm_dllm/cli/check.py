@@ -1,181 +1,146 @@
-"""`vllm-dllm check`: hold the engine against other code on a checkpoint's real weights."""
+"""`vllm-dllm check`: hold each fast path against its plain twin, and the engine against others."""
 
 import argparse
-import gc
-import json
 import os
 import platform
-import subprocess
-import sys
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from functools import partial
 from importlib.metadata import version
-from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
+from unittest.mock import patch
 
-import torch
-import transformers
-from huggingface_hub import snapshot_download
-from torch import Tensor
-from vllm import SamplingParams
+from vllm import EngineArgs
+from vllm.config import CUDAGraphMode, VllmConfig, set_current_vllm_config
 
-from vllm_dllm.cli import own_code
 from vllm_dllm.cli.answers import Generation
+from vllm_dllm.cli.other_code import FirstPass, check_against_other_code, first_pass
 from vllm_dllm.cli.settings import usable_policies
 from vllm_dllm.cli.tables import print_table
+from vllm_dllm.config.engine import decoding_defaults
 from vllm_dllm.config.hardware import describe_hardware, torch_device
 from vllm_dllm.config.traits import ModelTraits
-from vllm_dllm.kernels.statistics import allowed_logits
-from vllm_dllm.offline.engine import defaults_of, parse_engine_flags, running_engine
-from vllm_dllm.reference.transformers_model import load_backbone
+from vllm_dllm.fast_paths.answers import Answer, answer_all, compare_answers
+from vllm_dllm.fast_paths.kernels import KERNELS, Subject, check_kernel
+from vllm_dllm.fast_paths.verdicts import Verdict, isolated
+from vllm_dllm.kernels import switches
+from vllm_dllm.model_executor.attention.flash import usable_version
+from vllm_dllm.model_executor.attention.paged import Shape
+from vllm_dllm.offline.engine import (
+    defaults_of,
+    engine_arguments,
+    parse_engine_flags,
+    running_engine,
+)
 
 PROMPTS = (
     "What is 12 times 13?",
     "Sort these numbers: 9 4 27 1 16 8.",
     "Write a Python function that reverses a string, and explain in two sentences how it works.",
 )
-# The mean difference between two sets of logprobs that rounding alone can explain.
-TOLERANCE = {torch.float32: 0.002, torch.float16: 0.05, torch.bfloat16: 0.25}
-Verdict = tuple[str, str]
+PLAIN = {"enforce_eager": True, "async_scheduling": False}
+# What each of the engine's fast paths changes in those arguments, and the flag that prevents it.
+ENGINE_PATHS = {
+    "graphs": ({"enforce_eager": False}, "--enforce-eager"),
+    "overlap": ({"async_scheduling": True}, "--no-async-scheduling"),
+}
 
 
-@dataclass(frozen=True)
-class FirstPass:
-    """The engine's first forward pass on a prompt: its input, and its likeliest tokens."""
-
-    tokens: list[int]
-    prompt_length: int
-    block: int | None  # None on a bidirectional model
-    logprobs: list[dict[int, float]]  # for each masked position
+class Outputs(NamedTuple):
+    first_passes: list[FirstPass]
+    answers: list[Answer]
 
 
-def _first_pass(llm: Any, prompt: str) -> FirstPass:
-    defaults, tokens = defaults_of(llm), Generation().encode(llm, prompt)["prompt_token_ids"]
-    model, keys = defaults.model, {"decoding": "fixed", "tokens_per_step": 1024}
-    if model.bidirectional:
-        masks = block = keys["block_length"] = 16
-    else:
-        block = defaults.resolve({})["block_length"]
-        if model.shifted and len(tokens) % block == 0 and block > 1:
-            tokens = tokens[:-1]  # or the first pass would only open the block
-        masks = block - len(tokens) % block
-    extra_args = keys | {"sub_block": block}
-    params = SamplingParams(
-        max_tokens=masks, temperature=0, logprobs=5, ignore_eos=True, extra_args=extra_args
-    )
-    (request,) = llm.generate({"prompt_token_ids": tokens}, params, use_tqdm=False)
-    rows = [{t: entry.logprob for t, entry in row.items()} for row in request.outputs[0].logprobs]
-    pattern = None if model.bidirectional else block
-    return FirstPass(tokens + [model.mask_id] * masks, len(tokens), pattern, rows)
+def _outputs(model: str, engine_args: Mapping[str, Any]) -> Outputs:
+    with running_engine(model, **deepcopy(engine_args)) as llm:  # vLLM edits its arguments
+        prompts = [Generation().encode(llm, prompt) for prompt in PROMPTS]
+        answers = answer_all(llm, prompts, usable_policies(defaults_of(llm)))
+        return Outputs([first_pass(llm, prompt) for prompt in PROMPTS], answers)
 
 
-def _run_policy(llm: Any, policy: str) -> Verdict:
-    generation, model = Generation(max_tokens=48), defaults_of(llm).model
-    prompts = [generation.encode(llm, prompt) for prompt in PROMPTS]
-    requests = llm.generate(prompts, generation.params({"decoding": policy}), use_tqdm=False)
-    answers = [request.outputs[0] for request in requests]
-    tokens = [token for answer in answers for token in answer.token_ids]
-    passes = sum(answer.spec_decode_metrics.forward_passes for answer in answers)
+def _subject(config: VllmConfig) -> Subject:
+    model, parallel, device = config.model_config, config.parallel_config, torch_device()
+    if (defaults := decoding_defaults(config)) is None:
+        raise ValueError(f"{model.model} is not a diffusion model that we know.")
+    heads = model.get_num_attention_heads(parallel), model.get_num_kv_heads(parallel)
+    shape = Shape(*heads, model.get_head_size(), config.cache_config.block_size, model.dtype)
+    flash_version = None
+    if device.type != "cpu":
+        with set_current_vllm_config(config):
+            flash_version = usable_version(shape.dtype, shape.head_size, shape.page_size)
+    return Subject(device, shape, flash_version, model.get_hidden_size(), defaults.model)
+
+
+def _check_engines(
+    model: str, engine_args: Mapping[str, Any], config: VllmConfig, subject: Subject
+) -> tuple[dict[str, Verdict], Outputs | None]:
+    """Each engine adds one fast path to the last sound one. Also returns that one's outputs."""
+    verdicts, args = {}, {**engine_args, **PLAIN}
+    if subject.device.type == "cpu":
+        verdicts["graphs"] = Verdict.skipped("they need a GPU")
+    elif config.compilation_config.cudagraph_mode == CUDAGraphMode.NONE:
+        verdicts["graphs"] = Verdict.skipped("your flags turn them off")
+    if engine_args.get("async_scheduling") is False:
+        verdicts["overlap"] = Verdict.skipped("your flags turn it off")
+    try:
+        outputs = isolated(subject.device, partial(_outputs, model, args))
+    except RuntimeError as error:  # a ValueError is the user's to mend, and ends the command
+        return {"plain engine": Verdict.crashed(error)}, None
+    for name, (change, _) in ENGINE_PATHS.items():
+        if name in verdicts:
+            continue
+        try:
+            faster = isolated(subject.device, partial(_outputs, model, args | change))
+        except Exception as error:  # a compiler or a driver can raise any kind
+            verdicts[name] = Verdict.crashed(error)
+            continue
+        verdicts[name] = compare_answers(faster.answers, outputs.answers, subject.shape.dtype)
+        if not verdicts[name].failed:
+            outputs, args = faster, args | change
+    return {name: verdicts[name] for name in ENGINE_PATHS}, outputs
+
+
+def _check_policy(answers: Sequence[Answer], model: ModelTraits) -> Verdict:
+    tokens = [token for answer in answers for token in answer.tokens]
+    passes = sum(answer.forward_passes for answer in answers)
     sound = model.mask_id not in tokens and max(tokens) < model.tokenizer_size
     sound &= all(answer.finish_reason in ("stop", "length") for answer in answers)
     detail = f"{len(tokens) / passes:.2f} tokens per pass: {answers[0].text[:40]!r}"
-    return "pass" if sound else "FAIL", detail
-
-
-@torch.inference_mode()
-def _backbone_logits(folder: Path, dtype: torch.dtype, passes: list[FirstPass]) -> list[Tensor]:
-    network, results = load_backbone(folder, dtype).to(torch_device()), []
-    for first in passes:
-        ids = torch.tensor([first.tokens], device=network.device)
-        block = torch.arange(ids.size(1), device=ids.device) // (first.block or ids.size(1))
-        mask = (block <= block[:, None])[None, None]
-        results.append(network(ids, attention_mask=mask, use_cache=False).logits[0].cpu())
-    return results
-
-
-def _own_logits(
-    folder: Path, dtype: torch.dtype, passes: list[FirstPass], release: str
-) -> list[Tensor]:
-    """`release` of transformers goes into a temporary folder, for that process alone."""
-    gc.collect()
-    torch.cuda.empty_cache()
-    job = {
-        "folder": str(folder),
-        "dtype": str(dtype).removeprefix("torch."),
-        "device": str(torch_device()),
-        "inputs": [(first.tokens, first.block) for first in passes],
-    }
-    with TemporaryDirectory() as workspace:
-        site, job_file, logits_file = (Path(workspace, n) for n in ("site", "job", "logits"))
-        job_file.write_text(json.dumps(job))
-        install = ["-m", "uv", "pip", "install", "--python", sys.executable, "--target", str(site)]
-        _python([*install, f"transformers=={release}", f"numpy=={version('numpy')}"], {})
-        paths = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))
-        _python(["-P", own_code.__file__, str(job_file), str(logits_file)], {"PYTHONPATH": paths})
-        return torch.load(logits_file)
-
-
-def _python(arguments: list[str], variables: dict[str, str]) -> None:
-    ran = subprocess.run(
-        [sys.executable, *arguments], env=os.environ | variables, capture_output=True, text=True
-    )
-    if ran.returncode:
-        raise ValueError(" ".join(ran.stderr.strip().splitlines()[-1:]))
-
-
-def _compare(
-    other: Callable[[], list[Tensor]],
-    passes: list[FirstPass],
-    model: ModelTraits,
-    dtype: torch.dtype,
-) -> Verdict:
-    try:
-        results = other()
-    except ValueError as error:
-        return "FAIL", f"it did not run: {error!s:.200}"
-    gaps = []
-    for first, logits in zip(passes, results, strict=True):
-        masked = logits[first.prompt_length - model.shifted :].clone()
-        theirs = allowed_logits(masked, model).log_softmax(-1)
-        for position, ours in enumerate(first.logprobs):
-            gaps += [abs(float(theirs[position, t]) - value) for t, value in ours.items()]
-    mean = sum(gaps) / len(gaps)
-    detail = f"logprobs differ by {mean:.1e} on average, {max(gaps):.1e} at most"
-    return "pass" if mean <= TOLERANCE[dtype] else "FAIL", detail
+    return Verdict.of(sound, detail)
 
 
 def run(args: argparse.Namespace) -> int:
-    engine_args = parse_engine_flags(args.engine_flags)
-    with running_engine(args.model, **engine_args) as llm:
-        config, defaults = llm.llm_engine.vllm_config.model_config, defaults_of(llm)
-        passes = [_first_pass(llm, prompt) for prompt in PROMPTS]
-        verdicts = {f"policy {p}": _run_policy(llm, p) for p in usable_policies(defaults)}
-    folder, dtype = Path(config.model), config.dtype
-    if not folder.is_dir():
-        wanted = ["*.json", "*.py", "*.safetensors"]
-        folder = Path(
-            snapshot_download(config.model, revision=config.revision, allow_patterns=wanted)
-        )
-    transformers.logging.disable_progress_bar()
-    compare = partial(_compare, passes=passes, model=defaults.model, dtype=dtype)
-    verdicts["transformers' backbone"] = compare(partial(_backbone_logits, folder, dtype, passes))
-    if not getattr(config.hf_config, "auto_map", None):
-        own = "skipped", "the checkpoint has none"
-    elif not engine_args.get("trust_remote_code"):
-        own = "skipped", "add --trust-remote-code to run it"
-    else:
-        usual = "4.52.4" if config.hf_config.model_type == "sdar" else "4.57.1"
-        release = args.own_transformers or usual
-        result, detail = compare(partial(_own_logits, folder, dtype, passes, release))
-        own = result, f"{detail} (transformers {release})"
-    verdicts["the checkpoint's own code"] = own
+    disabled, engine_args = switches.disabled(), parse_engine_flags(args.engine_flags)
+    config = EngineArgs(
+        **engine_arguments(args.model, deepcopy(engine_args))
+    ).create_engine_config()
+    subject = _subject(config)
 
-    packages = [
-        f"{name} {version(name)}" for name in ("vllm-dllm", "vllm", "torch", "transformers")
-    ]
-    print(f"{args.model}, {dtype}, on {describe_hardware()}")
-    print(f"{', '.join(packages)}, Python {platform.python_version()}\n")
-    print_table([{"check": n, "result": r, "detail": d} for n, (r, d) in verdicts.items()])
-    return int(any(result == "FAIL" for result, _ in verdicts.values()))
+    verdicts = {name: check_kernel(kernel, subject) for name, kernel in KERNELS.items()}
+    faulty = {name: k.switch for name, k in KERNELS.items() if k.switch and verdicts[name].failed}
+    still_off = ",".join(sorted({*disabled, *faulty.values()}))
+    remedies = dict.fromkeys(faulty, f"{switches.VARIABLE}={still_off}")
+    # A faulty kernel must not be blamed on the engine's paths too.
+    with patch.dict(os.environ, {switches.VARIABLE: still_off} if faulty else {}):
+        of_engines, outputs = _check_engines(args.model, engine_args, config, subject)
+    verdicts |= of_engines
+    remedies |= {name: flag for name, (_, flag) in ENGINE_PATHS.items() if name in verdicts}
+
+    if outputs:
+        for policy in dict.fromkeys(answer.policy for answer in outputs.answers):
+            own = [answer for answer in outputs.answers if answer.policy == policy]
+            verdicts[f"policy {policy}"] = _check_policy(own, subject.model)
+        trusted = bool(engine_args.get("trust_remote_code"))
+        verdicts |= check_against_other_code(
+            config.model_config, subject.model, outputs.first_passes, trusted, args.own_transformers
+        )
+
+    packages = ("vllm-dllm", "vllm", "torch", "triton", "transformers")
+    versions = ", ".join(f"{name} {version(name)}" for name in packages)
+    print(f"{args.model}, {subject.shape.dtype}, on {describe_hardware()}")
+    print(f"{versions}, Python {platform.python_version()}\n")
+    print_table([{"check": name, **verdict._asdict()} for name, verdict in verdicts.items()])
+    for name, remedy in remedies.items():
+        if verdicts[name].failed:
+            print(f"The check of {name} failed. Turn that off with {remedy}")
+    return int(any(verdict.failed for verdict in verdicts.values()))

@@ -124,7 +124,7 @@ def build_parser() -> argparse.ArgumentParser:
     demo.add_argument("--seed", type=int, default=0)
     demo.add_argument("--json", type=_output_file, metavar="FILE")
 
-    check = command("check", "Compare the engine with a checkpoint's own code.", "cli.check")
+    check = command("check", "Test the fast paths, and the engine against other code.", "cli.check")
     _add_model(check)
     check.add_argument(
         "--own-transformers",

@@ -16,6 +16,7 @@ from vllm_dllm import checkpoints
 from vllm_dllm.config.decoding import ENGINE_OPTIONS, DecodingDefaults, parse_options
 from vllm_dllm.config.presets import expand_preset
 from vllm_dllm.config.traits import ModelTraits
+from vllm_dllm.kernels import switches
 from vllm_dllm.model_executor.formats import folder
 from vllm_dllm.model_executor.formats.families import Family, family_of
 
@@ -54,6 +55,7 @@ class DiffusionConfigHook(VerifyAndUpdateConfig):
     @staticmethod
     def verify_and_update_config(config: VllmConfig) -> None:
         _refuse_unsupported(config)
+        switches.disabled()  # an unknown name is refused before the model loads
         model_config = config.model_config
         family = family_of(model_config.architecture, model_config.model)
         _check_files(config)

@@ -26,8 +26,8 @@ _LOG2_E = tl.constexpr(math.log2(math.e))
 class Tiles(NamedTuple):
     """Every field is int32."""
 
-    count: Tensor  # [1]
-    # [at least count, 6]: the first row, the rows, the request's slot, the first row's own key,
+    used: Tensor  # [1]: how many of the tiles in the table
+    # [tiles, 6]: the first row, the rows, the request's slot, the first row's own key,
     # and the first key and the end of the keys that are left to attend to.
     table: Tensor
     visible_end: Tensor  # [rows]. A row that sees no key comes out as zeros.

@@ -2,6 +2,8 @@
 
 from torch import Tensor
 
+from vllm_dllm.kernels.switches import enabled
+
 MIN_SQUARED_NORM = 1e-12
 
 
@@ -20,10 +22,16 @@ def guide_and_probe(
     blend: Tensor,  # [requests, width]: how far to move towards the centroid
     push: Tensor,  # [requests, width]: how much of its orthogonal part to add
 ) -> Tensor:
-    if embeds.is_cuda:
+    if embeds.is_cuda and enabled("embedding"):
         from vllm_dllm.kernels import embedding_triton
 
-        return embedding_triton.guide_and_probe(embeds, centroid, blend, push)
+        return embedding_triton.guide_and_probe(embeds, centroid, blend, push, MIN_SQUARED_NORM)
+    return guide_and_probe_in_torch(embeds, centroid, blend, push)
+
+
+def guide_and_probe_in_torch(
+    embeds: Tensor, centroid: Tensor, blend: Tensor, push: Tensor
+) -> Tensor:
     # Both moves stay in the plane of the embedding and the centroid: two weights a row.
     norm = (embeds * embeds).sum(-1)
     push = push * (norm >= MIN_SQUARED_NORM)

@@ -5,10 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vllm_dllm.kernels.embedding import MIN_SQUARED_NORM
 
-
-@triton.jit
+@triton.jit(do_not_specialize=["width"], do_not_specialize_on_alignment=["blends", "pushes"])
 def guide_and_probe_kernel(
     embeds: tl.tensor,
     centroids: tl.tensor,
@@ -33,11 +31,13 @@ def guide_and_probe_kernel(
     tl.store(output + position * HIDDEN + dims, altered, real)
 
 
-def guide_and_probe(embeds: Tensor, centroid: Tensor, blend: Tensor, push: Tensor) -> Tensor:
+def guide_and_probe(
+    embeds: Tensor, centroid: Tensor, blend: Tensor, push: Tensor, min_squared_norm: float
+) -> Tensor:
     requests, width, hidden = embeds.shape
     inputs = [tensor.contiguous() for tensor in (embeds, centroid, blend, push)]
     output = torch.empty_like(inputs[0])
     guide_and_probe_kernel[(requests * width,)](
-        *inputs, output, width, hidden, triton.next_power_of_2(hidden), MIN_SQUARED_NORM
+        *inputs, output, width, hidden, triton.next_power_of_2(hidden), min_squared_norm
     )
     return output

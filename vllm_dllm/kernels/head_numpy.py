@@ -1,7 +1,8 @@
-"""The head on a CPU. NumPy's calls cost less than torch's, and it selects and sorts faster.
+"""The head on a CPU. NumPy's calls cost less than torch's, and it selects and sorts faster."""
 
-Threads call these functions at once, so no torch call here may compute: it would start more.
-"""
+import math
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
@@ -11,61 +12,78 @@ from vllm_dllm.config.traits import ModelTraits
 from vllm_dllm.kernels import noise, statistics
 from vllm_dllm.kernels.statistics import BANNED, LOGIT_LIMIT, NO_TOKEN, Filters
 
-SORTED = 1024  # the most weights of a row that are sorted
+# The most weights of a row that are sorted. A longer row is wide: its work outweighs its calls.
+SORTED = 1024
 LEAST_WEIGHT = 1e-37  # selection is slow among many zeros, so they are dropped first
 
 
 def predict(logits: Tensor, filters: Filters | None, model: ModelTraits) -> Tensor:
     z, top, second = _shifted(logits, model)
     result = _greedy(z, top, second, columns=6)
-    if filters is None or not len(rows := np.flatnonzero(filters.temperature.numpy())):
+    if filters is None:
         return torch.from_numpy(result)
-    temperature, min_p, top_k, top_p, from_p, key = (column.numpy()[rows] for column in filters)
-    z, each = z if len(rows) == len(z) else z[rows], np.arange(len(rows))
-    weights = _kept(z, temperature, min_p, top_k, top_p)
-    buckets = _bucket_sums(weights)
-    drawn = _draw(weights, buckets, key)
-    result[rows, 1] = drawn
-    result[rows, 2] *= np.exp(z[each, drawn])
-    if from_p.any():
-        total, temperature = buckets.sum(1), np.minimum(temperature, statistics.HOTTEST)
-        entropy = np.log(total) - _dot(weights[:, : z.shape[1]], z) / temperature / total
-        confidence = weights[each, drawn] / total
-        weights[each, top[rows]] = 0
-        figures = np.array([confidence, entropy, (1 - weights.max(1)) / total]).T
-        result[rows[from_p > 0], 2:5] = figures[from_p > 0]
+    columns = [column.numpy() for column in filters]
+
+    def sample(rows: np.ndarray) -> None:
+        temperature, min_p, top_k, top_p, from_p, key = (column[rows] for column in columns)
+        own, each = z[rows], np.arange(len(rows))
+        weights = _kept(own, temperature, min_p, top_k, top_p)
+        buckets = _bucket_sums(weights)
+        drawn = _draw(weights, buckets, key)
+        result[rows, 1] = drawn
+        result[rows, 2] *= np.exp(own[each, drawn])
+        if from_p.any():
+            total, temperature = buckets.sum(1), np.minimum(temperature, statistics.HOTTEST)
+            entropy = np.log(total) - _dot(weights[:, : z.shape[1]], own) / temperature / total
+            confidence = weights[each, drawn] / total
+            weights[each, top[rows]] = 0
+            figures = np.array([confidence, entropy, (1 - weights.max(1)) / total]).T
+            result[rows[from_p > 0], 2:5] = figures[from_p > 0]
+
+    _for_rows(sample, np.flatnonzero(columns[0]), z.shape[1])
     return torch.from_numpy(result)
 
 
 def resample(
     logits: Tensor, draft_logits: Tensor, drafts: Tensor, filters: Filters, model: ModelTraits
 ) -> Tensor:
-    z, top, second = _shifted(logits, model)
-    result, each = _greedy(z, top, second, columns=7), np.arange(len(z))
-    temperature, min_p, top_k, top_p, _, key = (column.numpy() for column in filters)
-    settings = statistics.never_greedy(temperature), min_p, top_k, top_p
-    p, q = _kept(z, *settings), _kept(_shifted(draft_logits, model)[0], *settings)
-    p /= p.sum(1, keepdims=True)
-    q /= q.sum(1, keepdims=True)
-    excess, draft = statistics.residual(p, q), drafts.numpy()
-    result[:, 1] = _draw(excess, _bucket_sums(excess), key)
-    result[:, 6] = p[each, draft] / np.maximum(q[each, draft], statistics.RARE_DRAFT)
+    (z, top, second), (drafted, _, _) = _shifted(logits, model), _shifted(draft_logits, model)
+    result = _greedy(z, top, second, columns=7)
+    columns = [column.numpy() for column in (*filters, drafts)]
+
+    def sample(rows: np.ndarray) -> None:
+        temperature, min_p, top_k, top_p, _, key, draft = (column[rows] for column in columns)
+        settings = statistics.never_greedy(temperature), min_p, top_k, top_p
+        p, q = _kept(z[rows], *settings), _kept(drafted[rows], *settings)
+        p /= p.sum(1, keepdims=True)
+        q /= q.sum(1, keepdims=True)
+        excess, each = statistics.residual(p, q), np.arange(len(rows))
+        result[rows, 1] = _draw(excess, _bucket_sums(excess), key)
+        result[rows, 6] = p[each, draft] / np.maximum(q[each, draft], statistics.RARE_DRAFT)
+
+    _for_rows(sample, np.arange(len(z)), z.shape[1])
     return torch.from_numpy(result)
+
+
+def _for_rows(work: Callable[[np.ndarray], None], rows: np.ndarray, width: int) -> None:
+    """NumPy uses one core, but on a wide row it mostly runs without Python's lock."""
+    if width > SORTED:
+        with ThreadPoolExecutor(torch.get_num_threads()) as threads:
+            list(threads.map(work, rows[:, None]))
+    elif len(rows):
+        work(rows)
 
 
 def _shifted(logits: Tensor, model: ModelTraits) -> tuple[np.ndarray, ...]:
     """The allowed logits less their maximum, its id, and the second largest of them."""
-    if logits.dtype == torch.bfloat16:  # NumPy lacks this type, the upper half of a float32
-        z = np.left_shift(logits.view(torch.uint16).numpy(), 16, dtype=np.uint32).view(np.float32)
-    else:
-        z = logits.numpy().astype(np.float32, copy=False)
-    z.clip(BANNED, LOGIT_LIMIT, out=z)
-    each = np.arange(len(z))
+    logits = logits.float().clamp_(BANNED, LOGIT_LIMIT)
+    z, each = logits.numpy(), np.arange(logits.shape[0])
     z[:, model.mask_id] = z[:, model.tokenizer_size :] = NO_TOKEN
     top = z.argmax(1)
     if np.isnan(z[each, top]).any():  # a NaN counts as the largest
-        top = np.nan_to_num(z, copy=False, nan=-LOGIT_LIMIT).argmax(1)
-    z -= z[each, top, None]
+        z[np.isnan(z)] = -LOGIT_LIMIT
+        top = z.argmax(1)
+    logits -= torch.from_numpy(z[each, top, None])
     z[each, top] = NO_TOKEN
     second = z[each, z.argmax(1)]
     z[each, top] = 0
@@ -73,9 +91,14 @@ def _shifted(logits: Tensor, model: ModelTraits) -> tuple[np.ndarray, ...]:
 
 
 def _greedy(z: np.ndarray, top: np.ndarray, second: np.ndarray, columns: int) -> np.ndarray:
-    weights = np.exp(z)
-    total, result = weights.sum(1), np.empty((len(z), columns), np.float32)
-    entropy = np.log(total) - _dot(weights, z) / total
+    if z.shape[1] > SORTED:  # torch uses every core, and its exp is slower than its exp2
+        logits = torch.from_numpy(z)
+        powers = (logits * math.log2(math.e)).exp2_()
+        total, moment = powers.sum(1).numpy(), powers.mul_(logits).sum(1).numpy()
+    else:
+        weights = np.exp(z)
+        total, moment = weights.sum(1), _dot(weights, z)
+    result, entropy = np.empty((len(z), columns), np.float32), np.log(total) - moment / total
     result.T[:6] = top, top, 1 / total, entropy, (1 - np.exp(second)) / total, -second
     return result
 

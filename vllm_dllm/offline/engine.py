@@ -36,6 +36,17 @@ def parse_engine_flags(flags: Sequence[str]) -> dict[str, Any]:
     return {n: getattr(given, n) for n in names if getattr(given, n) != getattr(usual, n)}
 
 
+def engine_arguments(model: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    args = {"model": model, "use_tqdm_on_load": model not in ALL_NAMES}
+    if model in ALL_NAMES:
+        args |= {"model": str(checkpoint_path(model)), "dtype": "float32"}
+        args["kv_cache_memory_bytes"] = 256 << 20
+    if {**args, **given}.get("kv_cache_memory_bytes"):
+        # It no longer sizes the cache, but vLLM starts only if this share of the card is free.
+        args["gpu_memory_utilization"] = 0.1
+    return {**args, **given}
+
+
 @contextmanager
 def running_engine(
     model: str, decoding: Mapping[str, Any] | None = None, **args: Any
@@ -46,15 +57,12 @@ def running_engine(
     from vllm.distributed import cleanup_dist_env_and_memory
     from vllm.exceptions import VLLMValidationError
 
-    args.setdefault("use_tqdm_on_load", model not in ALL_NAMES)
-    if model in ALL_NAMES:
-        model = str(checkpoint_path(model))
-        args = {"dtype": "float32", "kv_cache_memory_bytes": 256 << 20, **args}
+    args = engine_arguments(model, args)
     if decoding:
         args["additional_config"] = with_decoding(args.get("additional_config", {}), decoding)
     llm = None
     try:
-        llm = LLM(model, **args)
+        llm = LLM(**args)
         yield llm
     except VLLMValidationError as error:  # such as a prompt that is too long
         raise ValueError(str(error)) from None
