@@ -11,7 +11,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer, Qwen2Config
 
-from scripts import load
+from scripts.load import soak
 from scripts.local_server import local_server
 from tests import copies
 from vllm_dllm.checkpoints import NAMES, checkpoint_path
@@ -23,9 +23,9 @@ def client_of(server):
 
 
 @pytest.mark.parametrize("model", NAMES)
-def test_a_short_load(model):
-    figures, faults = load.run(model, requests=200, clients=64)
-    assert faults == []
+def test_a_short_load_and_a_sigterm_under_load(model):
+    figures, faults = soak.run(model, requests=200, clients=32)
+    assert faults == [], figures
     assert figures["outcomes"] == {"same as alone": 160, "dropped": 20, "invalid": 20}
 
 

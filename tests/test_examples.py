@@ -7,7 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from scripts.local_server import local_server
+import pytest
+
 from vllm_dllm.checkpoints import checkpoint_path
 
 ROOT = Path(__file__).parents[1]
@@ -59,12 +60,14 @@ def test_the_harness_drives_the_plugin_offline(tmp_path):
     assert harness_score(tmp_path, *arguments) > 0.9
 
 
-def test_the_harness_drives_the_server(tmp_path):
-    with local_server(checkpoint_path("tiny-sdar"), "--decoding=s2d2") as server:
-        model = f"model=model,base_url={server.url}/v1/chat/completions,num_concurrent=4"
-        arguments = "--model", "local-chat-completions", "--model_args", model
-        assert harness_score(tmp_path, *arguments, "--apply_chat_template") > 0.9
-        assert server.metric("vllm:dllm_tokens_total", policy="s2d2") > 300
+def test_the_harness_drives_the_server(api, tmp_path):
+    if api.name != "tiny-sdar":
+        pytest.skip("once is enough")
+    before = api.server.metric("vllm:dllm_tokens_total", alias="quick")
+    model = f"model=quick,base_url={api.server.url}/v1/chat/completions,num_concurrent=4"
+    arguments = "--model", "local-chat-completions", "--model_args", model
+    assert harness_score(tmp_path, *arguments, "--apply_chat_template") > 0.9
+    assert api.server.metric("vllm:dllm_tokens_total", alias="quick") - before > 300
 
 
 def test_the_wheel_runs_the_demo_outside_the_checkout(tmp_path):

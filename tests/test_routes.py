@@ -85,6 +85,12 @@ def test_a_route_refuses_before_the_first_byte(api, path, stream):
     assert ask(model="slow").status_code == 404
 
 
+def test_generative_scoring_takes_an_alias(api):
+    body = {"model": "careful", "query": "Sort", "items": [" 2 1."], "label_token_ids": [5, 6]}
+    reply = api.post("/generative_scoring", body).json()
+    assert reply["model"] == "careful" and 0 <= reply["data"][0]["score"] <= 1
+
+
 def test_aliases_are_listed(api):
     assert [model.id for model in api.client.models.list()] == ["model", *ALIASES]
 

@@ -165,10 +165,11 @@ def _take_suffix() -> None:
 
 
 def _fail_requests_at_shutdown() -> None:
-    """vLLM stops the engine and tells no open request, and then waits for them all to end.
+    """Tell the open requests that the engine is gone, or the server waits for them for ever.
 
-    This relies on `shutdown` returning once the engine is gone, while the event loop still runs.
-    Delete it when a causal model's clients get a reply after SIGTERM.
+    vLLM's output handler would, but `shutdown` cancels it from another thread, sometimes before
+    it has. This relies on `shutdown` returning once the engine is gone, while the event loop
+    still runs. Delete it when `shutdown` itself fails the open requests.
     """
     from vllm.v1.engine.async_llm import AsyncLLM
 

@@ -1,0 +1,49 @@
+"""A light client of /v1/completions."""
+
+import json
+from typing import Any, NamedTuple
+
+import aiohttp
+
+Body = dict[str, Any]
+HANG_SECONDS = 300
+
+
+class Reply(NamedTuple):
+    status: int
+    """An error inside a stream counts as 500."""
+    choices: dict[int, tuple[str, int]]
+    """Each answer's text, and how many logprobs came with it."""
+    error: str = ""
+
+
+def connect(url: str) -> aiohttp.ClientSession:
+    timeout = aiohttp.ClientTimeout(total=HANG_SECONDS)
+    return aiohttp.ClientSession(url, timeout=timeout, connector=aiohttp.TCPConnector(limit=0))
+
+
+async def complete(http: aiohttp.ClientSession, body: Body, drop: bool = False) -> Reply:
+    """With `drop`, hang up after the first chunk."""
+    async with http.post("/v1/completions", json=body) as response:
+        if response.status != 200:
+            return Reply(response.status, {}, await response.text())
+        if not body.get("stream"):
+            return _join([await response.json()])
+        if drop:
+            await response.content.readline()
+            response.close()
+            return Reply(200, {})
+        lines = (await response.read()).splitlines()
+    return _join([json.loads(line[6:]) for line in lines if line.startswith(b"data: {")])
+
+
+def _join(chunks: list[Body]) -> Reply:
+    choices: dict[int, tuple[str, int]] = {}
+    for chunk in chunks:
+        if "error" in chunk:
+            return Reply(500, {}, str(chunk))
+        for choice in chunk["choices"]:
+            text, logprobs = choices.get(choice["index"], ("", 0))
+            logprobs += len(choice["logprobs"]["tokens"]) if choice.get("logprobs") else 0
+            choices[choice["index"]] = text + choice["text"], logprobs
+    return Reply(200, choices)

@@ -1,0 +1,126 @@
+"""Many clients on a cache that is too small for them, and then a SIGTERM."""
+
+import asyncio
+import json
+import os
+import random
+import signal
+import time
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import aiohttp
+
+from scripts.load.bodies import ALIASES, INVALID, valid_bodies
+from scripts.load.client import Body, Reply, complete, connect
+from scripts.local_server import Server, local_server
+from vllm_dllm.checkpoints import checkpoint_path
+
+DISTINCT_REQUESTS = 500
+STOP_SECONDS = 30
+_EXPECTED = {"same as alone", "dropped", "invalid"}
+_MOST_EXAMPLES = 5
+
+
+class _Soak:
+    def __init__(self, server: Server, http: aiohttp.ClientSession, requests: int) -> None:
+        self.server, self.http, self.requests = server, http, requests
+        self.alone: list[tuple[Body, Reply]] = []
+        self.outcomes: Counter[str] = Counter()
+        self.examples: list[dict[str, Any]] = []
+        self.warm_mib = 0.0
+        self._rng = random.Random(1)
+
+    async def answer_alone(self, bodies: list[Body]) -> None:
+        for body in bodies:
+            reply = await complete(self.http, body)
+            if reply.status == 200:
+                self.alone.append((body, reply))
+            else:
+                self._count(f"{reply.status} alone", body, reply)
+
+    async def client(self, numbers: Iterator[int]) -> None:
+        for number in numbers:
+            if number == self.requests // 5:
+                self.warm_mib = self.server.resident_mib()
+            kind = {0: "dropped", 5: "invalid"}.get(number % 10)
+            body, alone = self._rng.choice(self.alone)
+            body = body | {"stream": kind == "dropped" or self._rng.random() < 0.3}
+            body |= self._rng.choice(INVALID) if kind == "invalid" else {}
+            try:
+                reply = await complete(self.http, body, drop=kind == "dropped")
+            except (TimeoutError, aiohttp.ClientError) as error:
+                self._count("no reply", body, repr(error))
+                continue
+            if reply.status != (400 if kind == "invalid" else 200):
+                kind = f"unexpected {reply.status}"
+            self._count(kind or ("same as alone" if reply == alone else "different"), body, reply)
+
+    def _count(self, outcome: str, body: Body, reply: object) -> None:
+        self.outcomes[outcome] += 1
+        if outcome not in _EXPECTED and len(self.examples) < _MOST_EXAMPLES:
+            self.examples.append({"outcome": outcome, "request": body, "reply": str(reply)})
+
+
+async def stop_under_load(
+    server: Server, http: aiohttp.ClientSession, clients: int = 24
+) -> dict[str, Any]:
+    """Send SIGTERM while every client waits for a long answer."""
+    body = {"model": "model", "prompt": "Sort 2 1.", "max_tokens": 224, "ignore_eos": True}
+    body["vllm_xargs"] = {"decoding": "fixed"}
+    asks = [body | {"stream": index % 2 == 0} for index in range(clients)]
+    waiting = [asyncio.create_task(complete(http, ask)) for ask in asks]
+    await asyncio.sleep(1)
+    busy, started = sum(not task.done() for task in waiting), time.monotonic()
+    os.kill(server.pid, signal.SIGTERM)
+    while server.is_running() and time.monotonic() - started < STOP_SECONDS:
+        await asyncio.sleep(0.1)
+    seconds = time.monotonic() - started
+    replied, _ = await asyncio.wait(waiting, timeout=1)
+    return {
+        "busy clients": busy,
+        "clients with no reply": clients - sum(task.exception() is None for task in replied),
+        "seconds to exit": None if server.is_running() else round(seconds, 1),
+    }
+
+
+async def _load(server: Server, model: str, requests: int, clients: int) -> dict[str, Any]:
+    async with connect(server.url) as http:
+        soak = _Soak(server, http, requests)
+        await soak.answer_alone(valid_bodies(model, min(DISTINCT_REQUESTS, requests // 5)))
+        started, numbers = time.monotonic(), iter(range(requests))
+        await asyncio.gather(*(soak.client(numbers) for _ in range(clients)))
+        seconds = time.monotonic() - started
+        await complete(http, soak.alone[0][0])  # the gauges are as of the engine's last step
+        await asyncio.sleep(0.5)
+        return {
+            "outcomes": dict(soak.outcomes),
+            "examples of faults": soak.examples,
+            "seconds": round(seconds),
+            "preemptions": server.metric("vllm:num_preemptions_total"),
+            "cache in use": server.metric("vllm:kv_cache_usage_perc"),
+            "MiB after warm-up": round(soak.warm_mib),
+            "MiB at the end": round(server.resident_mib()),
+            "SIGTERM": await stop_under_load(server, http),
+        }
+
+
+def run(model: str, requests: int, clients: int) -> tuple[dict[str, Any], list[str]]:
+    """Returns the figures, and what went wrong."""
+    pages = max(20, 3 * clients // 4)  # a request takes two to six
+    keys = {"aliases": ALIASES, "application_keys": ["trace_id"]}
+    flags = [f"--decoding-config={json.dumps(keys)}", f"--num-gpu-blocks-override={pages}"]
+    flags += ["--dtype=float32", "--max-model-len=256", "--block-size=16", "--max-num-seqs=64"]
+    with local_server(checkpoint_path(model), *flags, "--disable-uvicorn-access-log") as server:
+        figures = asyncio.run(_load(server, model, requests, clients))
+    stop = figures["SIGTERM"]
+    checks = {
+        "no preemption": figures["preemptions"] == 0,
+        "leaked pages": figures["cache in use"] > 0,
+        "memory grew": figures["MiB at the end"] > 1.05 * figures["MiB after warm-up"],
+        "idle at SIGTERM": stop["busy clients"] == 0,
+        "hung after SIGTERM": stop["clients with no reply"] or stop["seconds to exit"] is None,
+    }
+    faults = [outcome for outcome in figures["outcomes"] if outcome not in _EXPECTED]
+    return figures, faults + [fault for fault, found in checks.items() if found]
