@@ -203,6 +203,6 @@ class DiffusionModelRunner(GPUModelRunner):
 
     def shutdown(self) -> None:
         for name in ("builder", "denoiser", "backbone", "scorer", "_reporter", "_logprobs"):
-            vars(self).pop(name, None)
+            self.__dict__.pop(name, None)
         self._in_flight = None
         super().shutdown()

@@ -15,7 +15,7 @@ from vllm.v1.request import Request
 from vllm_dllm.config.sampling import Sampling
 from vllm_dllm.config.traits import ModelTraits
 from vllm_dllm.scheduler.messages import Repair
-from vllm_dllm.scheduler.windows import Layout
+from vllm_dllm.scheduler.layout import Layout
 
 
 class DeadEnd(Exception):

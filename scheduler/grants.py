@@ -6,7 +6,7 @@ still runs, so it is an estimate, and the worker makes up the difference or lets
 
 from dataclasses import dataclass
 
-from vllm_dllm.scheduler.windows import Layout
+from vllm_dllm.scheduler.layout import Layout
 
 
 @dataclass(slots=True)

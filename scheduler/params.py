@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from vllm_dllm.scheduler.scoring import Scoring
-from vllm_dllm.scheduler.windows import Layout
+from vllm_dllm.scheduler.layout import Layout
 
 _KEY = "vllm_dllm"
 

@@ -146,7 +146,7 @@ class Scores:
     def add(self, req_id: str, scoring: Scoring, budget: int) -> None:
         usual = self._demands[req_id]
         self._demands[req_id] = ScoringDemand(
-            usual.layout, usual.last_turn, scoring=scoring, budget=budget
+            usual.layout, usual.widest_window, usual.last_turn, scoring=scoring, budget=budget
         )
 
     def take_in(self, output: Any) -> None:
@@ -163,5 +163,6 @@ class Scores:
     def _advance(self, req_id: str, demand: ScoringDemand, rows: int) -> None:
         demand.cursor.advance(demand.cursor.window(rows))
         if demand.cursor.done and demand.scoring.generates:
-            self._demands[req_id] = generating = Demand(demand.layout, demand.last_turn)
+            generating = Demand(demand.layout, demand.widest_window, demand.last_turn)
+            self._demands[req_id] = generating
             generating.start_from(0, demand.scoring.length, is_new=True)

@@ -23,6 +23,7 @@ from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMetho
 from vllm.model_executor.layers.quantization import QuantizationConfig, register_quantization_config
 from vllm.model_executor.model_loader.utils import initialize_model
 
+import vllm_dllm
 from scripts.local_server import local_server
 from tests import copies
 from tests.copies import DREAM, FAST, LLADA, LLADA2, LLADA_MOE, PUBLISHED, SDAR, SDAR_MOE, TIED
@@ -200,6 +201,7 @@ def test_tensor_parallel_gives_the_tokens_of_one_process(small_copy):
     with engine_on(folder := small_copy(LLADA2)) as engine:
         cases = engine.random_cases(10, seed=9)
         expected = engine.tokens(cases)
+        scores = vllm_dllm.score(engine.llm, cases[0].prompt, expected)
     flags = "--tensor-parallel-size=2", "--dtype=float32", "--max-model-len=256"
     with local_server(folder, *flags) as server:
         assert sum("Worker_TP" in process.cmdline()[0] for process in server.processes()) == 2
@@ -210,6 +212,9 @@ def test_tensor_parallel_gives_the_tokens_of_one_process(small_copy):
                 model="model", prompt=case.prompt, max_tokens=case.max_tokens, extra_body=body
             )
             assert reply.choices[0].token_ids == tokens
+        body = {"prompts": cases[0].prompt, "continuations": expected}
+        reply = client.post("/likelihood", cast_to=object, body=body)
+        assert reply["log_likelihoods"] == pytest.approx(scores, abs=0.01)
 
 
 def test_lora_is_chosen_per_request(small_copy, tmp_path):
@@ -230,11 +235,13 @@ def test_lora_is_chosen_per_request(small_copy, tmp_path):
 
     with engine_on(merged) as engine:
         cases = engine.random_cases(4, seed=10)
-        adapted = engine.tokens(cases)
+        adapted, score = engine.tokens(cases), vllm_dllm.score(engine.llm, "a b", "cd")
     with engine_on(folder, enable_lora=True, max_lora_rank=8) as engine:
         plain = [engine.reference(case).tokens for case in cases]
         chosen = [LoRARequest("adapter", 1, str(tmp_path))] * 4 + [None] * 4
         assert engine.tokens(cases * 2, lora_request=chosen) == adapted + plain
+        scores = [vllm_dllm.score(engine.llm, "a b", "cd", lora_request=r) for r in chosen[3:5]]
+        assert scores[0] == pytest.approx(score, abs=0.002) != scores[1]
     assert adapted != plain
 
 

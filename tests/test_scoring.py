@@ -182,6 +182,23 @@ def test_texts_come_in_any_form(engine):
     assert vllm_dllm.score(engine.llm, [], []) == []
 
 
+def test_many_pairs_run_in_bounded_batches(engine, monkeypatch):
+    pairs, options = ([text(5, seed) for seed in range(3)], [text(2)] * 3), {"method": "bound"}
+    expected, sizes = vllm_dllm.score(engine.llm, *pairs, **options), []
+
+    def generate(prompts, *args, generate=engine.llm.generate, **kwargs):
+        sizes.append(len(prompts))
+        return generate(prompts, *args, **kwargs)
+
+    monkeypatch.setattr(engine.llm, "generate", generate)
+    monkeypatch.setattr("vllm_dllm.scoring.copies.BATCH_TOKENS", 30)
+    assert vllm_dllm.score(engine.llm, *pairs, **options) == close_to(expected)
+    assert sizes == [6, 3]
+    monkeypatch.setattr("vllm_dllm.scoring.copies.PAIR_TOKENS", 20)
+    with pytest.raises(ValueError, match="Pair 0 has 7 tokens, so samples must be at most 2"):
+        vllm_dllm.score(engine.llm, *pairs, **options)
+
+
 def test_bad_input_is_refused_before_any_pass(engine):
     kind = {"method": "left_to_right"} if engine.defaults.model.bidirectional else {"guidance": 1}
     refused = [

@@ -10,7 +10,7 @@ import numpy as np
 
 from vllm_dllm.config.traits import ModelTraits
 from vllm_dllm.model_executor.step.slots import Slots
-from vllm_dllm.scheduler.windows import Layout
+from vllm_dllm.scheduler.layout import Layout
 
 
 class Kind:

@@ -182,3 +182,9 @@ class Suites:
             for n, length in ((16, 16), (160, 16), (2, 200), (2, 2000))
         ]
         yield from self._compare(self._real_shape("sdar"), workloads, [])
+
+    def scoring(self) -> Iterator[Result]:
+        from vllm_dllm.bench.scoring import measure_authors_loop, measure_score
+
+        for measure in (measure_score, measure_authors_loop):
+            yield from in_own_process(measure, self._real_shape("llada"), self.dtype)

@@ -16,7 +16,7 @@ from vllm_dllm.bench.suites import Suites, in_own_process
 from vllm_dllm.cli.tables import print_table
 from vllm_dllm.config.hardware import describe_hardware, has_native_bfloat16
 
-SUITES = ("bundled", "policies", "bidirectional", "block-causal", "scaling", "scratch")
+SUITES = ("bundled", "policies", "bidirectional", "block-causal", "scaling", "scoring", "scratch")
 
 
 def _shown(result: Result, ours: Result) -> dict[str, str]:
@@ -46,7 +46,10 @@ def run(args: argparse.Namespace) -> int:
     setup = {"hardware": describe_hardware(), "dtype": str(dtype), "layers": args.layers}
     record: dict[str, Any] = {"version": 1, **setup, "rows": []}
     print(f"{setup['hardware']}; {dtype}; real shapes have {args.layers} layers.")
-    print("Tokens are those returned. Passes and rows are summed over requests.\n", flush=True)
+    print(
+        "Tokens are those returned, or scored. Passes and rows are summed over requests.\n",
+        flush=True,
+    )
     with TemporaryDirectory() as workspace:
         suites = Suites(Path(workspace), args.layers, dtype)
         for name in args.suites or SUITES:

@@ -164,6 +164,8 @@ def build_parser() -> argparse.ArgumentParser:
     tune.add_argument("--trials", type=COUNT, default=30)
     tune.add_argument("--out", type=_output_file, default=Path("preset.json"), metavar="FILE")
 
+    command("lm-eval", "Run lm-evaluation-harness, with likelihoods on every family.", "")
+
     trace = command("trace", "Watch the engine denoise one prompt.", "cli.trace")
     _add_generation(trace)
     trace.add_argument("prompt")
@@ -174,6 +176,9 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    if argv and argv[0] == "lm-eval":  # all its flags are the harness's, --help too
+        return import_module("vllm_dllm.cli.harness").run_harness(argv[1:])
     parser = build_parser()
     args, others = parser.parse_known_args(argv)
     if others and "model" not in args:

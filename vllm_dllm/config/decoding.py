@@ -11,7 +11,7 @@ from vllm_dllm.config.traits import ModelTraits
 from vllm_dllm.policies.base import Policy
 from vllm_dllm.policies.options import Choice, Flag, Integer, Option
 from vllm_dllm.policies.registry import policy_class, policy_names
-from vllm_dllm.scheduler.windows import Layout
+from vllm_dllm.scheduler.layout import Layout
 
 MAX_BLOCK_LENGTH = 1024
 UNLIMITED_ROWS = 10**15

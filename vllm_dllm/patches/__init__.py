@@ -5,7 +5,7 @@ Each patch leaves other models alone. docs/porting.md lists them, with their tes
 
 
 def apply() -> None:
-    from vllm_dllm.patches import arguments, outputs, registry, requests, server
+    from vllm_dllm.patches import arguments, outputs, registry, requests, routes, server
 
-    for module in (registry, arguments, requests, outputs, server):
+    for module in (registry, arguments, requests, outputs, server, routes):
         module.apply()

@@ -15,7 +15,8 @@ from vllm_dllm.frontend.scoring import COPY_KEY, Copy, check_room, scoring_of
 from vllm_dllm.scoring.masks import draw_masks, mask_count
 from vllm_dllm.scoring.texts import BOUND, Method, Pair
 
-BATCH_COPIES = 1024  # enough to fill the engine, and few enough to bound the front end's memory
+# Enough to fill the engine, and few enough to bound the front end's memory.
+BATCH_COPIES, BATCH_TOKENS, PAIR_TOKENS = 1024, 1 << 19, 1 << 21
 
 Weights = dict[int, float]
 """One copy of a text: what the logprob at each position counts for."""
@@ -66,6 +67,10 @@ class Estimator:
         copies = 1
         if self.method.name == BOUND:
             copies = mask_count(max(1, *map(len, self._spans(pair))), self.method.samples)
+        if copies > (most := max(1, PAIR_TOKENS // scoring.length)):
+            raise ValueError(
+                f"{name} has {scoring.length} tokens, so samples must be at most {most}."
+            )
         if (rows := copies * scoring.rows) > limits["max_rows"]:
             advice = "Lower samples, or shorten the text." if copies > 1 else "Shorten the text."
             raise ValueError(
@@ -108,7 +113,7 @@ class Estimator:
     def batches(self, pairs: Sequence[Pair]) -> Iterator["Batch"]:
         batch = Batch(self)
         for pair in pairs:
-            if len(batch.requests) >= BATCH_COPIES:
+            if len(batch.requests) >= BATCH_COPIES or batch.tokens >= BATCH_TOKENS:
                 yield batch
                 batch = Batch(self)
             batch.add(pair, self.weights(pair))
@@ -121,6 +126,7 @@ class Batch:
     def __init__(self, estimator: Estimator) -> None:
         self._estimator, self._pair_count = estimator, 0
         self.requests: dict[Any, _Request] = {}
+        self.tokens = 0  # of all its copies
 
     def add(self, pair: Pair, copies: Sequence[Mapping[int, float]]) -> None:
         tokens = pair.prompt + pair.continuation
@@ -135,6 +141,7 @@ class Batch:
                 readers = request.reads.setdefault((position, tokens[position]), [])
                 readers.append((self._pair_count, weight))
         self._pair_count += 1
+        self.tokens += len(tokens) * len(copies)
 
     def inputs(self, likeliest: int = 0) -> Iterator[tuple[dict[str, Any], SamplingParams]]:
         for tokens, prompt_length, reads in self.requests.values():

@@ -1,6 +1,5 @@
 """What a user asks to have scored, checked and tokenised."""
 
-import math
 from collections.abc import Sequence
 from numbers import Real
 from typing import Any, NamedTuple
@@ -11,7 +10,7 @@ from vllm_dllm.config.traits import ModelTraits
 
 Text = str | Sequence[int]
 BOUND, LEFT_TO_RIGHT = "bound", "left_to_right"
-DEFAULT_SAMPLES, MAX_SAMPLES = 128, 4096
+DEFAULT_SAMPLES, MAX_SAMPLES, MAX_GUIDANCE = 128, 4096, 100
 
 
 class Method(NamedTuple):
@@ -44,8 +43,10 @@ def checked_method(model: ModelTraits, name: Any, samples: Any, seed: Any, guida
         )
     if not _is_integer(seed):
         raise ValueError(f"seed must be an integer, not {seed!r:.80}.")
-    if not isinstance(guidance, Real) or not 0 <= float(guidance) < math.inf:
-        raise ValueError(f"guidance must be a number of at least 0, not {guidance!r:.80}.")
+    if not isinstance(guidance, Real) or not 0 <= float(guidance) <= MAX_GUIDANCE:
+        raise ValueError(
+            f"guidance must be a number from 0 to {MAX_GUIDANCE}, not {guidance!r:.80}."
+        )
     if guidance and not model.bidirectional:
         raise ValueError("guidance needs a bidirectional model. This one is block-causal.")
     return Method(name, int(samples), int(seed) % 2**64, float(guidance))
