@@ -201,6 +201,12 @@ class DiffusionModelRunner(GPUModelRunner):
             self.denoiser.end(slot_of[req_id])
         return {slot_of[req_id]: bitmask for req_id, bitmask in guidance.bitmasks.items()}
 
+    def before_new_weights(self) -> None:
+        """Logprobs and drafts are kept as hidden states, which only the old head can read."""
+        if self._in_flight:
+            self._in_flight.settle()
+        self.denoiser.weights_version += 1
+
     def shutdown(self) -> None:
         for name in ("builder", "denoiser", "backbone", "scorer", "_reporter", "_logprobs"):
             self.__dict__.pop(name, None)

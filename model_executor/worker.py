@@ -2,10 +2,14 @@
 
 from typing import Any
 
+from vllm.lora.request import LoRARequest
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 from vllm.v1.worker.gpu_worker import Worker
 
 from vllm_dllm.config.engine import ATTENTION_BACKEND
+from vllm_dllm.model_executor.adapters import adapter_fault
+from vllm_dllm.model_executor.models.base import Weights
+from vllm_dllm.model_executor.reloading import check_checkpoint
 from vllm_dllm.model_executor.runner import DiffusionModelRunner
 
 
@@ -22,3 +26,32 @@ class DiffusionWorker(Worker):
     def compile_or_warm_up_model(self) -> Any:
         with self.model_runner.warming_up():
             return super().compile_or_warm_up_model()
+
+    def reload_weights(
+        self,
+        weights_iterator: Weights | None = None,
+        weights_path: str | None = None,
+        is_checkpoint_format: bool = True,
+    ) -> None:
+        if weights_iterator is None:
+            check_checkpoint(self.get_model(), self.vllm_config, weights_path)
+        self.model_runner.before_new_weights()
+        super().reload_weights(weights_iterator, weights_path, is_checkpoint_format)
+
+    def start_weight_update(self) -> None:
+        self.model_runner.before_new_weights()
+        super().start_weight_update()
+
+    def adapter_fault(self, name: str, lora_id: int, path: str, reloads: bool) -> str | None:
+        """Why a request cannot use this LoRA adapter, or None. A loaded one needs no files."""
+        if lora_id in self.list_loras() and not reloads:
+            return None
+        return adapter_fault(name, path, self.model_runner.lora_manager._adapter_manager)
+
+    def add_lora(self, lora_request: LoRARequest) -> bool:
+        lora = lora_request
+        adapter = lora.lora_name, lora.lora_int_id, lora.lora_path, lora.load_inplace
+        # A subclass brings its own tensors, which an RL framework has made in this process.
+        if type(lora) is LoRARequest and (fault := self.adapter_fault(*adapter)):
+            raise ValueError(fault)
+        return super().add_lora(lora_request)

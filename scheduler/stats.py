@@ -1,15 +1,12 @@
-"""Count passes and events, and send them to the front end with the engine's outputs.
-
-vLLM's outputs have no field for a plugin. The two that belong to its transfer connectors,
-which diffusion models refuse, carry ours. The front end takes them out again.
-"""
+"""Count passes and events, and send them to the front end with the engine's outputs."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-KEY = "vllm_dllm"
+from vllm_dllm.scheduler.side_channel import send_counts, send_report
+
 PHASE = "phase:"  # an event with this prefix counts the steps in one phase of a policy
 
 
@@ -56,11 +53,11 @@ class DecodingStats:
             if account := stepped.get(output.request_id):
                 account.counts["tokens"] += len(output.new_token_ids)
                 if account.unsent is not None:
-                    news = {"forward_passes": account.passes, **account.unsent}
-                    output.kv_transfer_params, account.unsent = {KEY: news}, {}
+                    send_report(output, {"forward_passes": account.passes, **account.unsent})
+                    account.unsent = {}
         for batch in batches:
             if batch.scheduler_stats is not None:
-                batch.scheduler_stats.ec_connector_stats = {KEY: self._unpublished()}
+                send_counts(batch.scheduler_stats, self._unpublished())
 
     def _unpublished(self) -> dict[str, dict[str, int]]:
         """Increments, not totals: each batch of statistics goes to one of many front ends."""

@@ -48,13 +48,13 @@ class Server:
         return sum(process.memory_info().rss for process in self.processes()) / 2**20
 
 
-def _vllm(arguments: list[str], log: Path) -> None:
+def _vllm(arguments: list[str], log: Path, **environment: str) -> None:
     with log.open("w") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
     os.environ.pop("VLLM_ENABLE_V1_MULTIPROCESSING", None)
     os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
-    os.environ |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+    os.environ |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", **environment}
     from vllm.entrypoints.cli.main import main
 
     sys.argv = ["vllm", *arguments]
@@ -74,13 +74,14 @@ def run_vllm(*arguments: str) -> None:
 
 
 @contextmanager
-def local_server(model: str | Path, *flags: str) -> Iterator[Server]:
+def local_server(model: str | Path, *flags: str, **environment: str) -> Iterator[Server]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     arguments = [str(model), "--host=127.0.0.1", f"--port={port}", "--served-model-name=model"]
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "server.log")
-        process = _CONTEXT.Process(target=_vllm, args=(["serve", *arguments, *flags], log))
+        command = ["serve", *arguments, *flags]
+        process = _CONTEXT.Process(target=_vllm, args=(command, log), kwargs=environment)
         process.start()
         assert process.pid is not None
         server, deadline = (

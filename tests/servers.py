@@ -63,7 +63,9 @@ def serving(name):
     flags += ["--dtype=float32", f"--max-model-len={CONTEXT}", "--scheduling-policy=priority"]
     flags += ["--max-num-seqs=8", "--enable-prompt-tokens-details"]
     flags += ["--enable-auto-tool-choice", "--tool-call-parser=hermes"]
-    with local_server(checkpoint_path(name), *flags) as server:
+    flags += ["--enable-lora"] if name == "tiny-llada" else []
+    routes = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
+    with local_server(checkpoint_path(name), *flags, **routes) as server:
         api = Api(name, server)
         with api.http:
             yield api

@@ -154,7 +154,6 @@ def test_bad_requests_get_a_400_that_names_the_cause(api, stream):
         ({"vllm_xargs": {"trace": 1}}, "Unknown option 'trace'"),
         ({"vllm_xargs": {"vllm_dllm": "x"}}, "Unknown option"),
         ({"vllm_xargs": {"window": 16, "max_remasks": 8, "final_check": 1}}, "max_steps is 3000"),
-        ({"vllm_xargs": {"report": 1}, "n": 2, "temperature": 1}, "n must be 1"),
         ({"vllm_xargs": {"suffix": 5}}, "suffix"),
         ({"structured_outputs": {"regex": "(a"}}, "regex"),
         ({"allowed_token_ids": [479]}, "allowed_token_ids"),

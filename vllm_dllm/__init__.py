@@ -4,7 +4,11 @@ from importlib import import_module
 from typing import Any
 
 # Imported on first use, so that the commands start without torch and vLLM.
-_EXPORTS = {"score": "vllm_dllm.scoring.offline"}
+_EXPORTS = {
+    "Report": "vllm_dllm.frontend.report",
+    "report_of": "vllm_dllm.frontend.report",
+    "score": "vllm_dllm.scoring.offline",
+}
 
 
 def __getattr__(name: str) -> Any:

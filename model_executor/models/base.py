@@ -19,6 +19,8 @@ class DiffusionModel(nn.Module):
         backbone: Any = super()
         backbone.__init__(vllm_config=vllm_config, prefix=prefix)
         self._quantised = vllm_config.quant_config is not None
+        self.checkpoint_shapes: dict[str, tuple[int, ...]] = {}
+        """By published name, if the model started from a whole checkpoint, not quantised."""
         self._expects_whole_checkpoint = not (
             vllm_config.load_config.load_format == "dummy"
             or vllm_config.parallel_config.enable_ep_weight_filter
@@ -35,14 +37,30 @@ class DiffusionModel(nn.Module):
         """The family's name for what the backbone's own checkpoints call `name`."""
         return name
 
-    def rename(self, weights: Weights) -> Weights:
-        return weights
+    def backbone_name(self, published_name: str) -> str:
+        return published_name
 
     def load_weights(self, weights: Weights) -> set[str]:
         if self._expects_whole_checkpoint:  # later calls update a few weights at a time
             weights, self._expects_whole_checkpoint = self._audit(weights), False
         backbone: Any = super()
-        return backbone.load_weights(self.rename(weights))
+        return backbone.load_weights((self.backbone_name(name), w) for name, w in weights)
+
+    def check_replacement(self, weights: Weights) -> None:
+        """Raise unless these have the names and shapes that the model started from."""
+        missing = set(self.checkpoint_shapes)
+        for name, tensor in weights:
+            shape = self.checkpoint_shapes.get(name)
+            if shape is None and self.checkpoint_shapes and not self._is_optional(name):
+                raise ValueError(f"The checkpoint has an unexpected weight: {name}.")
+            if shape not in (None, tensor.shape):
+                raise ValueError(f"{name} has the shape {tuple(tensor.shape)}, not {shape}.")
+            missing.discard(name)
+        _refuse_missing(missing)
+
+    def _is_optional(self, name: str) -> bool:
+        """A checkpoint may repeat a tied head, and may hold the rotary tables."""
+        return name == self.published_name("lm_head.weight") or "rotary_emb" in name
 
     def _audit(self, weights: Weights) -> Iterator[tuple[str, Tensor]]:
         """vLLM's own check lets a missing linear layer and a stray bias pass."""
@@ -51,16 +69,15 @@ class DiffusionModel(nn.Module):
             return name.rpartition(".")[0] if self._quantised else name
 
         expected = {key(self.published_name(name)) for name in self._checkpoint_names()}
-        missing, tied_head = set(expected), self.published_name("lm_head.weight")
+        missing = set(expected)
         for name, tensor in weights:
-            known = name in expected or name == tied_head or "rotary_emb" in name
-            if not (known or self._quantised):
+            if name in expected and not self._quantised:
+                self.checkpoint_shapes[name] = tuple(tensor.shape)
+            elif not (self._quantised or self._is_optional(name)):
                 raise ValueError(f"The checkpoint has an unexpected weight: {name}.")
             missing.discard(key(name))
             yield name, tensor
-        if missing:
-            more = f" and {len(missing) - 5} more" if len(missing) > 5 else ""
-            raise ValueError(f"The checkpoint lacks {', '.join(sorted(missing)[:5])}{more}.")
+        _refuse_missing(missing)
 
     def _checkpoint_names(self) -> Iterator[str]:
         """Undo vLLM's fusing of projections and of experts."""
@@ -75,3 +92,9 @@ class DiffusionModel(nn.Module):
                 yield from (f"{parent}.{part}.{kind}" for part in parts)
             elif module != "attn":  # whose scales are optional
                 yield name
+
+
+def _refuse_missing(names: set[str]) -> None:
+    if names:
+        more = f" and {len(names) - 5} more" if len(names) > 5 else ""
+        raise ValueError(f"The checkpoint lacks {', '.join(sorted(names)[:5])}{more}.")

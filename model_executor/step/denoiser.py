@@ -53,6 +53,9 @@ class Denoiser:
         self._ends_at = slots.array(model.vocab_size, dtype=np.bool_)
         self._ended = slots.array(dtype=np.bool_)
         self._steps_taken = slots.array(dtype=np.int64)
+        self.weights_version = 0
+        """When it rises, each request drops what the old weights drafted, at its next step."""
+        self._version_of = slots.array(dtype=np.int64)
         self._policy_of = slots.array(dtype=np.int64)
         self.runners: list[PolicyRunner] = []
         self._runner_index: dict[str, int] = {}
@@ -86,6 +89,7 @@ class Denoiser:
         self.history[slot, layout.end : layout.end + len(decoding.suffix)] = decoding.suffix
         if not resumes:
             self.cursors.add(slot, layout)
+            self._version_of[slot] = self.weights_version
             self._choose_policy(slot, values, sampling, layout.prompt_length)
             self._ended[slot], self._steps_taken[slot], self._ends_at[slot] = False, 0, False
             ends = [token for token in sampling.ends_at if 0 <= token < self.model.vocab_size]
@@ -131,6 +135,9 @@ class Denoiser:
         """`granted` holds slots, each with its rows in `grants` and its room in the cache in
         `capacities`. `bitmasks` is by slot. The pass also holds `other_rows`, which score text.
         Returns None if no request can run."""
+        if self.weights_version:
+            self.cursors.reopen(granted[self._version_of[granted] != self.weights_version])
+            self._version_of[granted] = self.weights_version
         running, windows = self._choose_windows(granted, grants, capacities, other_rows)
         if not len(running):
             return None

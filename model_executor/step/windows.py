@@ -104,6 +104,12 @@ class Cursors:
         self._at.known[slot], self._at.stepped_sub_block[slot] = known, -1
         self._outdated.append(slot)
 
+    def reopen(self, slots: np.ndarray) -> None:
+        """Mask again what is not yet final, and rebuild the cache of a canvas."""
+        at = self._at
+        at.stepped_sub_block[slots] = at.begun_block[slots] = at.cached_block[slots] = -1
+        self._outdated += slots.tolist()
+
     def next_windows(self, slots: np.ndarray) -> Windows:
         if self._outdated:
             self._work_out(np.array(self._outdated))

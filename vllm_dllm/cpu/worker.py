@@ -2,6 +2,8 @@
 
 import ctypes
 import os
+from collections.abc import Callable
+from functools import wraps
 from typing import Any
 
 import torch
@@ -13,7 +15,7 @@ from vllm.v1.worker.cpu_worker import CPUModelRunner, CPUWorker, Worker
 from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 
 from vllm_dllm.cpu import experts, layers  # noqa: F401  (they register themselves with vLLM)
-from vllm_dllm.cpu.linear import pack_weights
+from vllm_dllm.cpu.linear import pack_weights, plain_weights, unpack_weights
 from vllm_dllm.model_executor.runner import DiffusionModelRunner
 from vllm_dllm.model_executor.worker import DiffusionWorker
 
@@ -26,6 +28,15 @@ def _keep_freed_memory() -> None:
     libc = ctypes.CDLL(None)
     libc.mallopt(mmap_threshold, 128 << 20)
     libc.mallopt(trim_threshold, 512 << 20)
+
+
+def _with_plain_weights(method: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(method)
+    def unpacked(self: "CpuWorker", *args: Any, **kwargs: Any) -> Any:
+        with plain_weights(self.get_model()):
+            return method(self, *args, **kwargs)
+
+    return unpacked
 
 
 class CpuWorker(CPUWorker):
@@ -61,7 +72,22 @@ class CpuWorker(CPUWorker):
         toy = self.model_config.get_hidden_size() < _THREADED_HIDDEN_SIZE
         if not (toy and envs.VLLM_ENABLE_V1_MULTIPROCESSING):
             torch.set_num_threads(threads)
-        pack_weights(self.model_runner.model)
+        pack_weights(self.get_model())
+
+    reload_weights = _with_plain_weights(CPUWorker.reload_weights)
+    reset_weights = _with_plain_weights(CPUWorker.reset_weights)
+    apply_model = _with_plain_weights(CPUWorker.apply_model)
+    compute_weight_checksums = _with_plain_weights(CPUWorker.compute_weight_checksums)
+    save_sharded_state = _with_plain_weights(CPUWorker.save_sharded_state)
+
+    def start_weight_update(self) -> None:
+        self._check_weight_transfer_engine()
+        unpack_weights(self.get_model())
+        super().start_weight_update()
+
+    def finish_weight_update(self) -> None:
+        super().finish_weight_update()
+        pack_weights(self.get_model())
 
 
 class CpuDiffusionModelRunner(DiffusionModelRunner, CPUModelRunner):

@@ -67,8 +67,6 @@ def check_params(params: SamplingParams, defaults: DecodingDefaults, tokenizer: 
         values = defaults.resolve(keys, params.max_tokens)
     except ValueError as error:
         raise RequestError(str(error)) from None
-    if values["report"] and params.n > 1:
-        raise RequestError("report describes one answer, so n must be 1.", parameter="n")
     return Checked(origin, defaults, values, suffix)
 
 

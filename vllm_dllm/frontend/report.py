@@ -7,7 +7,7 @@ from typing import Any
 
 @dataclass
 class Report:
-    """It takes the place of vLLM's `spec_decode_metrics`, the one per-answer record it has."""
+    """How one answer was decoded."""
 
     forward_passes: int = 0
     """Every pass that had rows of this request: prefill chunks and verifications too."""
@@ -15,24 +15,74 @@ class Report:
     """For each token of the answer, the denoising step that last wrote it, from 0."""
     frames: list[dict[str, Any]] = field(default_factory=list)
     """The block after each step, if the engine was started with `trace`."""
+    drafts: int = 0
+    """Tokens that were put to verification."""
+    accepted_drafts: int = 0
+    remasks: int = 0
+    """How often a filled position was masked again."""
+    acceptance_histogram: list[int] = field(default_factory=list)
+    """Entry j counts the verifications that accepted j drafts."""
+
+    @property
+    def verifications(self) -> int:
+        return sum(self.acceptance_histogram)
 
     def extend(self, news: Mapping[str, Any], answer_length: int) -> None:
         self.forward_passes = news["forward_passes"]
         self.fixed_at += news.get("fixed_at", [])
         del self.fixed_at[answer_length:]  # a stop can fall inside a step's tokens
         self.frames += news.get("frames", [])
+        for step in news.get("events", []):
+            self.remasks += step["remasks"]
+            if step["verifications"]:
+                self._count_verification(step["drafts"], step["accepted_drafts"])
+
+    def _count_verification(self, drafts: int, accepted: int) -> None:
+        self.drafts += drafts
+        self.accepted_drafts += accepted
+        self.acceptance_histogram += [0] * (drafts + 1 - len(self.acceptance_histogram))
+        self.acceptance_histogram[accepted] += 1
+
+    def to_json(self) -> dict[str, Any]:
+        """The server's `decoding_report`."""
+        return {
+            "forward_passes": self.forward_passes,
+            "fixed_at": self.fixed_at,
+            "verifications": self.verifications,
+            "drafts": self.drafts,
+            "accepted_drafts": self.accepted_drafts,
+            "remasks": self.remasks,
+        }
 
     def to_dict(self) -> dict[str, Any]:
-        """The server's `metrics.speculative_decoding`, whose schema requires the other keys."""
+        """The server's `metrics.speculative_decoding`. vLLM calls this, and requires its keys."""
         return {
             "forward_passes": self.forward_passes,
             "fixed_at": self.fixed_at,
             "mean_acceptance_length": len(self.fixed_at) / max(1, self.forward_passes),
             "num_spec_steps": self.forward_passes,
-            "acceptance_histogram": [],
-            "draft_acceptance_rate": 0.0,
-            "num_accepted_draft_tokens": 0,
-            "num_draft_tokens": 0,
-            "num_spec_tokens": 0,
-            "num_verified_draft_tokens": 0,
+            "acceptance_histogram": self.acceptance_histogram,
+            "draft_acceptance_rate": self.accepted_drafts / max(1, self.drafts),
+            "num_accepted_draft_tokens": self.accepted_drafts,
+            "num_draft_tokens": self.drafts,
+            "num_spec_tokens": max(0, len(self.acceptance_histogram) - 1),
+            "num_verified_draft_tokens": self.drafts,
         }
+
+
+def find_report(completion_output: Any) -> Report | None:
+    """A report takes the place of `spec_decode_metrics`, vLLM's one record for each answer."""
+    report = completion_output.spec_decode_metrics
+    return report if isinstance(report, Report) else None
+
+
+def report_of(completion_output: Any) -> Report:
+    """The report of one answer, such as `llm.generate(...)[0].outputs[0]`."""
+    if hasattr(completion_output, "outputs"):
+        raise TypeError("report_of takes one answer. Pass an item of this request's `outputs`.")
+    if (report := find_report(completion_output)) is None:
+        raise ValueError(
+            "This answer has no report. Ask a diffusion model for one, with "
+            'SamplingParams(extra_args={"report": True}).'
+        )
+    return report

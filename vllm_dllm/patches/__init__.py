@@ -5,7 +5,18 @@ Each patch leaves other models alone. docs/porting.md lists them, with their tes
 
 
 def apply() -> None:
-    from vllm_dllm.patches import arguments, outputs, registry, requests, routes, server
+    from vllm_dllm.patches import (
+        adapters,
+        arguments,
+        outputs,
+        registry,
+        reports,
+        requests,
+        routes,
+        server,
+        weights,
+    )
 
-    for module in (registry, arguments, requests, outputs, server, routes):
+    engine = (registry, arguments, requests, outputs, reports, adapters, weights)
+    for module in (*engine, server, routes):
         module.apply()

@@ -17,6 +17,7 @@ from vllm.sampling_params import RequestOutputKind
 from vllm_dllm.config.engine import model_defaults
 from vllm_dllm.frontend.bodies import check_body
 from vllm_dllm.frontend.origin import Origin, current_origin
+from vllm_dllm.patches import adapters, reports
 
 # vLLM turns a Messages request into a chat request. These are the first's names for the second's.
 _MESSAGES_NAMES = {"response_format": "output_config", "thinking_token_budget": "thinking"}
@@ -34,6 +35,8 @@ def patch_routes() -> None:
     _check_responses_before_replying()
     _take_suffix()
     _fail_requests_at_shutdown()
+    reports.patch_routes()
+    adapters.patch_routes()
 
 
 def _serve_aliases() -> None:
