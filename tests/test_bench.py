@@ -13,7 +13,9 @@ from vllm_dllm.bench.engine import measure_engine
 from vllm_dllm.bench.loops import PaddedBatch, measure_loop
 from vllm_dllm.bench.measure import Workload
 from vllm_dllm.bench.scratch import measure_scratch
-from vllm_dllm.bench.suites import in_own_process
+from vllm_dllm.bench import suites
+from vllm_dllm.bench.measure import in_own_process
+from vllm_dllm.cli import bench
 from vllm_dllm.cli.main import main
 
 PROMPTS = [list(range(3, 3 + length)) for length in (2, 8, 13)]
@@ -41,15 +43,24 @@ def test_every_runner_decodes_the_same_tokens(small_copy, name, cache):
     assert alone.tokens == 36 and alone.forward_passes >= ours.forward_passes
 
 
+@pytest.fixture
+def shrunken(monkeypatch):
+    """The real shape, small, and every runner in this process."""
+    sizes = {"HIDDEN": 128, "MLP": 128, "HEADS": 4, "VOCAB": 512, "END": 510, "MASK": 511}
+    for name, size in sizes.items():
+        monkeypatch.setattr(shapes, name, size)
+    monkeypatch.setattr(suites, "in_own_process", lambda function, *args: function(*args))
+
+
 @pytest.mark.skipif(not llama_cpp.is_available(), reason="llama.cpp is not installed")
-def test_llama_cpp_loads_the_real_shape(tmp_path):
+def test_llama_cpp_loads_the_real_shape(shrunken, tmp_path):
     folder = shapes.write_real_shape("llada", 1, tmp_path / "llada")
     workload = Workload("small", [[0] * 32], 32, {"block_length": 32, "tokens_per_step": 1})
     result = llama_cpp.measure_llama_cpp(folder, torch.bfloat16, workload)
     assert (result.tokens, result.rows) == (32, 32 * 64) and result.seconds > 0
 
 
-def test_the_command_writes_its_results(tmp_path, capsys):
+def test_the_command_writes_its_results(shrunken, tmp_path, capsys):
     arguments = ["bench", "block-causal", "--layers=1", f"--json={tmp_path}/bench.json"]
     assert main(arguments) == 0 and "ours / this" in capsys.readouterr().out
     written = json.loads((tmp_path / "bench.json").read_bytes())
@@ -62,6 +73,13 @@ def test_the_command_writes_its_results(tmp_path, capsys):
         "padded batch",
     }
     assert {row["forward_passes"] / row["tokens"] for row in rows} == {0.5, 0.75}
+
+
+def test_with_no_gpu_its_suite_is_refused_or_left_out(monkeypatch, capsys):
+    monkeypatch.setattr(bench, "torch_device", lambda: torch.device("cpu"))
+    assert main(["bench", "gpu"]) == 2 and "needs a GPU" in capsys.readouterr().err
+    monkeypatch.setattr(bench, "SUITES", ("gpu",))
+    assert main(["bench"]) == 0 and "Left out the suite 'gpu'" in capsys.readouterr().out
 
 
 def test_the_sampler_needs_under_256_mib_at_256_requests():

@@ -1,16 +1,29 @@
 """Measure this engine, and its limit: the same matrix products with nothing around them."""
 
-from collections import Counter
-from contextlib import ExitStack
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import islice
+from time import perf_counter
 from typing import Any
 
 import torch
 from vllm import SamplingParams
 from vllm.model_executor.layers.linear import LinearBase
 
-from vllm_dllm.bench.measure import Result, Stopwatch, Workload, now, peak_mib, reset_peak
+from vllm_dllm.bench.measure import (
+    PassSize,
+    Result,
+    Stopwatch,
+    Workload,
+    now,
+    peak_mib,
+    reset_peak,
+    seconds_of,
+    wrapped,
+)
 
 
 def model_runner(llm: Any) -> Any:
@@ -31,13 +44,13 @@ def _serve(llm: Any, workload: Workload) -> tuple[int, float, float]:
 
     def send(count: int | None) -> None:
         for index, prompt in islice(unsent, count):
-            sent_at[str(index)] = now()
+            sent_at[str(index)] = perf_counter()
             engine.add_request(str(index), {"type": "token", "prompt_token_ids": prompt}, params)
 
     started, tokens, waited = now(), 0, 0.0
     send(workload.clients)
     while engine.has_unfinished_requests():
-        outputs, moment = engine.step(), now()
+        outputs, moment = engine.step(), perf_counter()  # a wait for the GPU would end overlap
         waited += sum(moment - sent_at.pop(output.request_id, moment) for output in outputs)
         answers = [output.outputs[0] for output in outputs if output.finished]
         tokens += sum(len(answer.token_ids) for answer in answers)
@@ -52,20 +65,8 @@ def measure_engine(llm: Any, workload: Workload) -> list[Result]:
     _serve(llm, replace(workload, prompts=short, new_tokens=4))
     stats = llm.llm_engine.engine_core.engine_core.scheduler.decoding_stats
     totals, denoiser = stats.totals[workload.keys["decoding"]], runner.denoiser
-    before, body_rows, head_rows = totals.copy(), Counter[int](), Counter[int]()
-
-    def count_rows(step: Any, *_: Any) -> None:
-        body_rows[len(step.input_ids)] += 1
-        head_rows[len(step.reads.row)] += 1
-
-    with ExitStack() as timers:
-        timers.enter_context(watch.timing(denoiser, "launch", "launch", count_rows))
-        timers.enter_context(watch.timing(runner.backbone, "run", "model"))
-        # In a graph these parts cannot be told from the host's, and count there.
-        timers.enter_context(watch.timing(denoiser.head, "_predict", "logits"))
-        policy = denoiser.runner(workload.keys["decoding"]).policy
-        timers.enter_context(watch.timing(policy, "step", "policy"))
-        timers.enter_context(watch.timing(policy, "embed", "policy"))
+    before = totals.copy()
+    with counting_rows(denoiser) as passes_by_size, _timing_parts(runner, watch):
         reset_peak()
         tokens, seconds, first_token = _serve(llm, workload)
     shares = {part: watch.seconds(part) / seconds for part in ("model", "logits", "policy")}
@@ -74,30 +75,68 @@ def measure_engine(llm: Any, workload: Workload) -> list[Result]:
     ours = Result(
         workload.name, "vllm-dllm", tokens, seconds, first_token, passes, rows, peak_mib(), shares
     )
-    limit = _products_alone(runner, body_rows, head_rows)
+    limit = _products_alone(runner, passes_by_size)
     return [ours, Result(workload.name, "limit", tokens, limit, None, passes, rows)]
 
 
+@contextmanager
+def counting_rows(denoiser: Any) -> Iterator[Counter[PassSize]]:
+    passes = Counter[PassSize]()
+
+    def launch(original: Callable[..., None], step: Any, *args: Any) -> None:
+        passes[PassSize(len(step.input_ids), len(step.reads.row))] += 1
+        original(step, *args)
+
+    with wrapped(denoiser, "launch", launch):
+        yield passes
+
+
+@contextmanager
+def _timing_parts(runner: Any, watch: Stopwatch) -> Iterator[None]:
+    """Each launch belongs to one part, so it can be timed from outside even as a graph."""
+    launcher, predict = runner.denoiser.launcher, runner.denoiser.head._predict
+    parts = deque[str]()
+
+    def upload(original: Callable[..., None], launches: Sequence[Any]) -> None:
+        parts.append("model")  # the first launch fills the backbone's inputs
+        for launch in launches[1:]:
+            parts.append("logits" if getattr(launch.program, "func", None) == predict else "policy")
+        original(launches)
+
+    with (
+        wrapped(launcher, "upload", upload),
+        wrapped(launcher, "run_next", lambda run: watch.time(parts.popleft(), run)),
+        wrapped(runner.backbone, "run", partial(watch.time, "model")),
+    ):
+        yield
+
+
 @torch.inference_mode()
-def _products_alone(runner: Any, body_rows: Counter[int], head_rows: Counter[int]) -> float:
+def _products_alone(runner: Any, passes_by_size: Counter[PassSize]) -> float:
     """Through the engine's own kernels and weights, so the limit gains all that it gains."""
     layers = [module for module in runner.model.modules() if isinstance(module, LinearBase)]
+    body_rows, head_rows = Counter[int](), Counter[int]()
+    for size, passes in passes_by_size.items():
+        body_rows[size.body_rows] += passes
+        head_rows[size.head_rows] += passes
+    del head_rows[0]
 
     def noise(rows: int, width: int) -> torch.Tensor:
         return torch.randn(rows, width, device=runner.device).to(runner.dtype)
 
+    def body(inputs: dict[int, torch.Tensor]) -> None:
+        for layer in layers:
+            layer.quant_method.apply(layer, inputs[layer.input_size])
+
+    def head(hidden: torch.Tensor) -> None:
+        for chunk in hidden.tensor_split(runner.denoiser.head.chunk_count(len(hidden))):
+            runner.model.compute_logits(chunk)
+
     seconds = 0.0
     for rows, passes in body_rows.items():
         inputs = {size: noise(rows, size) for size in {layer.input_size for layer in layers}}
-        repeats, started = min(passes, 4), now()
-        for layer in layers * repeats:
-            layer.quant_method.apply(layer, inputs[layer.input_size])
-        seconds += (now() - started) * passes / repeats
+        seconds += passes * seconds_of(partial(body, inputs), repeats=min(passes, 4))
     for rows, passes in head_rows.items():
         hidden = noise(rows, runner.model_state.inputs_embeds_size)
-        chunks = hidden.tensor_split(runner.denoiser.head.chunk_count(rows))
-        repeats, started = min(passes, 4), now()
-        for chunk in chunks * repeats:
-            runner.model.compute_logits(chunk)
-        seconds += (now() - started) * passes / repeats
+        seconds += passes * seconds_of(partial(head, hidden), repeats=min(passes, 4))
     return seconds

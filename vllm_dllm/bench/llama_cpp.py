@@ -49,7 +49,7 @@ def _write_gguf(folder: Path, dtype: torch.dtype) -> Path:
     writer.add_diffusion_shift_logits(False)
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("gpt-2")
-    writer.add_token_list(shapes.vocabulary())
+    writer.add_token_list(shapes.vocabulary(shapes.VOCAB))
     writer.add_token_merges(["aa aa"])  # it insists on one, and this one never applies
     writer.add_bos_token_id(shapes.END)
     writer.add_eos_token_id(shapes.END)

@@ -1,14 +1,19 @@
 """What is measured, and the instruments."""
 
+import multiprocessing
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import torch
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -40,7 +45,18 @@ class Result:
         return self.tokens / self.seconds
 
 
+class PassSize(NamedTuple):
+    body_rows: int
+    head_rows: int
+
+
+def in_own_process(function: Callable[..., T], *args: Any) -> T:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *args).result()
+
+
 def now() -> float:
+    """It waits for the GPU."""
     if torch.cuda.is_available():
         torch.cuda.synchronize()
     return time.perf_counter()
@@ -66,6 +82,32 @@ def peak_mib() -> float:
     return _resident_mib("VmHWM")
 
 
+def seconds_of(program: Callable[[], object], repeats: int) -> float:
+    """The mean of `repeats` runs. A GPU replays a graph, so that it does not wait for Python."""
+    if torch.cuda.is_available():
+        program()  # a capture cannot load a kernel
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            program()
+        program = graph.replay
+        program()
+    started = now()
+    for _ in range(repeats):
+        program()
+    return (now() - started) / repeats
+
+
+@contextmanager
+def wrapped(owner: Any, method: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Calls of the method go to `wrapper`, with the method as their first argument."""
+    original, own = getattr(owner, method), method in vars(owner)
+    setattr(owner, method, partial(wrapper, original))
+    try:
+        yield
+    finally:
+        setattr(owner, method, original) if own else delattr(owner, method)
+
+
 class Stopwatch:
     """Times calls by part. On a GPU it uses events, so that it adds no wait."""
 
@@ -80,25 +122,11 @@ class Stopwatch:
         event.record()
         return event
 
-    @contextmanager
-    def timing(
-        self, owner: Any, method: str, part: str, observe: Callable[..., None] | None = None
-    ) -> Iterator[None]:
-        original, own = getattr(owner, method), method in vars(owner)
-
-        def timed(*args: Any, **kwargs: Any) -> Any:
-            if observe:
-                observe(*args, **kwargs)
-            started = self._mark()
-            result = original(*args, **kwargs)
-            self._spans[part].append((started, self._mark()))
-            return result
-
-        setattr(owner, method, timed)
-        try:
-            yield
-        finally:
-            setattr(owner, method, original) if own else delattr(owner, method)
+    def time(self, part: str, function: Callable[..., Any], *args: Any) -> Any:
+        started = self._mark()
+        result = function(*args)
+        self._spans[part].append((started, self._mark()))
+        return result
 
     def seconds(self, part: str) -> float:
         if self._on_gpu:

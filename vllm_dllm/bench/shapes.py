@@ -38,16 +38,29 @@ def shape_config(family: str, layers: int) -> dict[str, Any]:
     return shared | own | dict(zip(names.split(), sizes, strict=True))
 
 
-def vocabulary() -> list[str]:
+def vocabulary(size: int) -> list[str]:
     """Bytes, then made-up words, then the end token and the mask."""
     words = map("".join, itertools.product(string.ascii_lowercase, repeat=4))
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    return [*alphabet, *itertools.islice(words, END - len(alphabet)), "<|endoftext|>", "<|MASK|>"]
+    special = ["<|endoftext|>", "<|MASK|>"]
+    return [*alphabet, *itertools.islice(words, size - len(alphabet) - len(special)), *special]
+
+
+def write_without_weights(config: dict[str, Any], folder: Path) -> Path:
+    folder.mkdir()
+    tokens = vocabulary(config["vocab_size"])
+    tokenizer = Tokenizer(models.BPE({token: i for i, token in enumerate(tokens)}, []))
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    tokenizer_config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": tokens[-2]}
+    (folder / "tokenizer_config.json").write_text(json.dumps(tokenizer_config))
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
 
 
 def write_real_shape(family: str, layers: int, folder: Path) -> Path:
-    folder.mkdir()
-    config, tokens = shape_config(family, layers), vocabulary()
+    config = shape_config(family, layers)
+    write_without_weights(config, folder)
     with torch.device("meta"):
         shapes = DenseModel(config).published_weights()
     generator = torch.Generator().manual_seed(0)
@@ -58,10 +71,4 @@ def write_real_shape(family: str, layers: int, folder: Path) -> Path:
         for name, like in shapes.items()
     }
     save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
-    tokenizer = Tokenizer(models.BPE({token: i for i, token in enumerate(tokens)}, []))
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.save(str(folder / "tokenizer.json"))
-    tokenizer_config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": tokens[END]}
-    (folder / "tokenizer_config.json").write_text(json.dumps(tokenizer_config))
-    (folder / "config.json").write_text(json.dumps(config))
     return folder

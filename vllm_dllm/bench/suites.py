@@ -1,32 +1,24 @@
 """The benchmark's suites. Each runner has a process to itself, so that memory is its own."""
 
-import multiprocessing
 import random
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from tokenizers import Tokenizer
 
 from vllm_dllm.bench import llama_cpp, shapes
-from vllm_dllm.bench.measure import Result, Workload, now
+from vllm_dllm.bench.measure import Result, Workload, in_own_process, now
 from vllm_dllm.checkpoints import NAMES, checkpoint_path
 from vllm_dllm.checkpoints.tasks import draw_problems
 from vllm_dllm.config.decoding import DecodingDefaults
 from vllm_dllm.config.hardware import torch_device
 from vllm_dllm.offline.engine import defaults_of, running_engine
 
-T = TypeVar("T")
 Loop = tuple[Workload, str, int, bool]  # and the runner's name, its batch size, whether cached
-
-
-def in_own_process(function: Callable[..., T], *args: Any) -> T:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *args).result()
 
 
 def _median(workload: Workload, measure: Callable[..., list[Result]], *args: Any) -> list[Result]:

@@ -10,13 +10,26 @@ from typing import Any
 import torch
 
 from vllm_dllm.bench import llama_cpp
-from vllm_dllm.bench.measure import Result
+from vllm_dllm.bench.gpu.published import SHAPES
+from vllm_dllm.bench.gpu.suite import Scale
+from vllm_dllm.bench.measure import Result, in_own_process
 from vllm_dllm.bench.scratch import REQUESTS, measure_scratch
-from vllm_dllm.bench.suites import Suites, in_own_process
+from vllm_dllm.bench.suites import Suites
+from vllm_dllm.cli.bench_gpu import run_shape
 from vllm_dllm.cli.tables import print_table
-from vllm_dllm.config.hardware import describe_hardware, has_native_bfloat16
+from vllm_dllm.config.hardware import describe_hardware, has_native_bfloat16, torch_device
 
-SUITES = ("bundled", "policies", "bidirectional", "block-causal", "scaling", "scoring", "scratch")
+SUITES = (
+    "bundled",
+    "policies",
+    "bidirectional",
+    "block-causal",
+    "scaling",
+    "scoring",
+    "scratch",
+    "gpu",
+)
+LAYERS = 24
 
 
 def _shown(result: Result, ours: Result) -> dict[str, str]:
@@ -42,17 +55,26 @@ def _shown(result: Result, ours: Result) -> dict[str, str]:
 def run(args: argparse.Namespace) -> int:
     if unknown := [name for name in args.suites if name not in SUITES]:
         raise ValueError(f"Unknown suite {unknown[0]!r}. Valid suites: {', '.join(SUITES)}.")
+    names = args.suites or SUITES
+    if "gpu" in names and torch_device().type != "cuda":
+        if args.suites:
+            raise ValueError("The suite 'gpu' needs a GPU, and torch finds none.")
+        names = [name for name in names if name != "gpu"]
+        print("Left out the suite 'gpu': torch finds no GPU.")
+    layers = args.layers or LAYERS
     dtype = torch.bfloat16 if torch.cuda.is_available() or has_native_bfloat16() else torch.float32
-    setup = {"hardware": describe_hardware(), "dtype": str(dtype), "layers": args.layers}
+    setup = {"hardware": describe_hardware(), "dtype": str(dtype), "layers": layers}
     record: dict[str, Any] = {"version": 1, **setup, "rows": []}
-    print(f"{setup['hardware']}; {dtype}; real shapes have {args.layers} layers.")
-    print(
-        "Tokens are those returned, or scored. Passes and rows are summed over requests.\n",
-        flush=True,
-    )
+    print(f"{setup['hardware']}; {dtype}; real shapes have {layers} layers.")
+    print("Tokens are those returned, or scored.", end=" ")
+    print("Passes and rows are summed over requests.\n", flush=True)
     with TemporaryDirectory() as workspace:
-        suites = Suites(Path(workspace), args.layers, dtype)
-        for name in args.suites or SUITES:
+        suites = Suites(Path(workspace), layers, dtype)
+        for name in names:
+            if name == "gpu":
+                shapes = args.shape or SHAPES
+                record["gpu"] = [run_shape(shape, args.layers, dtype, Scale()) for shape in shapes]
+                continue
             if name == "scratch":
                 mib = record["scratch_mib"] = in_own_process(measure_scratch, dtype)
                 print(f"The sampler's scratch memory at {REQUESTS} requests: {mib:.0f} MiB.\n")
@@ -67,4 +89,4 @@ def run(args: argparse.Namespace) -> int:
                 print(f"Left out llama.cpp: it needs {llama_cpp.PROGRAM} and the bench extra.\n")
     if args.json:
         args.json.write_text(json.dumps(record, indent=2) + "\n")
-    return 0
+    return int(any(shape["failures"] for shape in record.get("gpu", ())))

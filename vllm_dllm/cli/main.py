@@ -10,6 +10,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from vllm_dllm.bench.gpu.published import SHAPES
 from vllm_dllm.checkpoints import ALL_NAMES, checkpoint_path
 from vllm_dllm.cli.engine_flags import check_engine_flags
 
@@ -134,7 +135,10 @@ def build_parser() -> argparse.ArgumentParser:
 
     bench = command("bench", "Measure speed beside other ways to run a model.", "cli.bench")
     bench.add_argument("suites", nargs="*", metavar="SUITE", help="default: all of them")
-    bench.add_argument("--layers", type=COUNT, default=24, help="of the real-shape models")
+    bench.add_argument("--layers", type=COUNT, help="default: 24, and as published in gpu")
+    bench.add_argument(
+        "--shape", action="append", choices=SHAPES, help="of the suite gpu (default: all of them)"
+    )
     bench.add_argument("--json", type=_output_file, metavar="FILE")
 
     evaluate = command("eval", "Compare policies on a task.", "cli.evaluate")

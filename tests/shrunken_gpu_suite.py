@@ -1,0 +1,33 @@
+"""`vllm-dllm bench gpu` on any device: small shapes, and every runner in this process.
+
+On a CPU vLLM's own runners need TRITON_INTERPRET=1 before Triton is imported, so this is a script.
+"""
+
+import gc
+import sys
+from functools import partial
+
+import torch
+
+from vllm_dllm.bench.gpu.published import SHAPES
+from vllm_dllm.bench.gpu.suite import Scale
+from vllm_dllm.cli import bench, bench_gpu
+from vllm_dllm.cli.main import main
+
+SMALL = {
+    **dict.fromkeys(["hidden_size", "intermediate_size"], 128),
+    **dict.fromkeys(["num_attention_heads", "num_key_value_heads", "n_group", "topk_group"], 2),
+    "head_dim": 64,
+    "vocab_size": 288,
+    "moe_intermediate_size": 64,
+    "num_experts": 16,
+}
+
+if __name__ == "__main__":
+    for shape in SHAPES.values():
+        shape.sizes.update({name: SMALL[name] for name in shape.sizes.keys() & SMALL})
+    gc.collect = partial(lambda collect, *_: collect(0), gc.collect)  # as in conftest.py
+    bench.torch_device = lambda: torch.device("cuda")
+    bench.Scale = partial(Scale, (1, 2), prompt_length=4, new_tokens=12, repeats=1, matrix_side=256)
+    bench_gpu.in_own_process = lambda function, *args: function(*args)
+    sys.exit(main(["bench", "gpu", "--layers=2", *sys.argv[1:]]))
