@@ -14,8 +14,8 @@ from vllm.v1.request import Request
 
 from vllm_dllm.config.sampling import Sampling
 from vllm_dllm.config.traits import ModelTraits
-from vllm_dllm.scheduler.messages import Repair
 from vllm_dllm.scheduler.layout import Layout
+from vllm_dllm.scheduler.messages import Repair
 
 
 class DeadEnd(Exception):

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from vllm_dllm.scheduler.scoring import Scoring
 from vllm_dllm.scheduler.layout import Layout
+from vllm_dllm.scheduler.scoring import Scoring
 
 _KEY = "vllm_dllm"
 

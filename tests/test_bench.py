@@ -8,13 +8,11 @@ import torch
 from tests.copies import LLADA, SDAR
 from tests.engines import Case, engine_on
 from tests.stored import assert_keeps_fields
-from vllm_dllm.bench import llama_cpp, shapes
+from vllm_dllm.bench import llama_cpp, shapes, suites
 from vllm_dllm.bench.engine import measure_engine
 from vllm_dllm.bench.loops import PaddedBatch, measure_loop
-from vllm_dllm.bench.measure import Workload
+from vllm_dllm.bench.measure import Workload, in_own_process
 from vllm_dllm.bench.scratch import measure_scratch
-from vllm_dllm.bench import suites
-from vllm_dllm.bench.measure import in_own_process
 from vllm_dllm.cli import bench
 from vllm_dllm.cli.main import main
 

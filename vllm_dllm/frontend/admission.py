@@ -19,8 +19,8 @@ from vllm_dllm.config.traits import ModelTraits
 from vllm_dllm.frontend.origin import ORIGIN_KEY, Origin
 from vllm_dllm.frontend.sampling_fields import NO_PROMPT_LOGPROBS, refused_fields
 from vllm_dllm.frontend.scoring import admit_copy, is_copy, prompt_scoring, salted
-from vllm_dllm.scheduler.params import DecodingParams
 from vllm_dllm.scheduler.layout import Layout
+from vllm_dllm.scheduler.params import DecodingParams
 
 _VLLM_KEYS = {"kv_cache_report_mode", "session_id"}
 # Without a connector vLLM ignores these, unless they are malformed.

@@ -7,9 +7,9 @@ from typing import Any
 from vllm.config import VllmConfig
 
 from vllm_dllm.config.decoding import DecodingDefaults
+from vllm_dllm.scheduler.layout import Layout
 from vllm_dllm.scheduler.params import DecodingParams
 from vllm_dllm.scheduler.scoring import Scoring
-from vllm_dllm.scheduler.layout import Layout
 
 COPY_KEY = "vllm_dllm_copy"
 STATS_NAME = "score"  # in the metrics, where a policy's name would be
