@@ -14,6 +14,7 @@ import torch
 from vllm.compilation.cudagraph_pool import capture_pool
 from vllm.config import CUDAGraphMode
 from vllm.distributed.parallel_state import graph_capture
+from vllm.utils.gc_utils import freeze_gc_for_cudagraph_capture
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
@@ -80,7 +81,7 @@ class DiffusionModelRunner(GPUModelRunner):
         sizes = sorted(self.compilation_config.prefill_cudagraph_capture_token_sizes, reverse=True)
         inputs = [self.backbone.idle_inputs(rows) for rows in sizes if rows <= self.max_num_tokens]
         free = torch.accelerator.get_memory_info()[0]
-        with graph_capture(self.device, manager.capture_stream):
+        with freeze_gc_for_cudagraph_capture(), graph_capture(self.device, manager.capture_stream):
             self.builder.capture(inputs, self._record)
         torch.accelerator.empty_cache()
         taken += max(0, free - torch.accelerator.get_memory_info()[0])

@@ -20,8 +20,9 @@ class DiffusionWorker(Worker):
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         register_backend(AttentionBackendEnum.CUSTOM, ATTENTION_BACKEND)
         super().load_model(*args, **kwargs)
-        # Not while the weights load: sleep mode would discard these tables with them.
-        self.model_runner.build_denoiser()
+        # Sleep mode offloads this pool. It may discard that of the weights.
+        with self._maybe_get_memory_pool_context(tag="runtime"):
+            self.model_runner.build_denoiser()
 
     def compile_or_warm_up_model(self) -> Any:
         with self.model_runner.warming_up():

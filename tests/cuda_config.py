@@ -45,7 +45,9 @@ def main(model):
         device_capability=DeviceCapability(9, 0),
         attn_type="decoder",
     )
+    unoptimized = EngineArgs(model=model, optimization_level=0).create_engine_config()
     facts = {
+        "graphs at -O0": unoptimized.compilation_config.cudagraph_mode.name,
         "platform": config.device_config.device_type,
         "worker": config.parallel_config.worker_cls,
         "graphs": config.compilation_config.cudagraph_mode.name,

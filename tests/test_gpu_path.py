@@ -155,6 +155,7 @@ with engine_on({str(small_copy(SDAR))!r}) as engine:
     assert isinstance(engine.runner.backbone.attention, attention.GpuAttentionBuilder)
 """
     environment = os.environ | {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
+    environment["VLLM_DLLM_DISABLE"] = "fused_write"  # vLLM's kernel is compiled, not Triton's
     subprocess.run([sys.executable, "-c", script], env=environment, check=True)
 
 
@@ -166,6 +167,7 @@ def test_vllm_accepts_our_configuration_for_its_cuda_platform():
         "platform": "cuda",
         "worker": "vllm_dllm.model_executor.worker.DiffusionWorker",
         "graphs": "FULL",
+        "graphs at -O0": "NONE",
         "largest graph": 4096,
         "async": True,
         "builder": "GpuAttentionBuilder",
@@ -191,3 +193,11 @@ def test_flash_attention_solves_the_bundled_tasks(name):
         tokenizer, problems = engine.llm.get_tokenizer(), draw_problems(40)
         answers = engine.run([Case(tokenizer.encode(p.prompt), 64, {}) for p in problems])
     assert sum(p.accepts(a.text) for p, a in zip(problems, answers, strict=True)) >= 34
+
+
+@pytest.mark.gpu
+@needs_gpu
+def test_the_default_start_sizes_the_cache_after_capture(small_copy):
+    sized = {"kv_cache_memory_bytes": None, "gpu_memory_utilization": 0.1, "enforce_eager": False}
+    with engine_on(small_copy(SDAR), **sized) as engine:
+        engine.assert_matches_reference(engine.random_cases(20, seed=1))

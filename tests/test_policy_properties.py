@@ -51,9 +51,17 @@ class SizesByValues(Policy):
         block.commit(block.masked, prediction.candidate + 0 * len(block.tokens[block.masked]))
 
 
+class AssignsANumber(Policy):
+    def step(self, block, prediction, options):
+        chosen = top(prediction.confidence, block.masked, 1)
+        chosen[torch.arange(len(chosen)), block.masked.int().argmax(1)] = True
+        block.commit(chosen & block.masked, prediction.candidate)
+
+
 @pytest.mark.parametrize(
     ("policy", "complaint"),
     [
+        (AssignsANumber, "assigns a Python number by index"),
         (ReadsAValue, "reads a tensor's value into Python, with item, which a CUDA graph cannot"),
         (SizesByValues, "size depends on values"),
         (Stalls, "did not end"),

@@ -16,7 +16,8 @@ from torch import Tensor
 Replay = Callable[[], None]
 Record = Callable[[Callable[[], None]], Replay]
 
-BUFFER_SIZE = 1 << 21  # 128 requests with blocks of 32 need about a twentieth of this
+# 128 requests with blocks of 32 need 100,000. The bitmasks of 1,024 grammars need 5 million.
+BUFFER_SIZE = {"cpu": 1 << 21, "cuda": 1 << 23}
 _CURSORS = 2  # into the plans, and into the results
 
 
@@ -77,8 +78,8 @@ class GraphLauncher(Launcher):
 
     def __init__(self, device: torch.device) -> None:
         self.graphs: dict[Hashable, Replay] = {}
-        self._device = device
-        self._plans, self._outputs = _Buffer(BUFFER_SIZE, device), _Buffer(BUFFER_SIZE, device)
+        self._device, self._size, self._overflowed = device, BUFFER_SIZE[device.type], False
+        self._plans, self._outputs = _Buffer(self._size, device), _Buffer(self._size, device)
         self._done = torch.cuda.Event() if device.type == "cuda" else None
 
     def capture(self, launch: Launch, record: Record) -> None:
@@ -96,7 +97,8 @@ class GraphLauncher(Launcher):
         plan_size = _CURSORS + sum(launch.plan.size for launch in launches)
         result_size = sum(_result_size(launch) for launch in launches)
         graphs = self.graphs
-        if max(plan_size, result_size) > BUFFER_SIZE:
+        self._overflowed = max(plan_size, result_size) > self._size
+        if self._overflowed:
             plans, outputs = _Buffer(plan_size, self._device), _Buffer(result_size, self._device)
             graphs = {}
 
@@ -132,7 +134,7 @@ class GraphLauncher(Launcher):
             self._done.synchronize()
 
     def missed_graph(self, launch: Launch) -> bool:
-        return bool(self.graphs) and launch.key not in self.graphs
+        return bool(self.graphs) and (self._overflowed or launch.key not in self.graphs)
 
     def _run_at_cursor(self, launch: Launch) -> None:
         plans, outputs = self._plans.device, self._outputs.device

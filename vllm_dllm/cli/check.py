@@ -84,7 +84,9 @@ def _check_engines(
         verdicts["overlap"] = Verdict.skipped("your flags turn it off")
     try:
         outputs = isolated(subject.device, partial(_outputs, model, args))
-    except RuntimeError as error:  # a ValueError is the user's to mend, and ends the command
+    except (ValueError, OSError):  # the user's to mend, so it ends the command
+        raise
+    except Exception as error:  # a compiler or a driver can raise any kind
         return {"plain engine": Verdict.crashed(error)}, None
     for name, (change, _) in ENGINE_PATHS.items():
         if name in verdicts:

@@ -74,7 +74,8 @@ class DiffusionConfigHook(VerifyAndUpdateConfig):
             config.attention_config, backend=AttentionBackendEnum.CUSTOM
         )
         config.parallel_config.worker_cls = _worker_class()
-        if current_platform.is_cuda_alike() and not model_config.enforce_eager:
+        wants_graphs = config.optimization_level > 0 and not model_config.enforce_eager
+        if current_platform.is_cuda_alike() and wants_graphs:
             _choose_graphs(config)
         if family.bidirectional:
             config.cache_config.enable_prefix_caching = False  # the prompt's keys see the canvas

@@ -107,12 +107,17 @@ class _RecordCalls(TorchDispatchMode):
     def __init__(self, recording: Recording) -> None:
         super().__init__()
         self._recording = recording
+        self._number: Tensor | None = None  # the last Python number that became a tensor
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if self._recording.in_kernel:
             return func(*args, **kwargs)
         _refuse_waits(func, args, kwargs)
+        if func.overloadpacket.__name__ == "lift_fresh":
+            self._number = args[0]
+        elif self._number is not None and _copies(func, args, self._number):
+            raise NotCapturable("assigns a Python number by index, where fill_ or where would do")
         self._recording.in_kernel = True  # one of vLLM's ops can call back into Python
         try:
             return self._recording.run(func, args, kwargs, func._schema.is_mutable)
@@ -135,6 +140,16 @@ def _refuse_waits(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> N
         sized_by_values = not fills and any(i.dtype == torch.bool for i in _tensors(args[1]))
     if sized_by_values:
         raise NotCapturable(f"makes a tensor whose size depends on values, with {name}")
+
+
+def _copies(func: Any, args: tuple[Any, ...], number: Tensor) -> bool:
+    """Whether a GPU would upload `number`. Under a mask or a slice it is a kernel's argument."""
+    name = func.overloadpacket.__name__
+    if name == "copy_":
+        return args[1] is number
+    if name not in ("index_put", "index_put_") or args[2] is not number:
+        return False
+    return not all(index.dtype == torch.bool for index in _tensors(args[1]))
 
 
 def _tensors(value: Any) -> Iterator[Tensor]:
