@@ -74,9 +74,16 @@ def _for_rows(work: Callable[[np.ndarray], None], rows: np.ndarray, width: int) 
         work(rows)
 
 
+def _scratch_like(logits: Tensor) -> Tensor:
+    """From NumPy: glibc seldom reuses torch's aligned blocks, so slices would pile up."""
+    return torch.from_numpy(np.empty(logits.shape, np.float32))
+
+
 def _shifted(logits: Tensor, model: ModelTraits) -> tuple[np.ndarray, ...]:
     """The allowed logits less their maximum, its id, and the second largest of them."""
-    logits = logits.float().clamp_(BANNED, LOGIT_LIMIT)
+    if logits.dtype != torch.float32:
+        logits = _scratch_like(logits).copy_(logits)
+    logits.clamp_(BANNED, LOGIT_LIMIT)
     z, each = logits.numpy(), np.arange(logits.shape[0])
     z[:, model.mask_id] = z[:, model.tokenizer_size :] = NO_TOKEN
     top = z.argmax(1)
@@ -93,7 +100,7 @@ def _shifted(logits: Tensor, model: ModelTraits) -> tuple[np.ndarray, ...]:
 def _greedy(z: np.ndarray, top: np.ndarray, second: np.ndarray, columns: int) -> np.ndarray:
     if z.shape[1] > SORTED:  # torch uses every core, and its exp is slower than its exp2
         logits = torch.from_numpy(z)
-        powers = (logits * math.log2(math.e)).exp2_()
+        powers = torch.mul(logits, math.log2(math.e), out=_scratch_like(logits)).exp2_()
         total, moment = powers.sum(1).numpy(), powers.mul_(logits).sum(1).numpy()
     else:
         weights = np.exp(z)
