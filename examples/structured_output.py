@@ -13,6 +13,9 @@ class Person(pydantic.BaseModel):
     name: str
     age: int
     job: str
+    city: str
+    pet: str
+    hobby: str
 
 
 def main(url: str = "http://127.0.0.1:8000") -> Person | None:

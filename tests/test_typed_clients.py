@@ -16,11 +16,10 @@ MESSAGES = [{"role": "user", "content": QUESTION}]
 
 
 class Visit(pydantic.BaseModel):
-    """The toys never saw this shape."""
+    """The toys never saw this shape. In a longer one they write whitespace without end."""
 
     model_config = pydantic.ConfigDict(extra="forbid")
     city: Literal["Seoul", "東京"]
-    urgent: bool
 
 
 def tool(strict):
@@ -55,7 +54,7 @@ def test_a_strict_tool_that_the_model_does_not_call_leaves_the_answer_alone(api)
 
 def test_anthropics_client_with_any_tool(api):
     client = anthropic.Anthropic(base_url=api.server.url, api_key="-", max_retries=0)
-    book = {"name": "book", "input_schema": Visit.model_json_schema()}
+    book = {"name": "book", "input_schema": Visit.model_json_schema(), "strict": True}
     reply = client.messages.create(
         model="model", messages=MESSAGES, max_tokens=128, tools=[book], tool_choice={"type": "any"}
     )
