@@ -44,8 +44,9 @@ class DecodingStats:
         self, counts: Mapping[str, Mapping[str, int]], batches: Iterable[Any], missed_graphs: bool
     ) -> None:
         """`batches` are the step's EngineCoreOutputs."""
-        for account in self._stepped.values() if missed_graphs else ():
-            account.counts["uncaptured_passes"] += 1
+        if missed_graphs:
+            for uncaptured in self._stepped.values():
+                uncaptured.counts["uncaptured_passes"] += 1
         for policy, events in counts.items():
             self.totals[policy].update(events)
         batches, stepped, self._stepped = list(batches), self._stepped, {}

@@ -27,8 +27,8 @@ def each_head(request, monkeypatch):
 def guess(logits, row, model):
     temperature, min_p, top_k, top_p, from_p = SETTINGS[row % len(SETTINGS)]
     sampling = Sampling(temperature, min_p, top_k, top_p)
-    guesser = Guesser(model, sampling, 0, "sampling" if from_p else "raw")
-    return guesser, guesser.guess(logits[row].float().nan_to_num(-torch.inf), row)
+    guesser = Guesser(model, sampling, [], "sampling" if from_p else "raw")
+    return guesser, guesser.guess(logits[row].float().nan_to_num(-torch.inf), row, said=[])
 
 
 @each_model

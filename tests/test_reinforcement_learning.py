@@ -24,7 +24,7 @@ def test_a_replay_gives_the_logprobs_under_the_documented_settings(small_copy, n
         {"decoding": "threshold", "threshold": 0.3, "sub_block": 4},
         {"decoding": "dico"},
     ]
-    differs = [{"decoding": "asrd", "threshold": 0.3}]
+    differs = [{"decoding": "asrd", "threshold": 0.95}]
     if bidirectional:
         differs += [{"decoding": "fixed", "cache": cache} for cache in ("prefix", "dual")]
         differs += [{"decoding": "fixed", "canvas": 8}]

@@ -30,7 +30,10 @@ ROUTES = {
 }
 # The first only reads one token's logprobs. vLLM serves the others on its own list of models.
 OTHER_ROUTES = {"/generative_scoring", "/v1/decisions", "/v1/systemone"}
-NOT_GENERATING = "render|tokenize|count_tokens|cancel|ping|elastic_ep|abort"
+NOT_GENERATING = (
+    "likelihood|render|tokenize|count_tokens|cancel|ping|elastic_ep|abort|adapter"
+    "|weight|sleep|wake_up|pause|resume|reset_|release_|collective_rpc|_engine"
+)
 EVERY_WAY = [(path, stream) for path, route in ROUTES.items() for stream in route.streams]
 
 

@@ -95,7 +95,7 @@ def busy_seconds_a_pass(llm: Any, load: Load) -> float:
     kind = model_runner(llm).device.type.upper()
     profiler = torch.profiler.profile(activities=[getattr(torch.profiler.ProfilerActivity, kind)])
     run = run_load(llm, load, while_steady=profiler)
-    assert profiler.profiler is not None
+    assert profiler.profiler and profiler.profiler.kineto_results
     spans = [
         (event.start_ns(), event.start_ns() + event.duration_ns())
         for event in profiler.profiler.kineto_results.events()

@@ -41,7 +41,7 @@ def measure_runner(shape: Shape, runner: str, scale: Scale, dtype: torch.dtype) 
     seats = max(scale.requests)
     if runner == UPSTREAM:  # it takes this many or more for "not given", and then allows only 8
         seats = min(seats, SchedulerConfig.DEFAULT_MAX_NUM_SEQS - 1)
-    args = shape.engine_args(runner) | {
+    args: dict[str, Any] = shape.engine_args(runner) | {
         "load_format": "dummy",
         "dtype": dtype,
         "max_num_seqs": seats,
