@@ -1,35 +1,70 @@
-"""What we patch or override in vLLM. A failure here means that upstream has moved."""
+"""What we patch in vLLM. A failure here means that upstream has moved."""
 
 import inspect
 import logging
+import pkgutil
 import subprocess
 import sys
 from dataclasses import fields
+from pathlib import Path
 
 import pytest
 import vllm
 from vllm.engine.arg_utils import EngineArgs
-from vllm.entrypoints.generate.beam_search.offline import BeamSearchOfflineMixin
-from vllm.entrypoints.openai.models.serving import OpenAIModelRegistry, OpenAIServingModels
-from vllm.entrypoints.openai.responses.serving import OpenAIServingResponses
-from vllm.entrypoints.serve.engine.serving import BaseServing
 from vllm.platforms import builtin_platform_plugins, current_platform
-from vllm.renderers.online_renderer import OnlineRenderer
 from vllm.transformers_utils.config import _CONFIG_REGISTRY
 from vllm.utils.argparse_utils import FlexibleArgumentParser
-from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine import EngineCoreOutput
-from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.input_processor import InputProcessor
-from vllm.v1.engine.output_processor import RequestState
-from vllm.v1.metrics.loggers import StatLoggerManager
 from vllm.v1.metrics.stats import SchedulerStats
 
-from vllm_dllm import cpu, plugin
+from vllm_dllm import cpu, patches, plugin
 from vllm_dllm.model_executor.formats.hf_configs import SDARConfig
 from vllm_dllm.patches.server import patch_routes
 
 CAUSAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PATCHES, WRAPPERS = "vllm_dllm/patches/", (classmethod, staticmethod)
+
+# The parameters that each patch takes by position, and those that it looks up by name.
+BY_POSITION = {
+    "AsyncLLM.generate": "self prompt sampling_params",
+    "AsyncLLM.shutdown": "self",
+    "BaseServing._check_model": "self request",
+    "BeamSearchOfflineMixin.beam_search": "self",
+    "EngineArgs._set_default_max_num_seqs_and_batched_tokens_args": (
+        "self usage_context model_config"
+    ),
+    "EngineArgs.add_cli_args": "parser",
+    "EngineArgs.create_engine_config": "self",
+    "EngineArgs.from_cli_args": "cls args",
+    "EngineCore.collective_rpc": "self method",
+    "InputProcessor.process_inputs": "self request_id prompt params supported_tasks",
+    "OnlineRenderer.render_completion": "self request",
+    "OpenAIModelRegistry.__init__": "self",
+    "OpenAIServingModels.load_lora_adapter": "self",
+    "OpenAIServingModels.model_name": "self",
+    "RequestState.make_request_output": (
+        "self new_token_ids pooling_output finish_reason stop_reason kv_transfer_params"
+    ),
+    "StatLoggerManager.__init__": "self vllm_config",
+    "StatLoggerManager.record": "self scheduler_stats",
+}
+BY_NAME = {
+    "AsyncLLM.add_request": "lora_request",
+    "AsyncLLM.generate": "lora_request data_parallel_rank",
+    "InputProcessor.process_inputs": "lora_request data_parallel_rank",
+    "LLMEngine.add_request": "lora_request",
+    "OpenAIServingChat.chat_completion_full_generator": "request result_generator",
+    "OpenAIServingChat.chat_completion_stream_generator": "request result_generator",
+    "OpenAIServingChatBatch.chat_completion_full_generator_batch": "generators",
+    "OpenAIServingCompletion.completion_stream_generator": "request result_generator",
+    "OpenAIServingCompletion.request_output_to_completion_response": "request final_res_batch",
+    "OpenAIServingResponses._generate_with_builtin_tools": "engine_input sampling_params",
+    "OpenAIServingResponses.responses_full_generator": "context",
+    "ServingTokens.serve_tokens_full_generator": "request result_generator",
+    "ServingTokens.serve_tokens_stream_generator": "request result_generator",
+    "StatLoggerManager.record": "engine_idx",
+}
 
 
 @pytest.fixture(autouse=True)
@@ -38,57 +73,33 @@ def loaded():
     patch_routes()
 
 
-@pytest.mark.parametrize(
-    ("owner", "method", "leading"),
-    [
-        (InputProcessor, "process_inputs", "self request_id prompt params"),
-        (BeamSearchOfflineMixin, "beam_search", "self prompts"),
-        (OpenAIModelRegistry, "__init__", "self model_config base_model_paths"),
-        (OpenAIServingModels, "model_name", "self"),
-        (BaseServing, "_check_model", "self request"),
-        (AsyncLLM, "generate", "self prompt sampling_params"),
-        (AsyncLLM, "shutdown", "self"),
-        (
-            OpenAIServingResponses,
-            "_generate_with_builtin_tools",
-            "self request_id engine_input sampling_params",
-        ),
-        (
-            EngineArgs,
-            "_set_default_max_num_seqs_and_batched_tokens_args",
-            "self usage_context model_config",
-        ),
-        (OnlineRenderer, "render_completion", "self request"),
-        (
-            RequestState,
-            "make_request_output",
-            "self new_token_ids pooling_output finish_reason stop_reason kv_transfer_params",
-        ),
-        (StatLoggerManager, "__init__", "self vllm_config"),
-        (StatLoggerManager, "record", "self scheduler_stats iteration_stats"),
-        (EngineArgs, "add_cli_args", "parser"),
-        (EngineArgs, "from_cli_args", "args"),
-        (EngineArgs, "create_engine_config", "self"),
-    ],
-)
-def test_a_patched_method_keeps_its_signature(owner, method, leading):
-    patched = getattr(owner, method)
-    assert patched.__code__.co_filename.count("vllm_dllm/patches/")
-    assert " ".join(inspect.signature(patched).parameters).startswith(leading)
+def patched_methods():
+    """Every method of a class of vLLM that a patch has replaced, by `Class.method`."""
+    found = {}
+    for name, module in list(sys.modules.items()):
+        for owner in list(vars(module).values()) if name.startswith("vllm.") else ():
+            if issubclass(type(owner), type) and owner.__module__ == name:
+                for method, value in vars(owner).items():
+                    function = value.__func__ if type(value) in WRAPPERS else value
+                    if inspect.isfunction(function) and PATCHES in function.__code__.co_filename:
+                        found[f"{owner.__name__}.{method}"] = function
+    return found
 
 
-@pytest.mark.parametrize(
-    "method",
-    [
-        "_enqueue_waiting_request",
-        "_reserve_prefill_lookahead",
-        "_next_waiting_queue",
-        "_preempt_request",
-        "_free_request",
-    ],
-)
-def test_the_scheduler_still_calls_the_private_methods_that_we_override(method):
-    assert f"self.{method}(" in inspect.getsource(Scheduler)
+def test_each_patched_method_keeps_the_parameters_that_its_patch_reads():
+    patched = patched_methods()
+    assert patched.keys() == BY_POSITION.keys() | BY_NAME.keys()
+    for method, function in patched.items():
+        parameters = list(inspect.signature(function).parameters)
+        leading = BY_POSITION.get(method, "self").split()
+        assert parameters[: len(leading)] == leading, method
+        assert set(BY_NAME.get(method, "").split()) <= set(parameters), method
+
+
+def test_every_patch_is_on_the_porting_page():
+    page = (Path(__file__).parents[1] / "docs/porting.md").read_text()
+    modules = [f"{module.name}.py" for module in pkgutil.iter_modules(patches.__path__)]
+    assert [name for name in (*modules, *patched_methods()) if f"`{name}`" not in page] == []
 
 
 def test_the_tables_and_fields_that_we_borrow_exist():
@@ -129,7 +140,7 @@ def test_the_cpu_platform_yields_to_a_gpu_and_to_vllms_cpu_build(monkeypatch, cl
 
 
 @pytest.mark.skipif(not current_platform.is_cpu(), reason="the CPU platform is not in use")
-def test_the_host_replaces_kernels_that_exist_and_bounds_its_cache():
+def test_the_cpu_platform_replaces_kernels_that_exist_and_bounds_its_cache():
     from vllm_dllm.cpu.bookkeeping import STAND_INS
 
     for name in STAND_INS:

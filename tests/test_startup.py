@@ -2,16 +2,34 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
 from vllm import EngineArgs
 from vllm.config import ECTransferConfig, KVTransferConfig
+from vllm.entrypoints.openai.models.protocol import BaseModelPath
+from vllm.entrypoints.openai.models.serving import OpenAIModelRegistry
 from vllm.platforms import current_platform
+from vllm.plugins import load_general_plugins
+from vllm.transformers_utils import repo_utils
+from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from tests.copies import DREAM, LLADA, LLADA2, LLADA_MOE, SDAR
+from tests.engines import Case
+from tests.recorded import recorded_engine_on
 from vllm_dllm.checkpoints import NAMES, checkpoint_path
 from vllm_dllm.config import engine
 from vllm_dllm.config.engine import decoding_defaults
+from vllm_dllm.model_executor import startup
+from vllm_dllm.model_executor.attention.backend import WindowAttentionImpl
+from vllm_dllm.policies import registry
+from vllm_dllm.policies.fixed import Fixed
+
+
+@pytest.fixture(autouse=True)
+def quick_retries(monkeypatch):
+    """vLLM waits two seconds before it reads a refused config again."""
+    monkeypatch.setattr(repo_utils, "time", SimpleNamespace(sleep=lambda _: None))
 
 
 def config_of(model, **args):
@@ -86,6 +104,42 @@ def test_a_setting_that_cannot_work_stops_the_start(args, complaint):
         config_of("tiny-sdar", **args)
 
 
+@pytest.mark.parametrize(
+    ("model", "keys", "complaint"),
+    [
+        ("tiny-sdar", {"decoding": "best"}, "Unknown decoding 'best'. Valid policies: fixed"),
+        ("tiny-sdar", {"treshold": 0.5}, "Unknown option 'treshold'"),
+        ("tiny-sdar", {"max_steps": 0}, "max_steps must be an integer"),
+        ("tiny-sdar", {"sub_block": 7}, "sub_block must divide block_length"),
+        ("tiny-sdar", {"cache": "dual"}, "cache applies to bidirectional models only"),
+        ("tiny-llada", {"decoding": "s2d2"}, "block-causal"),
+        ("tiny-sdar", {"version": 2}, "the preset has version 2"),
+        ("tiny-sdar", {"aliases": {" ": {}}}, "its name must be printable text"),
+    ],
+)
+def test_a_decoding_key_that_cannot_work_stops_the_start(model, keys, complaint):
+    """test_options.py has the other faults of keys, aliases and presets."""
+    with pytest.raises(ValueError, match=complaint):
+        config_of(model, additional_config={"decoding": keys})
+
+
+def test_the_flags_refuse_decoding_keys_that_are_no_object(capsys):
+    load_general_plugins()
+    parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
+    with pytest.raises(SystemExit):
+        parser.parse_args(["--decoding-config", '["asrd"]'])
+    assert "must be a JSON object" in capsys.readouterr().err
+    args = parser.parse_args(["--decoding", "asrd", "--additional-config", '{"decoding": "dico"}'])
+    with pytest.raises(ValueError, match="must be like"):
+        EngineArgs.from_cli_args(args)
+
+
+def test_an_alias_cannot_take_the_served_name():
+    config = config_of("tiny-sdar", additional_config={"decoding": {"aliases": {"quick": {}}}})
+    with pytest.raises(ValueError, match="Alias 'quick': the model is served under that name"):
+        OpenAIModelRegistry(config.model_config, [BaseModelPath("quick", "tiny-sdar")])
+
+
 @pytest.mark.skipif(not current_platform.is_cpu(), reason="the CPU platform is not in use")
 def test_a_platform_without_a_worker_stops_the_start(monkeypatch):
     monkeypatch.setattr(type(current_platform), "diffusion_worker_cls", None)
@@ -134,3 +188,96 @@ def test_a_key_that_the_config_lacks_is_named(small_copy, tmp_path, name, key):
     file.write_text(json.dumps(config))
     with pytest.raises(ValueError, match=f"config.json lacks {key}"):
         config_of(file.parent)
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "value"),
+    [(LLADA, "alibi", True), (LLADA_MOE, "clip_qkv", 8), (LLADA2, "use_sliding_window", True)],
+)
+def test_a_switch_that_the_backbone_lacks_is_named(small_copy, tmp_path, name, key, value):
+    file = shutil.copytree(small_copy(name), tmp_path / name) / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_bytes()) | {key: value}))
+    with pytest.raises(ValueError, match=f"config.json has {key}={value}; only"):
+        config_of(file.parent)
+
+
+def test_a_cut_generation_config_is_named(tmp_path):
+    folder = shutil.copytree(checkpoint_path("tiny-sdar"), tmp_path / "model")
+    (folder / "generation_config.json").write_text('{"eos_token_id": [')
+    with pytest.raises(ValueError, match=r"generation_config\.json is cut short"):
+        config_of(folder)
+
+
+@pytest.mark.parametrize(
+    ("feature", "named"),
+    [
+        ({"alibi_slopes": [0.5]}, "ALiBi"),
+        ({"sliding_window": 16}, "a sliding window"),
+        ({"kv_cache_dtype": "fp8"}, "a quantised KV cache"),
+        ({"logits_soft_cap": 30.0}, "a soft cap"),
+        ({"attn_type": "encoder"}, "an encoder"),
+        ({"kv_sharing_target_layer_name": "layers.0"}, "a shared KV cache"),
+        ({"sinks": [0.0]}, "sinks"),
+    ],
+)
+def test_attention_names_the_feature_that_it_lacks(feature, named):
+    with pytest.raises(ValueError, match=f"attention does not support {named}\\.$"):
+        WindowAttentionImpl(num_heads=1, head_size=16, scale=0.25, **feature)
+
+
+@pytest.mark.skipif(not current_platform.is_cpu(), reason="the CPU platform is not in use")
+def test_the_cpu_platform_refuses_a_second_kind_of_kv_cache():
+    from vllm_dllm.cpu.bookkeeping import apply_write
+
+    with pytest.raises(NotImplementedError, match="one kind of KV cache"):
+        apply_write(*[None] * 6, MULTI_GROUP=True)
+
+
+class Sound(Fixed):
+    pass
+
+
+class ReadsTheHost(Fixed):
+    def step(self, block, prediction, options):
+        if block.masked.sum().item() >= 0:
+            super().step(block, prediction, options)
+
+
+class Raises(Fixed):
+    def step(self, block, prediction, options):
+        raise ZeroDivisionError
+
+
+@pytest.fixture
+def outside_policies(tmp_path, monkeypatch):
+    """Installs the three above, and one whose class is missing, as a package would."""
+    classes = {"sound": "Sound", "reads": "ReadsTheHost", "raises": "Raises", "absent": "Absent"}
+    lines = [f"{name} = {__name__}:{policy}" for name, policy in classes.items()]
+    (metadata := tmp_path / "outside-1.dist-info").mkdir()
+    (metadata / "METADATA").write_text("Name: outside\nVersion: 1\n")
+    (metadata / "entry_points.txt").write_text("\n".join(["[vllm_dllm.policies]", *lines]))
+    monkeypatch.syspath_prepend(tmp_path)
+    registry._installed.cache_clear()
+    yield list(classes)
+    registry._installed.cache_clear()
+
+
+def test_an_outside_policy_is_checked_for_host_reads_when_it_loads(outside_policies, monkeypatch):
+    logged = []
+    for level in ("warning", "exception"):
+        monkeypatch.setattr(startup.logger, level, lambda text, *a: logged.append(text % a))
+    keys, limits = {"policies": outside_policies}, {"max_num_seqs": 2, "max_model_len": 64}
+    with recorded_engine_on(checkpoint_path("tiny-sdar"), keys, 64, **limits) as engine:
+        assert logged == [
+            "The policy absent cannot be loaded.",
+            "The policy reads reads a tensor's value into Python, with item, so it runs outside "
+            "CUDA graphs.",
+            "The policy raises failed on an empty batch, and is not prepared.",
+        ]
+        tokens = [
+            engine.tokens([Case([5, 6, 7], 8, {"decoding": name}, {"ignore_eos": True})])[0]
+            for name in ("sound", "reads")
+        ]
+        totals = engine.scheduler.decoding_stats.totals
+    assert tokens[0] == tokens[1] and len(tokens[0]) == 8
+    assert totals["sound"]["uncaptured_passes"] == 0 < totals["reads"]["uncaptured_passes"]
