@@ -12,7 +12,7 @@ from vllm_dllm.model_executor.step.buckets import MAX_MEMBERS, Buckets
 from vllm_dllm.model_executor.step.denoiser import OPENING, Denoiser
 from vllm_dllm.model_executor.step.launcher import GraphLauncher, Launch, Launcher, Record
 from vllm_dllm.model_executor.step.policy_runner import Embeddings
-from vllm_dllm.policies.registry import BUILT_IN, policy_names
+from vllm_dllm.policies.registry import BUILT_IN, UnloadablePolicy, policy_names
 
 logger = init_logger("vllm.dllm")
 
@@ -108,10 +108,10 @@ def _usual_settings(defaults: DecodingDefaults) -> dict[str, Settings]:
         for name in served.operator["policies"] or policy_names():
             try:
                 values = served.resolve({"decoding": name})
-            except ValueError:
-                continue  # it does not suit this model
-            except Exception:
-                logger.exception("The policy %s cannot be loaded.", name)
+            except Exception as error:
+                unsuited = isinstance(error, ValueError) and not isinstance(error, UnloadablePolicy)
+                if not unsuited:
+                    logger.exception("The policy %s cannot be loaded.", name)
                 continue
             usual.setdefault(name, []).append(values)
     return usual

@@ -266,7 +266,8 @@ def test_an_outside_policy_is_checked_for_host_reads_when_it_loads(outside_polic
     logged = []
     for level in ("warning", "exception"):
         monkeypatch.setattr(startup.logger, level, lambda text, *a: logged.append(text % a))
-    keys, limits = {"policies": outside_policies}, {"max_num_seqs": 2, "max_model_len": 64}
+    keys = {"policies": outside_policies, "application_keys": ["trace_id"]}
+    limits = {"max_num_seqs": 2, "max_model_len": 64}
     with recorded_engine_on(checkpoint_path("tiny-sdar"), keys, 64, **limits) as engine:
         assert logged == [
             "The policy absent cannot be loaded.",
@@ -274,6 +275,8 @@ def test_an_outside_policy_is_checked_for_host_reads_when_it_loads(outside_polic
             "CUDA graphs.",
             "The policy raises failed on an empty batch, and is not prepared.",
         ]
+        with pytest.raises(ValueError, match="The policy absent cannot be loaded: AttributeError"):
+            engine.tokens([Case([5], 8, {"decoding": "absent"})])
         tokens = [
             engine.tokens([Case([5, 6, 7], 8, {"decoding": name}, {"ignore_eos": True})])[0]
             for name in ("sound", "reads")

@@ -10,7 +10,7 @@ from vllm_dllm.config.presets import normalise
 from vllm_dllm.config.traits import ModelTraits
 from vllm_dllm.policies.base import Policy
 from vllm_dllm.policies.options import Choice, Flag, Integer, Option
-from vllm_dllm.policies.registry import policy_class, policy_names
+from vllm_dllm.policies.registry import loadable_policies, policy_class, policy_names
 from vllm_dllm.scheduler.layout import Layout
 
 MAX_BLOCK_LENGTH = 1024
@@ -49,7 +49,7 @@ class _ApplicationKeys(Option):
             return None
         names = tuple(name.strip().lower() for name in listed)
         options = {"decoding", "suffix", *ENGINE_OPTIONS, *CANVAS_OPTIONS, *CONFIDENCE_OPTIONS}
-        options.update(OPERATOR_OPTIONS, *(policy_class(name).options for name in policy_names()))
+        options.update(OPERATOR_OPTIONS, *(policy.options for policy in loadable_policies().values()))
         return None if options.intersection(names) else names
 
     def describe(self) -> str:

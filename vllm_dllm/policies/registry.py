@@ -1,5 +1,6 @@
 """Policies by name: ours, and those that other packages declare as entry points."""
 
+from contextlib import suppress
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 
@@ -19,6 +20,10 @@ BUILT_IN: dict[str, type[Policy]] = {
 }
 
 
+class UnloadablePolicy(ValueError):
+    """An outside policy's module cannot be imported, or lacks its class."""
+
+
 @cache
 def _installed() -> dict[str, EntryPoint]:
     return {entry.name.lower(): entry for entry in entry_points(group="vllm_dllm.policies")}
@@ -30,4 +35,18 @@ def policy_names() -> list[str]:
 
 def policy_class(name: str) -> type[Policy]:
     """An outside policy is imported on first use, so a broken one harms only its users."""
-    return BUILT_IN[name] if name in BUILT_IN else _installed()[name].load()
+    if name in BUILT_IN:
+        return BUILT_IN[name]
+    entry = _installed()[name]
+    try:
+        return entry.load()
+    except Exception as error:  # someone else's code
+        raise UnloadablePolicy(f"The policy {name} cannot be loaded: {error!r}") from error
+
+
+def loadable_policies() -> dict[str, type[Policy]]:
+    classes = {}
+    for name in policy_names():
+        with suppress(UnloadablePolicy):
+            classes[name] = policy_class(name)
+    return classes
