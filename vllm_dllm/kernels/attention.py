@@ -110,7 +110,9 @@ def _bias(
 
 
 def write(key: Tensor, value: Tensor, cache: Tensor, cells: Tensor) -> None:
-    cache.index_copy_(0, cells, torch.cat([key, value], dim=-1))
+    entries = torch.cat([key, value], dim=-1)
+    # It copies one element at a time, so wider elements are faster.
+    cache.view(torch.int64).index_copy_(0, cells, entries.view(torch.int64))
 
 
 def attend(
