@@ -17,12 +17,11 @@ class CpuRMSNorm(RMSNorm):
             return super().forward_native(x, residual)
         summed = x if residual is None else x + residual
         size, epsilon = summed.size(-1), self.variance_epsilon
-        # F.rms_norm makes three more tensors as large as its input.
-        wide = summed.float()
-        norms = torch.linalg.vector_norm(wide, dim=-1, keepdim=True)
-        scale = norms.square_().div_(size).add_(epsilon).rsqrt_()
-        normed = wide * scale if wide is summed else wide.mul_(scale).to(x.dtype)
-        normed.mul_(self.weight)
+        if summed.dtype == torch.float32:  # F.rms_norm makes three tensors as large as its input
+            norms = torch.linalg.vector_norm(summed, dim=-1, keepdim=True)
+            normed = (summed * norms.square_().div_(size).add_(epsilon).rsqrt_()).mul_(self.weight)
+        else:
+            normed = F.rms_norm(summed, (size,), self.weight, epsilon)
         return normed if residual is None else (normed, summed)
 
 
