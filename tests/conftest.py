@@ -11,6 +11,17 @@ os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
 
 pytest.register_assert_rewrite("tests.engines")
 
+# No server, no download and no second process. The engine's own tests are among them.
+QUICK_FILES = """attention comparison edge engine fairness head masks matching options
+policy_properties sampling_fields stored task_files worked_examples""".split()
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.stem.removeprefix("test_") in QUICK_FILES:
+            item.add_marker("quick")
+
 
 @pytest.fixture(scope="session", autouse=True)
 def quick_collections():

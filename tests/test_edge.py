@@ -95,6 +95,7 @@ def test_a_subclass_overrides_the_names_that_it_means_to(path):
     """It fails when vLLM drops one, changes its parameters, or adds one that we already use."""
     ours, bases = ours_and_vllms(path)
     own = {name for name in vars(ours) if not PYTHONS_OWN.fullmatch(name)}
+    own.discard("_global_graph_pool")  # vLLM keeps it on the platform's class once an engine ran
     shared = {name for name in own if hasattr(bases[0], name)}
     assert shared == set(OVERRIDES[path].split())
     for name in shared:

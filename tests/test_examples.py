@@ -7,8 +7,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 from vllm_dllm.checkpoints import checkpoint_path
 
 ROOT = Path(__file__).parents[1]
@@ -44,30 +42,6 @@ raise SystemExit(main(["eval", "tiny-sdar", "--prompts=8", "--out={tmp_path}", *
     output_of(sys.executable, "-c", script, PYTHONPATH=site)
     usual, strict = json.loads((tmp_path / "results.json").read_bytes())["rows"]
     assert usual["accuracy"] > 0.85 and usual["tokens_per_pass"] > 2 * strict["tokens_per_pass"]
-
-
-def harness_score(folder, *arguments):
-    task = "--tasks sort --include_path examples/lm_eval --output_path".split()
-    output_of("lm_eval", *task, folder, *arguments, HF_DATASETS_CACHE=str(folder / "cache"))
-    (results,) = folder.glob("*/results*.json")
-    return json.loads(results.read_bytes())["results"]["sort"]["exact_match,none"]
-
-
-def test_the_harness_drives_the_plugin_offline(tmp_path):
-    model = {"pretrained": str(checkpoint_path("tiny-llada"))}
-    model["additional_config"] = {"decoding": {"decoding": "asrd"}}
-    arguments = "--model", "vllm", "--model_args", json.dumps(model), "--batch_size", "auto"
-    assert harness_score(tmp_path, *arguments) > 0.9
-
-
-def test_the_harness_drives_the_server(api, tmp_path):
-    if api.name != "tiny-sdar":
-        pytest.skip("once is enough")
-    before = api.server.metric("vllm:dllm_tokens_total", alias="quick")
-    model = f"model=quick,base_url={api.server.url}/v1/chat/completions,num_concurrent=4"
-    arguments = "--model", "local-chat-completions", "--model_args", model
-    assert harness_score(tmp_path, *arguments, "--apply_chat_template") > 0.9
-    assert api.server.metric("vllm:dllm_tokens_total", alias="quick") - before > 300
 
 
 def test_the_wheel_runs_the_demo_outside_the_checkout(tmp_path):

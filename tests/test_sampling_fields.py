@@ -23,6 +23,12 @@ def test_the_defaults_ask_for_nothing_and_each_refused_field_is_noticed():
         assert refused_fields(params) == {name: refusal.instead}
 
 
+def test_a_bidirectional_model_adds_prompt_logprobs_to_the_same_refusal():
+    params = SamplingParams(prompt_logprobs=0, thinking_token_budget=5)
+    assert list(refused_fields(params, {"echo"})) == ["thinking_token_budget"]
+    assert list(refused_fields(params, {"echo"}, True)) == ["thinking_token_budget", "echo"]
+
+
 def test_a_refusal_uses_the_clients_own_name():
     request = ChatCompletionRequest(messages=[], thinking_token_budget=1024, echo=False)
     origin = Origin.of_http(request, "", renamed={"thinking_token_budget": "thinking"})

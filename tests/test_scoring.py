@@ -167,7 +167,7 @@ def test_prompt_logprobs_neither_read_nor_spoil_block_wise_pages(engine):
 
 def test_prompt_logprobs_are_refused_on_a_bidirectional_model_with_a_pointer(engine):
     only_on(engine, bidirectional=True)
-    with pytest.raises(ValueError, match=r"Use vllm_dllm\.score, or POST /v1/likelihood"):
+    with pytest.raises(ValueError, match=r"use vllm_dllm\.score, or POST /v1/likelihood"):
         engine.llm.generate("a b", SamplingParams(prompt_logprobs=0))
 
 

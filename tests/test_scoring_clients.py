@@ -1,22 +1,11 @@
-"""Scoring through the server and through lm-evaluation-harness."""
+"""Scoring through the server."""
 
-import gc
-import json
-from pathlib import Path
-
-import lm_eval.tasks
-import pytest
 from tokenizers import Tokenizer
-from vllm.distributed import cleanup_dist_env_and_memory
 
 from tests.likelihoods import Definitions, close_to
 from tests.servers import CONTEXT, SORT
 from tests.test_startup import config_of
 from vllm_dllm.checkpoints import checkpoint_path
-from vllm_dllm.cli.main import main
-from vllm_dllm.scoring.harness import DiffusionLM
-
-ROOT = Path(__file__).parents[1]
 
 
 def likelihood(api, **body):
@@ -73,52 +62,3 @@ def test_the_route_names_what_is_wrong(api):
         reply = likelihood(api, **body)
         assert reply.status_code == status and cause in reply.json()["error"]["message"], body
     assert SORT.accepts(api.text())
-
-
-@pytest.fixture
-def harness(tmp_path, monkeypatch):
-    """Runs the command in this process, and stops its engine afterwards."""
-    models, initialise = [], DiffusionLM.__init__
-
-    def initialise_and_keep(self, *args, **kwargs):
-        initialise(self, *args, **kwargs)
-        models.append(self)
-
-    monkeypatch.chdir(ROOT)
-    monkeypatch.setattr(DiffusionLM, "__init__", initialise_and_keep)
-    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
-    # Each of these takes many seconds: an index of the harness's tasks, and a list of packages.
-    index = lm_eval.tasks.TaskManager.__init__
-    only_ours = {"include_defaults": False}
-    monkeypatch.setattr(
-        lm_eval.tasks.TaskManager, "__init__", lambda *a, **k: index(*a, **k | only_ours)
-    )
-    monkeypatch.setattr("lm_eval.evaluator.add_env_info", lambda _: None)
-    monkeypatch.setattr("lm_eval.api.metrics.bootstrap_stderr", lambda *_, **__: 0.0)
-
-    def run(model_args):
-        flags = ["--tasks", "sort_choice,sort_likelihood", "--include_path", "examples/lm_eval"]
-        flags += ["--limit", "3", "--output_path", str(tmp_path), "--model_args", model_args]
-        assert main(["lm-eval", *flags]) == 0
-        (results,) = tmp_path.glob("*/results*.json")
-        return json.loads(results.read_bytes())["results"], models[0]
-
-    yield run
-    for model in models:
-        model.model.llm_engine.engine_core.shutdown()
-    gc.unfreeze()
-    cleanup_dist_env_and_memory()
-
-
-@pytest.mark.parametrize("name", ["tiny-llada", "tiny-sdar"])
-def test_the_harness_runs_likelihood_tasks(harness, name):
-    results, model = harness(f"pretrained={name},samples=8,max_model_len=128")
-    assert results["sort_choice"]["acc,none"] == 1
-    assert results["sort_likelihood"]["acc,none"] == 1
-    assert 1 <= results["sort_likelihood"]["perplexity,none"] < 2
-
-    rolling = lm_eval.api.instance.Instance("loglikelihood_rolling", {}, (SORT.prompt * 12,), 0)
-    assert model.loglikelihood_rolling([rolling])[0] < -12
-    fits = [5] * 127
-    cut, whole = model._loglikelihood_tokens([(None, [6, 6, *fits], [7]), (None, fits, [7])])
-    assert cut == whole

@@ -1,0 +1,81 @@
+"""lm-evaluation-harness on the tasks in examples/lm_eval, with our model type and its own."""
+
+import gc
+import json
+from pathlib import Path
+
+import lm_eval.tasks
+import pytest
+from lm_eval.models.vllm_causallms import VLLM
+from vllm.distributed import cleanup_dist_env_and_memory
+
+from tests.servers import SORT
+from vllm_dllm.checkpoints import checkpoint_path
+from vllm_dllm.cli.main import main
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.fixture
+def harness(tmp_path, monkeypatch):
+    """Runs the command in this process, and stops its engine afterwards."""
+    models, initialise = [], VLLM.__init__
+
+    def initialise_and_keep(self, *args, **kwargs):
+        initialise(self, *args, **kwargs)
+        models.append(self)
+
+    monkeypatch.chdir(ROOT)
+    monkeypatch.setattr(VLLM, "__init__", initialise_and_keep)
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    # Each of these takes many seconds: an index of the harness's tasks, and a list of packages.
+    index = lm_eval.tasks.TaskManager.__init__
+    only_ours = {"include_defaults": False}
+    monkeypatch.setattr(
+        lm_eval.tasks.TaskManager, "__init__", lambda *a, **k: index(*a, **k | only_ours)
+    )
+    monkeypatch.setattr("lm_eval.evaluator.add_env_info", lambda _: None)
+    monkeypatch.setattr("lm_eval.api.metrics.bootstrap_stderr", lambda *_, **__: 0.0)
+
+    def run(tasks, model_args, *flags):
+        paths = ["--include_path", "examples/lm_eval", "--output_path", str(tmp_path)]
+        assert main(["lm-eval", "--tasks", tasks, "--model_args", model_args, *paths, *flags]) == 0
+        (results,) = tmp_path.glob("*/results*.json")
+        return json.loads(results.read_bytes())["results"], models
+
+    yield run
+    for model in models:
+        model.model.llm_engine.engine_core.shutdown()
+    gc.unfreeze()
+    cleanup_dist_env_and_memory()
+
+
+@pytest.mark.parametrize("name", ["tiny-llada", "tiny-sdar"])
+def test_the_harness_runs_likelihood_tasks(harness, name):
+    model_args = f"pretrained={name},samples=8,max_model_len=128"
+    results, (model,) = harness("sort_choice,sort_likelihood", model_args, "--limit", "3")
+    assert results["sort_choice"]["acc,none"] == 1
+    assert results["sort_likelihood"]["acc,none"] == 1
+    assert 1 <= results["sort_likelihood"]["perplexity,none"] < 2
+
+    rolling = lm_eval.api.instance.Instance("loglikelihood_rolling", {}, (SORT.prompt * 12,), 0)
+    assert model.loglikelihood_rolling([rolling])[0] < -12
+    fits = [5] * 127
+    cut, whole = model._loglikelihood_tokens([(None, [6, 6, *fits], [7]), (None, fits, [7])])
+    assert cut == whole
+
+
+def test_the_harness_drives_the_plugin_offline(harness):
+    model = {"pretrained": str(checkpoint_path("tiny-llada"))}
+    model["additional_config"] = {"decoding": {"decoding": "asrd"}}
+    results, _ = harness("sort", json.dumps(model), "--model", "vllm")
+    assert results["sort"]["exact_match,none"] > 0.9
+
+
+def test_the_harness_drives_the_server(api, harness):
+    before = api.server.metric("vllm:dllm_tokens_total", alias="quick")
+    model = f"model=quick,base_url={api.server.url}/v1/chat/completions,num_concurrent=4"
+    flags = "--model", "local-chat-completions", "--apply_chat_template", "--batch_size", "1"
+    results, _ = harness("sort", model, *flags)
+    assert results["sort"]["exact_match,none"] > 0.9
+    assert api.server.metric("vllm:dllm_tokens_total", alias="quick") - before > 300
