@@ -49,7 +49,9 @@ class _ApplicationKeys(Option):
             return None
         names = tuple(name.strip().lower() for name in listed)
         options = {"decoding", "suffix", *ENGINE_OPTIONS, *CANVAS_OPTIONS, *CONFIDENCE_OPTIONS}
-        options.update(OPERATOR_OPTIONS, *(policy.options for policy in loadable_policies().values()))
+        options.update(
+            OPERATOR_OPTIONS, *(policy.options for policy in loadable_policies().values())
+        )
         return None if options.intersection(names) else names
 
     def describe(self) -> str:

@@ -17,7 +17,7 @@ from vllm_dllm.config.presets import normalise
 from vllm_dllm.config.sampling import Sampling, is_constrained
 from vllm_dllm.config.traits import ModelTraits
 from vllm_dllm.frontend.origin import ORIGIN_KEY, Origin
-from vllm_dllm.frontend.sampling_fields import NO_PROMPT_LOGPROBS, refused_fields
+from vllm_dllm.frontend.sampling_fields import refused_fields
 from vllm_dllm.frontend.scoring import admit_copy, is_copy, prompt_scoring, salted
 from vllm_dllm.scheduler.layout import Layout
 from vllm_dllm.scheduler.params import DecodingParams
@@ -45,19 +45,17 @@ def refuse(instead: Mapping[str, str]) -> None:
     """Raise one error for all of these fields, if there are any."""
     if instead:
         listed = "; nor ".join(f"{name} (instead, {advice})" for name, advice in instead.items())
-        raise RequestError(f"Diffusion models do not support {listed}.", next(iter(instead)))
+        raise RequestError(f"This diffusion model does not take {listed}.", next(iter(instead)))
 
 
 def check_params(params: SamplingParams, defaults: DecodingDefaults, tokenizer: Any) -> Checked:
     """All that can be checked without the prompt."""
     origin = Origin.of_params(params)
     defaults = defaults.aliases[origin.alias] if origin.alias else defaults
-    refuse(refused_fields(params, origin.sent))
     if is_copy(params):
+        refuse(refused_fields(params, origin.sent))
         return Checked(origin, defaults, {}, [])
-    if params.prompt_logprobs is not None and defaults.model.bidirectional:
-        name = "echo" if "echo" in origin.sent else "prompt_logprobs"
-        raise RequestError(NO_PROMPT_LOGPROBS, parameter=name)
+    refuse(refused_fields(params, origin.sent, defaults.model.bidirectional))
     if not all(map(math.isfinite, (params.logit_bias or {}).values())):
         raise RequestError("logit_bias must hold finite numbers.", parameter="logit_bias")
     not_ours = {*_VLLM_KEYS, *_DROPPED_KEYS, *defaults.operator["application_keys"]}

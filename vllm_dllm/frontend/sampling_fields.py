@@ -67,18 +67,22 @@ REFUSED = {
     "trace_decode_token_ids": Refusal("put those tokens in the prompt"),
     "routed_experts_prompt_start": Refusal("leave it out, as no routing is returned", unset=0),
 }
-NO_PROMPT_LOGPROBS = (
-    "prompt_logprobs, and so echo with logprobs, needs a block-causal model. This one is "
-    "bidirectional, and has no left-to-right likelihood. Use vllm_dllm.score, or POST "
-    "/v1/likelihood, which estimate a bound on it."
-)
+REFUSED_IF_BIDIRECTIONAL = {
+    "prompt_logprobs": Refusal(
+        "use vllm_dllm.score, or POST /v1/likelihood, since a bidirectional model has no "
+        "left-to-right logprobs of a prompt",
+        sent_as=("echo",),
+    ),
+}
 BEAM_SEARCH_INSTEAD = "sample several answers with n and a temperature"
 
 
-def refused_fields(params: Any, sent: Collection[str] = ()) -> dict[str, str]:
+def refused_fields(
+    params: Any, sent: Collection[str] = (), bidirectional: bool = False
+) -> dict[str, str]:
     """What to do instead of each refused field that `params` sets, under its name among `sent`."""
-    found = {}
-    for field, refusal in REFUSED.items():
+    found, refusals = {}, REFUSED | (REFUSED_IF_BIDIRECTIONAL if bidirectional else {})
+    for field, refusal in refusals.items():
         if _asks_for_something(getattr(params, field, None), refusal.unset):
             name = next((name for name in (field, *refusal.sent_as) if name in sent), field)
             found[name] = refusal.instead
