@@ -9,8 +9,10 @@ from inspect import Parameter
 from pathlib import Path
 
 import pytest
+import torch
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
+from vllm.model_executor.layers.utils import dispatch_cpu_unquantized_gemm
 from vllm.platforms import current_platform
 from vllm.sampling_params import RequestOutputKind, SamplingParams
 from vllm.v1.core.sched.scheduler import Scheduler
@@ -272,6 +274,12 @@ class TestTheWorker:
             f"Cpu{name}.forward_native"
             for name in ("RMSNorm", "SiluAndMul", "RotaryEmbedding", "Experts")
         }
+
+    def test_a_cpu_with_amx_needs_no_compiled_product(self, engine, monkeypatch):
+        monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: True)
+        layer, rows = torch.nn.Linear(32, 16, dtype=torch.bfloat16), torch.ones(2, 32).bfloat16()
+        dispatch_cpu_unquantized_gemm(layer, remove_weight=True)
+        assert torch.equal(layer.cpu_linear(rows, layer.weight, layer.bias), layer(rows))
 
     def test_the_cpu_platform_refuses_experts_that_are_not_swiglu(self, engine, monkeypatch):
         experts = next(m for m in engine.runner.model.modules() if hasattr(m, "w13_weight"))

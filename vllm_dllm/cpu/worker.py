@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from vllm import envs
 from vllm.config import CompilationMode
+from vllm.model_executor.layers import utils as layer_utils
 from vllm.platforms import current_platform
 from vllm.utils.torch_utils import available_cpu_count, set_random_seed
 from vllm.v1.worker.cpu_worker import CPUModelRunner, CPUWorker, Worker
@@ -65,6 +66,8 @@ class CpuWorker(CPUWorker):
         return CPUModelRunner(self.vllm_config, self.device)
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
+        # On a CPU with AMX, vLLM would give small weights to a kernel that only its CPU build has.
+        layer_utils.check_cpu_sgl_kernel = lambda *_: False
         threads = torch.get_num_threads()
         super().load_model(*args, **kwargs)
         # vLLM drops to one thread here. That suits only a toy model, whose front end is
