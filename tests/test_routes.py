@@ -5,6 +5,7 @@ import re
 from typing import NamedTuple
 
 import pytest
+from transformers import AutoTokenizer
 
 from scripts.local_server import run_vllm
 from tests.servers import ALIASES, CONTEXT, SORT
@@ -86,6 +87,44 @@ def test_a_route_refuses_before_the_first_byte(api, path, stream):
     stop = "stop_sequences" if path == "/v1/messages" else "stop"
     assert ask(**{stop: ["\ud800"]}).status_code == 400
     assert ask(model="slow").status_code == 404
+
+
+def asking_for(schema, path):
+    """The route's own way to ask for JSON."""
+    named = {"name": "city", "schema": schema}
+    if path == "/v1/responses":
+        return {"text": {"format": {"type": "json_schema", **named}}}
+    if path == "/v1/messages":
+        return {"output_config": {"format": {"type": "json_schema", "schema": schema}}}
+    if path == "/inference/v1/generate":
+        return {"structured_outputs": {"json": schema}, "ignore_eos": False}
+    return {"response_format": {"type": "json_schema", "json_schema": named}}
+
+
+def text_of(api, path, response):
+    lines = [line.removeprefix("data: ") for line in response.text.splitlines()]
+    parts = [json.loads(line) for line in lines if line.startswith("{")]
+    if path == "/v1/responses":
+        return parts[-1].get("response", parts[-1])["output"][0]["content"][0]["text"]
+    if path == "/v1/messages":
+        blocks = parts[0].get("content") or [part.get("delta", {}) for part in parts]
+        return "".join(block.get("text", "") for block in blocks)
+    choices = [part["choices"][0] for part in parts]
+    if path == "/inference/v1/generate":
+        tokens = [token for choice in choices for token in choice["token_ids"]]
+        tokenizer = AutoTokenizer.from_pretrained(checkpoint_path(api.name))
+        return tokenizer.decode(tokens, skip_special_tokens=True)
+    said = [choice.get("message") or choice.get("delta") or choice for choice in choices]
+    return "".join(piece.get("content") or piece.get("text") or "" for piece in said)
+
+
+@pytest.mark.parametrize(("path", "stream"), EVERY_WAY)
+def test_a_route_honours_a_schema(api, path, stream):
+    cities = {"type": "string", "enum": ["Seoul", "東京"]}
+    response = send(api, path, stream, limit=32, **asking_for(cities, path))
+    assert response.status_code == 200, response.text
+    assert json.loads(text_of(api, path, response)) in cities["enum"]
+    assert send(api, path, stream, **asking_for({"type": "town"}, path)).status_code == 400
 
 
 def test_generative_scoring_takes_an_alias(api):

@@ -47,6 +47,15 @@ def test_a_forced_tool_call(api, choice):
     assert call.name == "book" and Visit.model_validate_json(call.arguments)
 
 
+def test_a_forced_tool_call_on_the_responses_route(api):
+    book = {"type": "function", **tool(True)["function"]}
+    reply = api.client.responses.create(
+        model="model", input=QUESTION, tools=[book], tool_choice="required", max_output_tokens=128
+    )
+    call = next(item for item in reply.output if item.type == "function_call")
+    assert call.name == "book" and Visit.model_validate_json(call.arguments)
+
+
 def test_a_strict_tool_that_the_model_does_not_call_leaves_the_answer_alone(api):
     reply = api.chat(QUESTION, tools=[tool(True)], max_tokens=64)
     assert json.loads(reply.choices[0].message.content)["pet"] == "cat"
