@@ -1,5 +1,7 @@
 import gc
 import os
+from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -31,6 +33,13 @@ def quick_collections():
         yield
 
 
+@pytest.fixture(autouse=True)
+def own_environment():
+    """Building a config can set variables, which a later test's processes would inherit."""
+    with mock.patch.dict(os.environ):
+        yield
+
+
 @pytest.fixture(scope="session")
 def small_copy(tmp_path_factory):
     """Gives the folder of a published model's small copy, with random weights."""
@@ -42,6 +51,17 @@ def small_copy(tmp_path_factory):
         return root / name if (root / name).exists() else write_small_copy(name, root / name)
 
     return folder_of
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    """The folder of a real causal model. It takes only these files of the hub's main branch."""
+    from huggingface_hub import hf_hub_download
+
+    files = ["config.json", "generation_config.json", "model.safetensors"]
+    files += ["tokenizer.json", "tokenizer_config.json"]
+    paths = [hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", name) for name in files]
+    return Path(paths[0]).parent
 
 
 @pytest.fixture(scope="session", params=["tiny-llada", "tiny-sdar"])

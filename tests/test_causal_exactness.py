@@ -22,13 +22,10 @@ def converted(mask_id, block):
     return {"hf_overrides": {"architectures": ["BlockDiffusionForCausalLM"], **overrides}}
 
 
-def test_greedy_tokens_and_prompt_logprobs_are_those_of_transformers_on_real_weights():
-    name, questions = (
-        "HuggingFaceTB/SmolLM2-135M-Instruct",
-        ["Why is the sky blue?", "Count to 20."],
-    )
+def test_greedy_tokens_and_prompt_logprobs_are_those_of_transformers_on_real_weights(smollm):
+    questions = ["Why is the sky blue?", "Count to 20."]
     # Token 16 is <empty_output>.
-    with engine_on(name, structured_outputs_config=COMPACT, **converted(16, 8)) as engine:
+    with engine_on(smollm, structured_outputs_config=COMPACT, **converted(16, 8)) as engine:
         tokenizer = engine.llm.get_tokenizer()
         turns = [[{"role": "user", "content": question}] for question in questions]
         prompts = tokenizer.apply_chat_template(
@@ -42,7 +39,7 @@ def test_greedy_tokens_and_prompt_logprobs_are_those_of_transformers_on_real_wei
 
         text, asked = prompts[0] + ours[0], SamplingParams(max_tokens=1, prompt_logprobs=0)
         (scored,) = engine.llm.generate({"prompt_token_ids": text}, asked, use_tqdm=False)
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    model = AutoModelForCausalLM.from_pretrained(smollm, dtype=torch.float32)
     for prompt, tokens in zip(prompts, ours, strict=True):
         expected = model.generate(torch.tensor([prompt]), max_new_tokens=24, do_sample=False)
         assert tokens == expected[0, len(prompt) :].tolist()

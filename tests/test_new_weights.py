@@ -2,11 +2,9 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
-from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
 from vllm.distributed.weight_transfer.sparse_disk_engine import save_sparse_patches
 from vllm.distributed.weight_transfer.sparse_nccl_engine import SparseWeightPatch
@@ -22,7 +20,6 @@ from tests.servers import SORT
 from vllm_dllm.checkpoints import checkpoint_path
 from vllm_dllm.reference.transformers_model import load_backbone
 
-SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONVERTED = {"architectures": ["BlockDiffusionForCausalLM"], "mask_token_id": 16, "block_size": 8}
 
 
@@ -35,18 +32,17 @@ def logprobs_of(answer):
 
 
 @pytest.fixture(scope="module")
-def smollm(tmp_path_factory):
+def versions(smollm, tmp_path_factory):
     """A is SmolLM2's first layer and tied head, all large enough to be packed. B differs in all."""
-    source = Path(snapshot_download(SMOLLM, allow_patterns=["*.json", "model.safetensors"]))
-    weights = load_file(source / "model.safetensors")
+    weights = load_file(smollm / "model.safetensors")
     first = {n: w for n, w in weights.items() if "layers" not in n or "layers.0." in n}
-    config = json.loads((source / "config.json").read_bytes()) | {"num_hidden_layers": 1}
+    config = json.loads((smollm / "config.json").read_bytes()) | {"num_hidden_layers": 1}
     folders = []
     for version in (first, {name: weight.roll(1, 0) for name, weight in first.items()}):
         folders.append(folder := tmp_path_factory.mktemp("smollm"))
         save_file(version, folder / "model.safetensors", metadata={"format": "pt"})
         (folder / "config.json").write_text(json.dumps(config))
-        for file in source.glob("tokenizer*.json"):
+        for file in smollm.glob("tokenizer*.json"):
             shutil.copy(file, folder)
     return folders
 
@@ -69,8 +65,8 @@ PAGES = Case(
 )
 
 
-def test_packed_weights_go_from_a_to_b_and_back(smollm, tmp_path):
-    a, b = smollm
+def test_packed_weights_go_from_a_to_b_and_back(versions, tmp_path):
+    a, b = versions
     with engine_on(a, hf_overrides=CONVERTED, block_size=16) as engine:
         first = assert_made_by(a, engine, PAGES)
         assert engine.requests([PAGES])[0].num_cached_tokens > 0
@@ -93,8 +89,8 @@ def test_packed_weights_go_from_a_to_b_and_back(smollm, tmp_path):
         assert engine.tokens([PAGES]) == [first]
 
 
-def test_weight_transfer_reaches_packed_weights(smollm, tmp_path):
-    a, name = smollm[0], "model.layers.0.self_attn.o_proj.weight"
+def test_weight_transfer_reaches_packed_weights(versions, tmp_path):
+    a, name = versions[0], "model.layers.0.self_attn.o_proj.weight"
     weights, patched = load_file(a / "model.safetensors"), shutil.copytree(a, tmp_path / "patched")
     weights[name] = weights[name].roll(1, 0)
     save_file(weights, patched / "model.safetensors", metadata={"format": "pt"})

@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import os
 import pkgutil
 import subprocess
 import sys
@@ -22,7 +23,6 @@ from vllm_dllm import cpu, patches, plugin
 from vllm_dllm.model_executor.formats.hf_configs import SDARConfig
 from vllm_dllm.patches.server import patch_routes
 
-CAUSAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PATCHES, WRAPPERS = "vllm_dllm/patches/", (classmethod, staticmethod)
 
 # The parameters that each patch takes by position, and those that it looks up by name.
@@ -109,28 +109,35 @@ def test_the_tables_and_fields_that_we_borrow_exist():
     assert vllm.ModelRegistry.models["DreamModel"].inspect_model_cls().is_text_generation_model
 
 
-def test_other_models_keep_their_config_and_refuse_our_flag():
-    config = EngineArgs(model=CAUSAL_MODEL).create_engine_config()
+def test_other_models_keep_their_config_and_refuse_our_flag(smollm):
+    config = EngineArgs(model=str(smollm)).create_engine_config()
     assert config.scheduler_config.scheduler_cls is None and config.additional_config == {}
     parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
     args = EngineArgs.from_cli_args(
-        parser.parse_args(["--model", CAUSAL_MODEL, "--decoding", "asrd"])
+        parser.parse_args(["--model", str(smollm), "--decoding", "asrd"])
     )
     with pytest.raises(ValueError, match="--decoding is for diffusion models"):
         args.create_engine_config()
 
 
-def test_a_causal_model_still_gives_the_tokens_of_transformers():
+def test_a_causal_model_still_gives_the_tokens_of_transformers(smollm):
     script = f"""
 import torch, transformers, vllm
-llm = vllm.LLM({CAUSAL_MODEL!r}, dtype="float32", max_model_len=64, max_num_seqs=2)
+llm = vllm.LLM({str(smollm)!r}, dtype="float32", max_model_len=64, max_num_seqs=2)
 params = vllm.SamplingParams(temperature=0, max_tokens=5, extra_args={{"decoding": "ignored"}})
 (ours,) = llm.generate("The capital of France is", params)
-model = transformers.AutoModelForCausalLM.from_pretrained({CAUSAL_MODEL!r}, dtype=torch.float32)
+model = transformers.AutoModelForCausalLM.from_pretrained({str(smollm)!r}, dtype=torch.float32)
 theirs = model.generate(torch.tensor([ours.prompt_token_ids]), max_new_tokens=5, do_sample=False)
 assert ours.prompt_token_ids + list(ours.outputs[0].token_ids) == theirs[0].tolist()
 """
-    subprocess.run([sys.executable, "-c", script], check=True)
+    usual = os.environ | {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
+    subprocess.run([sys.executable, "-c", script], env=usual, check=True)
+
+
+@pytest.mark.skipif(not current_platform.is_cpu(), reason="the CPU platform is not in use")
+def test_a_causal_model_in_this_process_asks_for_the_interpreter(smollm):
+    with pytest.raises(ValueError, match="set TRITON_INTERPRET=1 before Python starts"):
+        vllm.LLM(str(smollm), dtype="float32", max_model_len=64)
 
 
 @pytest.mark.parametrize("claimant", ["cuda", "cpu"])
@@ -140,13 +147,13 @@ def test_the_cpu_platform_yields_to_a_gpu_and_to_vllms_cpu_build(monkeypatch, cl
 
 
 @pytest.mark.skipif(not current_platform.is_cpu(), reason="the CPU platform is not in use")
-def test_the_cpu_platform_replaces_kernels_that_exist_and_bounds_its_cache():
+def test_the_cpu_platform_replaces_kernels_that_exist_and_bounds_its_cache(smollm):
     from vllm_dllm.cpu.bookkeeping import STAND_INS
 
     for name in STAND_INS:
         module, _, kernel = name.rpartition(".")
         assert hasattr(__import__(module, fromlist=[kernel]), kernel)
-    config = EngineArgs(model=CAUSAL_MODEL, max_model_len=512).create_engine_config()
+    config = EngineArgs(model=str(smollm), max_model_len=512).create_engine_config()
     assert config.cache_config.kv_cache_memory_bytes == 256 << 20
 
 

@@ -7,6 +7,7 @@ from functools import wraps
 from typing import Any
 
 import torch
+import triton
 from vllm import envs
 from vllm.config import CompilationMode
 from vllm.model_executor.layers import utils as layer_utils
@@ -63,6 +64,11 @@ class CpuWorker(CPUWorker):
         self.model_runner = self._make_model_runner()
 
     def _make_model_runner(self) -> Any:
+        if isinstance(triton.language.max, triton.JITFunction):  # imported for a GPU
+            raise ValueError(
+                "On a CPU, vLLM's sampler needs Triton's interpreter. To run a causal model with "
+                "VLLM_ENABLE_V1_MULTIPROCESSING=0, set TRITON_INTERPRET=1 before Python starts."
+            )
         return CPUModelRunner(self.vllm_config, self.device)
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
