@@ -7,6 +7,7 @@ import pytest
 
 os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
 os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # the models are tiny, and two processes test at once
 os.environ["VLLM_LOGGING_LEVEL"] = "INFO"  # the commands would lower it for later tests too
 # In this process an engine starts in a second or two. The server's tests undo this.
 os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
@@ -16,13 +17,20 @@ pytest.register_assert_rewrite("tests.engines")
 # No server, no download and no second process. The engine's own tests are among them.
 QUICK_FILES = """attention comparison edge engine fairness head masks matching options
 policy_properties sampling_fields stored task_files worked_examples""".split()
+NO_ENGINE_FILES = """attention build comparison fairness head kernels masks matching options papers
+policy_properties sampling_fields stored task_files worked_examples""".split()
 
 
-@pytest.hookimpl(tryfirst=True)  # before -m selects
+@pytest.hookimpl(tryfirst=True)  # before -m selects, and before xdist reads the groups
 def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: "api" in item.fixturenames)  # the last server stays to the end
     for item in items:
-        if item.path.stem.removeprefix("test_") in QUICK_FILES:
+        file = item.path.stem.removeprefix("test_")
+        if file in QUICK_FILES:
             item.add_marker("quick")
+        # One process takes every test that starts an engine, so only one engine runs at a time.
+        beside = file in NO_ENGINE_FILES or item.get_closest_marker("no_engine")
+        item.add_marker(pytest.mark.xdist_group("beside" if beside else "engine"))
 
 
 @pytest.fixture(scope="session", autouse=True)

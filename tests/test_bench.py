@@ -80,5 +80,6 @@ def test_with_no_gpu_its_suite_is_refused_or_left_out(monkeypatch, capsys):
     assert main(["bench"]) == 0 and "Left out the suite 'gpu'" in capsys.readouterr().out
 
 
+@pytest.mark.no_engine
 def test_the_sampler_needs_under_256_mib_at_256_requests():
     assert 32 < in_own_process(measure_scratch, torch.float32) < 256

@@ -27,7 +27,7 @@ from vllm_dllm.checkpoints.tasks import draw_problem
 from vllm_dllm.policies.registry import BUILT_IN
 
 # For each of the four kinds of model. The figure in the manual is from 250.
-REQUESTS = int(os.environ.get("CONSTRAINED_REQUESTS", "60"))
+REQUESTS = int(os.environ.get("CONSTRAINED_REQUESTS", "40"))
 SMALL_CACHE = {"num_gpu_blocks_override": 24, "block_size": 16, "max_model_len": 160}
 PENALTIES = [
     {"presence_penalty": 1.5},

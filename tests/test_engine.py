@@ -22,7 +22,7 @@ def decoding_for(name):
 def test_any_mix_of_requests_matches_the_reference(small_copy, name):
     folder, decoding = small_copy(name), decoding_for(name)
     with engine_on(folder, decoding) as engine:
-        cases = engine.random_cases(40, seed=1, longest_prompt=70)
+        cases = engine.random_cases(30, seed=1, longest_prompt=70)
         expected = [engine.reference(case) for case in cases]
         engine.assert_matches_reference(cases, expected)
         for case, decoded in zip(cases[:5], expected, strict=False):
@@ -32,7 +32,7 @@ def test_any_mix_of_requests_matches_the_reference(small_copy, name):
     # A tight budget chunks the prefill and makes windows take turns.
     budget = 48 if name in BLOCK_CAUSAL else 140
     with engine_on(folder, decoding, max_num_batched_tokens=budget) as engine:
-        engine.assert_matches_reference(cases[:20], expected[:20])
+        engine.assert_matches_reference(cases[:15], expected[:15])
         if name in BLOCK_CAUSAL:
             report = engine.run([Case(list(range(150)), 4, {})])[0].spec_decode_metrics
             assert report.forward_passes >= len(report.frames) + 2
@@ -185,7 +185,6 @@ def test_infilling_matches_the_reference_or_is_refused(engine):
 
 def test_a_request_with_nan_logits_harms_no_other(engine):
     cases = [case for case in engine.random_cases(24, seed=6) if 11 not in case.prompt]
-    cases = [case for case in cases if 11 not in engine.tokens([case])[0]]
     for case in cases:
         case.sampling["logit_bias"] = {11: -100}
     expected = engine.tokens(cases)

@@ -11,7 +11,7 @@ import openai
 import pytest
 import torch
 from safetensors.torch import save_file
-from vllm import EngineArgs
+from vllm import EngineArgs, SamplingParams
 from vllm.config import set_current_vllm_config
 from vllm.distributed import (
     cleanup_dist_env_and_memory,
@@ -62,6 +62,7 @@ def test_our_table_of_shapes_is_the_published_index(name):
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
+@pytest.mark.no_engine
 def test_the_full_size_model_takes_every_published_weight(name, tmp_path):
     published = PUBLISHED[name]["config"]
     (tmp_path / "config.json").write_text(json.dumps(published))
@@ -113,12 +114,20 @@ def test_the_authors_logprobs_tell_a_wrong_routing_of_experts(small_copy):
 
 
 @pytest.mark.parametrize("name", ONE_OF_EACH)
-def test_a_small_copy_serves_and_stops_at_its_end_of_turn(small_copy, name):
+def test_a_small_copy_chats_in_16_bits_and_stops_at_its_end_of_turn(small_copy, name):
     dtype = ["bfloat16", "float16"][ONE_OF_EACH.index(name) % 2]
-    trust = ["--trust-remote-code"] * (name in (LLADA, LLADA2, DREAM))
-    with local_server(
-        small_copy(name), f"--dtype={dtype}", "--max-model-len=128", *trust
-    ) as server:
+    trust = name in (LLADA, LLADA2, DREAM)
+    params = SamplingParams(logit_bias={copies.END_OF_TURN: 100}, min_tokens=5)
+    with engine_on(small_copy(name), dtype=dtype, trust_remote_code=trust) as engine:
+        (request,) = engine.llm.chat([{"role": "user", "content": "Hi"}], params, use_tqdm=False)
+    (answer,) = request.outputs
+    assert (answer.finish_reason, len(answer.token_ids)) == ("stop", 6)
+    assert request.prompt_token_ids[-1] == answer.token_ids[-1] == copies.END_OF_TURN
+
+
+def test_a_small_copy_serves_with_its_own_defaults(small_copy):
+    """The toys' servers cover LLaDA and SDAR, and other tests serve LLaDA2 and Fast-dLLM v2."""
+    with local_server(small_copy(DREAM), "--max-model-len=128", "--trust-remote-code") as server:
         reply = openai.OpenAI(base_url=f"{server.url}/v1", api_key="-").chat.completions.create(
             model="model",
             messages=[{"role": "user", "content": "Hi"}],

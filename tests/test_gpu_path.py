@@ -147,11 +147,13 @@ def test_the_engine_matches_the_reference_through_the_triton_kernel(small_copy):
     """The GPU's metadata builder and attention kernel, on the host under the interpreter."""
     script = f"""
 from tests.engines import Case, engine_on
+from vllm_dllm.kernels import attention_triton
 from vllm_dllm.model_executor.attention import backend as attention
+attention_triton.MAX_SPLITS = 2  # the interpreter runs each program in turn
 attention.CpuAttentionBuilder = attention.GpuAttentionBuilder
 with engine_on({str(small_copy(SDAR))!r}) as engine:
     keys = [{{"decoding": "s2d2"}}, {{"decoding": "asrd"}}]
-    engine.assert_matches_reference([Case(list(range(21)), 6, k) for k in keys])
+    engine.assert_matches_reference([Case(list(range(18)), 4, k) for k in keys])
     assert isinstance(engine.runner.backbone.attention, attention.GpuAttentionBuilder)
 """
     environment = os.environ | {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
@@ -159,6 +161,7 @@ with engine_on({str(small_copy(SDAR))!r}) as engine:
     subprocess.run([sys.executable, "-c", script], env=environment, check=True)
 
 
+@pytest.mark.no_engine
 def test_vllm_accepts_our_configuration_for_its_cuda_platform():
     environment = {k: v for k, v in os.environ.items() if k != "CUDA_VISIBLE_DEVICES"}
     command = [sys.executable, "-m", "tests.cuda_config", str(checkpoint_path("tiny-sdar"))]

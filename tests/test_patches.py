@@ -168,6 +168,7 @@ def test_an_unsupported_vllm_gets_one_message_and_no_patch(monkeypatch):
     assert InputProcessor.process_inputs is before and cpu.detect() is None
 
 
+@pytest.mark.no_engine
 def test_policies_and_kernels_need_no_vllm():
     imports = "import vllm_dllm.testing, vllm_dllm.kernels.attention_triton"
     subprocess.run(
