@@ -146,7 +146,8 @@ def test_vllms_other_backends(small_copy, backend):
 
 class TestOneModel:
     @pytest.fixture(scope="class")
-    def engine(self, small_copy):
+    @staticmethod
+    def engine(small_copy):
         with engine_on(small_copy(SDAR), structured_outputs_config=COMPACT) as engine:
             yield engine
 

@@ -140,6 +140,13 @@ def test_a_causal_model_in_this_process_asks_for_the_interpreter(smollm):
         vllm.LLM(str(smollm), dtype="float32", max_model_len=64)
 
 
+@pytest.mark.skipif(not current_platform.is_cpu(), reason="the CPU platform is not in use")
+def test_the_cpu_platform_refuses_draft_tokens(smollm):
+    drafts = {"method": "ngram", "num_speculative_tokens": 2}
+    with pytest.raises(ValueError, match="does not run draft tokens"):
+        EngineArgs(model=str(smollm), speculative_config=drafts).create_engine_config()
+
+
 @pytest.mark.parametrize("claimant", ["cuda", "cpu"])
 def test_the_cpu_platform_yields_to_a_gpu_and_to_vllms_cpu_build(monkeypatch, claimant):
     monkeypatch.setitem(builtin_platform_plugins, claimant, lambda: "some.Platform")

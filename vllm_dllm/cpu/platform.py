@@ -62,6 +62,11 @@ class StandardWheelCpuPlatform(CpuPlatform):
         if vllm_config.cache_config.kv_cache_memory_bytes is None:
             vllm_config.cache_config.kv_cache_memory_bytes = _default_cache_bytes(vllm_config)
         if vllm_config.parallel_config.worker_cls == "auto":
+            if vllm_config.num_speculative_tokens:
+                raise ValueError(
+                    "Speculative decoding and vLLM's own diffusion models need a GPU. The "
+                    "plugin's CPU platform does not run draft tokens."
+                )
             # Not a diffusion model, so it needs vLLM's own sampler, which is Triton's to run.
             vllm_config.scheduler_config.async_scheduling = False
             vllm_config.parallel_config.worker_cls = "vllm_dllm.cpu.worker.CpuWorker"

@@ -13,6 +13,7 @@ from vllm.config import CompilationMode
 from vllm.model_executor.layers import utils as layer_utils
 from vllm.platforms import current_platform
 from vllm.utils.torch_utils import available_cpu_count, set_random_seed
+from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker.cpu_worker import CPUModelRunner, CPUWorker, Worker
 from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 
@@ -69,6 +70,7 @@ class CpuWorker(CPUWorker):
                 "On a CPU, vLLM's sampler needs Triton's interpreter. To run a causal model with "
                 "VLLM_ENABLE_V1_MULTIPROCESSING=0, set TRITON_INTERPRET=1 before Python starts."
             )
+        topk_topp_sampler.HAS_TRITON = False  # that kernel fails under the interpreter
         return CPUModelRunner(self.vllm_config, self.device)
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
