@@ -5,6 +5,7 @@ On a CPU vLLM's own runners need TRITON_INTERPRET=1 before Triton is imported, s
 
 import gc
 import sys
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -24,10 +25,11 @@ SMALL = {
 }
 
 if __name__ == "__main__":
-    for shape in SHAPES.values():
-        shape.sizes.update({name: SMALL[name] for name in shape.sizes.keys() & SMALL})
+    for name, shape in SHAPES.items():
+        sizes = {key: SMALL.get(key, size) for key, size in shape.sizes.items()}
+        SHAPES[name] = replace(shape, sizes=sizes, block_length=4, tokens_per_step=2)
     gc.collect = partial(lambda collect, *_: collect(0), gc.collect)  # as in conftest.py
     bench.torch_device = lambda: torch.device("cuda")
-    bench.Scale = partial(Scale, (1, 2), prompt_length=4, new_tokens=12, repeats=1, matrix_side=256)
+    bench.Scale = partial(Scale, (1, 2), prompt_length=4, new_tokens=8, repeats=1, matrix_side=256)
     bench_gpu.in_own_process = lambda function, *args: function(*args)
     sys.exit(main(["bench", "gpu", "--layers=2", *sys.argv[1:]]))

@@ -1,6 +1,9 @@
 """The benchmark compares like with like. Its speeds are not tested."""
 
 import json
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -78,6 +81,19 @@ def test_with_no_gpu_its_suite_is_refused_or_left_out(monkeypatch, capsys):
     assert main(["bench", "gpu"]) == 2 and "needs a GPU" in capsys.readouterr().err
     monkeypatch.setattr(bench, "SUITES", ("gpu",))
     assert main(["bench"]) == 0 and "Left out the suite 'gpu'" in capsys.readouterr().out
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="`bench gpu` itself runs there")
+def test_the_gpu_suite_runs_on_small_shapes(tmp_path):
+    command = [sys.executable, "-m", "tests.shrunken_gpu_suite", f"--json={tmp_path}/bench.json"]
+    assert subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}).returncode == 1
+    shapes = json.loads((tmp_path / "bench.json").read_bytes())["gpu"]
+    assert [list(shape["failures"]) for shape in shapes] == [["vLLM diffusion"]] * 2 + [[]]
+    assert "need a GPU" in shapes[0]["failures"]["vLLM diffusion"]
+    assert [len(shape["ratios"]) for shape in shapes] == [7, 6, 7]
+    for shape in shapes:
+        causal = [row for row in shape["rows"] if row["runner"] == "vLLM causal"]
+        assert [row["rows_per_pass"] for row in causal] == [1, 2, 1, 2]
 
 
 @pytest.mark.no_engine

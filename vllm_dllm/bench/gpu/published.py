@@ -44,6 +44,8 @@ class Shape:
         if runner == UPSTREAM:
             config["model_type"] = "nemotron_labs_diffusion"
             config["architectures"] = ["NemotronLabsDiffusionModel"]
+        elif self.model_type == "llada" and runner == CAUSAL:
+            config["model_type"] = "llama"
         elif self.model_type == "llada":
             config |= {own: config[llama] for llama, own in _LLADA_NAMES.items()}
         return config
