@@ -24,6 +24,7 @@ from vllm_dllm.model_executor.formats.hf_configs import SDARConfig
 from vllm_dllm.patches.server import patch_routes
 
 PATCHES, WRAPPERS = "vllm_dllm/patches/", (classmethod, staticmethod)
+on_cpu = pytest.mark.skipif(not current_platform.is_cpu(), reason="the CPU platform is not in use")
 
 # The parameters that each patch takes by position, and those that it looks up by name.
 BY_POSITION = {
@@ -134,13 +135,13 @@ assert ours.prompt_token_ids + list(ours.outputs[0].token_ids) == theirs[0].toli
     subprocess.run([sys.executable, "-c", script], env=usual, check=True)
 
 
-@pytest.mark.skipif(not current_platform.is_cpu(), reason="the CPU platform is not in use")
+@on_cpu
 def test_a_causal_model_in_this_process_asks_for_the_interpreter(smollm):
     with pytest.raises(ValueError, match="set TRITON_INTERPRET=1 before Python starts"):
         vllm.LLM(str(smollm), dtype="float32", max_model_len=64)
 
 
-@pytest.mark.skipif(not current_platform.is_cpu(), reason="the CPU platform is not in use")
+@on_cpu
 def test_the_cpu_platform_refuses_draft_tokens(smollm):
     drafts = {"method": "ngram", "num_speculative_tokens": 2}
     with pytest.raises(ValueError, match="does not run draft tokens"):
@@ -153,7 +154,7 @@ def test_the_cpu_platform_yields_to_a_gpu_and_to_vllms_cpu_build(monkeypatch, cl
     assert cpu.detect() is None
 
 
-@pytest.mark.skipif(not current_platform.is_cpu(), reason="the CPU platform is not in use")
+@on_cpu
 def test_the_cpu_platform_replaces_kernels_that_exist_and_bounds_its_cache(smollm):
     from vllm_dllm.cpu.bookkeeping import STAND_INS
 

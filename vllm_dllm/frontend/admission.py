@@ -52,10 +52,10 @@ def check_params(params: SamplingParams, defaults: DecodingDefaults, tokenizer: 
     """All that can be checked without the prompt."""
     origin = Origin.of_params(params)
     defaults = defaults.aliases[origin.alias] if origin.alias else defaults
-    if is_copy(params):
-        refuse(refused_fields(params, origin.sent))
+    copy = is_copy(params)  # it asks for prompt_logprobs on any kind of model
+    refuse(refused_fields(params, origin.sent, defaults.model.bidirectional and not copy))
+    if copy:
         return Checked(origin, defaults, {}, [])
-    refuse(refused_fields(params, origin.sent, defaults.model.bidirectional))
     if not all(map(math.isfinite, (params.logit_bias or {}).values())):
         raise RequestError("logit_bias must hold finite numbers.", parameter="logit_bias")
     not_ours = {*_VLLM_KEYS, *_DROPPED_KEYS, *defaults.operator["application_keys"]}
