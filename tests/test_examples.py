@@ -46,10 +46,10 @@ from vllm_dllm.cli.main import main
 from vllm_dllm.testing import check_policy
 assert vllm_dllm.__file__.startswith({str(site)!r})
 check_policy("entropy_bounded")
-assert main(["demo", "--prompts=2"]) == 0
 flags = ["--decoding=entropy_bounded", "--decoding=entropy_bounded:entropy_bound=0"]
 flags += ["--decoding-config", '{{"block_length": 16}}']  # known only once the plugin is loaded
-raise SystemExit(main(["eval", "tiny-sdar", "--prompts=8", "--out={tmp_path}", *flags]))
+assert main(["eval", "tiny-sdar", "--prompts=8", "--out={tmp_path}", *flags]) == 0
+assert main(["demo", "--prompts=2"]) == 0  # last, since it would load the plugin for eval
 """
     printed = output_of(sys.executable, "-P", "-c", script, PYTHONPATH=str(site))
     assert "| tiny-sdar  | s2d2" in printed
