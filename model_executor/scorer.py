@@ -9,20 +9,13 @@ import torch
 from torch import Tensor
 from vllm.v1.outputs import LogprobsTensors
 
+from vllm_dllm.model_executor.step import rows
 from vllm_dllm.model_executor.step.head import Head
 from vllm_dllm.model_executor.step.rows import PassRows
+from vllm_dllm.model_executor.step.windows import as_records
+from vllm_dllm.scheduler.geometry import Window, count_rows
 from vllm_dllm.scheduler.messages import DenoisedOutput
-from vllm_dllm.scheduler.scoring import Cursor, Scoring, Window
-
-
-class _Rows(NamedTuple):
-    """One window. The first three are [rows]."""
-
-    input_ids: np.ndarray
-    positions: np.ndarray
-    visible_end: np.ndarray
-    reads: slice  # of the request's positions and targets
-    predicting: np.ndarray  # the row for each of those
+from vllm_dllm.scheduler.scoring import Cursor, Scoring
 
 
 @dataclass
@@ -45,7 +38,8 @@ class _Turn(NamedTuple):
     req_id: str
     job: _Job
     window: Window
-    rows: _Rows
+    reads: slice  # of the request's positions and targets
+    predicting: np.ndarray  # the row for each of those, among the rows that score
 
 
 class Scored(NamedTuple):
@@ -92,29 +86,26 @@ class Scorer:
 
     def plan(self, grants: Mapping[str, int], first_place: int) -> PassRows:
         """In the pass's list of requests, these come from `first_place` on."""
-        self._turns = turns = []
-        for req_id, limit in grants.items():
-            job = self.jobs[req_id]
-            window = job.cursor.window(limit)
-            lay_out = _masked_block if job.cursor.scoring.block else _left_to_right
-            turns.append(_Turn(req_id, job, window, lay_out(job, window, self._head.model.mask_id)))
-        return PassRows(
-            places=first_place + np.arange(len(turns)),
-            slots=np.array([turn.job.slot for turn in turns]),
-            starts=np.array([turn.window.start for turn in turns]),
-            counts=np.array([turn.window.rows for turn in turns]),
-            input_ids=np.concatenate([turn.rows.input_ids for turn in turns]),
-            positions=np.concatenate([turn.rows.positions for turn in turns]),
-            visible_end=np.concatenate([turn.rows.visible_end for turn in turns]),
-        )
+        jobs = [self.jobs[req_id] for req_id in grants]
+        windows = [job.cursor.window(n) for job, n in zip(jobs, grants.values(), strict=True)]
+        records = as_records(windows)
+        records["request"] = first_place + np.arange(len(jobs))
+        records["slot"] = [job.slot for job in jobs]
+        laid_out, input_ids = rows.lay_out(records), []
+        for index, (req_id, job, window) in enumerate(zip(grants, jobs, windows, strict=True)):
+            reads = _reads(job, window)
+            read = job.positions[reads]
+            predicting = rows.predicting_rows(records, np.full(len(read), index), read)
+            self._turns.append(_Turn(req_id, job, window, reads, predicting))
+            input_ids.append(_input_ids(job, window, read, self._head.model.mask_id))
+        return PassRows.of(records, laid_out, np.concatenate(input_ids))
 
     def read(self, first_row: int) -> list[Scored]:
         """Waits for the device. Every tensor-parallel rank must call it."""
         turns, self._turns = self._turns, []
-        firsts = np.cumsum([first_row, *(turn.window.rows for turn in turns)])
-        rows = [first + turn.rows.predicting for first, turn in zip(firsts, turns, strict=False)]
-        index = torch.from_numpy(np.concatenate(rows)).to(self._head.hidden.device)
-        states = self._head.hidden[index].split([len(own) for own in rows])
+        predicting = first_row + np.concatenate([turn.predicting for turn in turns])
+        index = torch.from_numpy(predicting).to(self._head.hidden.device)
+        states = self._head.hidden[index].split([len(turn.predicting) for turn in turns])
         reading = []
         for turn, hidden in zip(turns, states, strict=True):
             if turn.job.hides_prompt:
@@ -127,7 +118,7 @@ class Scorer:
 
     def _collect(self, reading: list[tuple[_Turn, Tensor]]) -> None:
         head, likeliest = self._head, reading[0][0].job.likeliest
-        targets = [turn.job.targets[turn.rows.reads] for turn, _ in reading]
+        targets = [turn.job.targets[turn.reads] for turn, _ in reading]
         hidden = torch.cat([hidden for _, hidden in reading])
         tokens = torch.from_numpy(np.concatenate(targets)).to(hidden.device)
         count, parts = head.chunk_count(len(hidden)), []
@@ -145,16 +136,16 @@ class Scorer:
         return [_rank(*pair, likeliest) for pair in zip(*slices, strict=True)]
 
     def _advance(self, turn: _Turn) -> Scored:
-        cursor, scoring, rows = turn.job.cursor, turn.job.cursor.scoring, turn.window.rows
+        cursor, scoring, count = turn.job.cursor, turn.job.cursor.scoring, count_rows(turn.window)
         cursor.advance(turn.window)
         # Generation will write these keys again, so the prefix cache must not have them.
         kept = 0 if scoring.generates else cursor.kept
         if not cursor.done:
-            return Scored(turn.req_id, rows, kept, [], None)
+            return Scored(turn.req_id, count, kept, [], None)
         del self.jobs[turn.req_id]
         logprobs = LogprobsTensors(*map(torch.cat, zip(*turn.job.parts, strict=True)))
         tokens = [] if scoring.generates else [scoring.last_token]  # vLLM ends a request on a token
-        return Scored(turn.req_id, rows, kept, tokens, logprobs)
+        return Scored(turn.req_id, count, kept, tokens, logprobs)
 
 
 def add_scores(output: DenoisedOutput, scored: Sequence[Scored]) -> None:
@@ -171,32 +162,22 @@ def add_scores(output: DenoisedOutput, scored: Sequence[Scored]) -> None:
         output.logprobs.cu_num_generated_tokens.extend([0] * len(scored))
 
 
-def _left_to_right(job: _Job, window: Window, mask_id: int) -> _Rows:
-    """Causal rows. Each mask stands at the position that it predicts, and sees those before."""
-    start, end, masks = window
-    plain, masked = np.arange(start, end), np.arange(end - masks, end) + 1
-    reads = slice(*np.searchsorted(job.positions, [start + 1, end + 1]))
-    return _Rows(
-        input_ids=np.append(job.text[start:end], np.full(masks, mask_id)),
-        positions=np.append(plain, masked),
-        visible_end=np.append(plain + 1, masked),
-        reads=reads,
-        predicting=job.positions[reads] - 1 - start + masks,
-    )
+def _reads(job: _Job, window: Window) -> slice:
+    """Those of the job's positions that `window` predicts."""
+    if job.cursor.scoring.block:
+        return slice(*np.searchsorted(job.positions, [window.store_end, window.end]))
+    return slice(*np.searchsorted(job.positions, [window.start + 1, window.end + 1]))
 
 
-def _masked_block(job: _Job, window: Window, mask_id: int) -> _Rows:
-    """Plain blocks, then one with masks. To a bidirectional model the whole text is one block."""
-    scoring, start, end = job.cursor.scoring, window.start, window.start + window.rows
-    positions, input_ids = np.arange(start, end), job.text[start:end].copy()
-    reads = slice(*np.searchsorted(job.positions, [window.plain_end, end]))
-    read = job.positions[reads]
-    # As in generation, a shifted model has a block's first token before it sees the block.
-    input_ids[read[read >= window.plain_end + scoring.shifted] - start] = mask_id
+def _input_ids(job: _Job, window: Window, read: np.ndarray, mask_id: int) -> np.ndarray:
+    scoring, input_ids = job.cursor.scoring, np.full(count_rows(window), mask_id)
+    input_ids[: window.end - window.start] = job.text[window.start : window.end]
+    if scoring.block:
+        # As in generation, a shifted model has a block's first token before it sees the block.
+        input_ids[read[read >= window.store_end + window.shift] - window.start] = mask_id
     if job.hides_prompt:
         input_ids[: scoring.prompt_length] = mask_id
-    visible_end = np.minimum((positions // scoring.block + 1) * scoring.block, end)
-    return _Rows(input_ids, positions, visible_end, reads, read - scoring.shifted - start)
+    return input_ids
 
 
 def _guided(hidden: Tensor, job: _Job) -> Tensor:

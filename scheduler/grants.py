@@ -6,13 +6,21 @@ still runs, so it is an estimate, and the worker makes up the difference or lets
 
 from dataclasses import dataclass
 
+from vllm_dllm.scheduler.bounds import Bounds, window_at
+from vllm_dllm.scheduler.geometry import (
+    RIDING_BLOCKS,
+    Kind,
+    Progress,
+    count_rows,
+    cut_prefill,
+    floor,
+)
 from vllm_dllm.scheduler.layout import Layout
 
 
 @dataclass(slots=True)
 class Demand:
-    layout: Layout
-    widest_window: int
+    bounds: Bounds
     last_turn: int
     kept: int = 0  # keys before this are in the cache
     next_rows: int = 0
@@ -21,32 +29,36 @@ class Demand:
     reach: int = 0  # the positions that it needs while it has fewer than `reach_until` tokens
     reach_until: int = 0
 
+    @property
+    def layout(self) -> Layout:
+        return self.bounds.layout
+
     def start_from(self, kept: int, known: int, is_new: bool) -> None:
         """It has the keys before `kept` from the prefix cache. This grant must not be too small,
         since vLLM offers the pages of a first window to other requests at once."""
-        layout, self.kept, self.sat_out = self.layout, kept, False
-        self.next_rows = layout.reach(known) - kept - is_new * layout.spare_rows
+        self.kept, self.sat_out = kept, False
+        possible = self.bounds.possible_windows(known, kept)
+        self.next_rows = max(map(count_rows, possible[:1] if is_new else possible))
         self.positions = self.reach_until = 0
 
     def rows(self, in_flight: int) -> int:
         """`in_flight` is the grant of a pass whose outcome is not known yet."""
-        layout = self.layout
-        if not in_flight or self.sat_out or (layout.bidirectional and not layout.keeps_canvas):
+        if not in_flight or self.sat_out:
             return self.next_rows
-        return max(self.next_rows - in_flight, min(self.next_rows, layout.block + layout.shifted))
+        return max(self.next_rows - in_flight, min(self.next_rows, self.bounds.steady_rows))
 
     def chunk(self, known: int, in_flight: int, limit: int) -> int:
         """Whole blocks of a block-causal prefill that fit `limit`, or 0."""
         layout = self.layout
-        if layout.bidirectional:
-            return 0
-        unwritten = layout.floor(known, layout.block) - layout.block - self.kept - in_flight
-        return max(0, min(limit, unwritten)) // layout.block * layout.block
+        window = window_at(layout, Progress(known, self.kept + in_flight))
+        cut_prefill(window, layout.block, limit, RIDING_BLOCKS)
+        return count_rows(window) if window.kind == Kind.WRITE else 0
 
     def positions_needed(self, known: int, in_flight: int) -> int:
+        layout = self.layout
         if in_flight:  # that pass may finish the block
-            known += self.layout.block
+            known += layout.block
         if known >= self.reach_until:
-            self.reach = self.layout.reach(known)
-            self.reach_until = self.layout.floor(known, self.layout.block) + self.layout.block
+            self.reach = self.bounds.reach(known)
+            self.reach_until = floor(layout, known, layout.block) + layout.block
         return self.reach

@@ -1,11 +1,15 @@
-"""The geometry of a request: its blocks, its canvas and its cache. Integers only."""
+"""What never changes in a request: its blocks, its canvas and its cache. Integers only."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 
 @dataclass(frozen=True)
 class Layout:
-    """The geometry of one request."""
+    GEOMETRY: ClassVar[list[str]] = """prompt_length answer_end context end origin block sub_block
+    canvas suffix_length store_stride bidirectional shifted keeps_prefix keeps_canvas causal_draft
+    """.split()
+    """The attributes that a window depends on."""
 
     prompt_length: int
     max_tokens: int
@@ -43,30 +47,17 @@ class Layout:
         """Rows past the block: a position-aligned model verifies each draft with a mask."""
         return self.block if self.verifies and not self.shifted else 0
 
-    def floor(self, position: int, size: int) -> int:
-        origin = self.prompt_length if self.bidirectional else 0
-        return position - (position - origin) % size
+    @property
+    def origin(self) -> int:
+        """Blocks are counted from here."""
+        return self.prompt_length if self.bidirectional else 0
+
+    @property
+    def store_stride(self) -> int:
+        """A stored row sees to the end of its own block of this size."""
+        return 1 if self.causal_cache else self.block
 
     @property
     def end(self) -> int:
         """The end of the last block."""
-        last = self.floor(self.answer_end - 1, self.block)
-        return min(last + self.block, self.context)
-
-    @property
-    def positions(self) -> int:
-        """Positions of KV cache that the request holds at the most."""
-        return self.end + self.suffix_length + self.spare_rows
-
-    @property
-    def widest_window(self) -> int:
-        """Rows that one pass must be able to take."""
-        if self.bidirectional:
-            return self.positions
-        return min(self.end, 2 * self.block) + self.spare_rows
-
-    def reach(self, known: int) -> int:
-        """Positions of KV cache that the windows of the block after `known` tokens can touch."""
-        span = max(self.canvas, self.block) if self.bidirectional else self.block
-        end = min(self.floor(known, self.block) + span, self.end)
-        return end + self.suffix_length + self.spare_rows
+        return min(self.answer_end + (self.origin - self.answer_end) % self.block, self.context)

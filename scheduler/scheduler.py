@@ -11,6 +11,7 @@ from vllm.v1.request import Request, RequestStatus
 
 from vllm_dllm.config.engine import decoding_defaults
 from vllm_dllm.config.sampling import is_constrained
+from vllm_dllm.scheduler.bounds import Bounds
 from vllm_dllm.scheduler.constraints import Constraint, DeadEnd, Grammars
 from vllm_dllm.scheduler.fairness import FairShare
 from vllm_dllm.scheduler.grants import Demand
@@ -50,8 +51,7 @@ class WindowScheduler(Scheduler):
 
     def add_request(self, request: Request) -> None:
         req_id, decoding = request.request_id, DecodingParams.of(request.sampling_params)
-        layout = decoding.layout
-        self._demands[req_id] = Demand(layout, layout.widest_window, self.current_step)
+        self._demands[req_id] = Demand(Bounds(decoding.layout), self.current_step)
         if decoding.scoring:
             self._scores.add(req_id, decoding.scoring, self.max_num_scheduled_tokens)
         if is_constrained(request.sampling_params):
@@ -63,10 +63,11 @@ class WindowScheduler(Scheduler):
     def _enqueue_waiting_request(self, request: Request) -> None:
         """Park the answers with which one request would take every seat or every page."""
         decoding = DecodingParams.of(request.sampling_params)
-        pages = -(-decoding.layout.positions // self.block_size)
+        bounds = self._demands[request.request_id].bounds
+        pages = -(-bounds.positions // self.block_size)
         room = min(self.max_num_active_reqs, (self.kv_cache_config.num_blocks - 1) // pages)
         priority = request.priority if self.policy == SchedulingPolicy.PRIORITY else 0
-        customer, widest = decoding.customer or request.request_id, decoding.layout.widest_window
+        customer, widest = decoding.customer or request.request_id, bounds.widest_window
         if self._share.add(request.request_id, customer, priority, widest, room):
             super()._enqueue_waiting_request(request)
 
@@ -98,7 +99,7 @@ class WindowScheduler(Scheduler):
         demand = self._demands[req_id]
         rows = demand.rows(in_flight)
         # A wide window must not slip past its turn as an estimate.
-        if not self._share.allows(req_id, demand.widest_window if in_flight else rows):
+        if not self._share.allows(req_id, demand.bounds.widest_window if in_flight else rows):
             return None
         cap = self.scheduler_config.long_prefill_token_threshold or self._budget
         if (rows > self._budget or rows > cap) and self.scheduler_config.enable_chunked_prefill:
@@ -214,7 +215,7 @@ class WindowScheduler(Scheduler):
             self.kv_cache_manager.cache_blocks(request, kept)
         demand.kept = request.num_computed_tokens = kept
         demand.next_rows, demand.sat_out = max(1, next_rows), sat_out
-        request.is_prefill_chunk = next_rows > demand.widest_window
+        request.is_prefill_chunk = next_rows > demand.bounds.widest_window
 
     def _constrain(self, req_id: str, output: DenoisedOutput, index: int, step: int) -> None:
         """Replace the request's tokens in `output` by what its constraint makes of them."""

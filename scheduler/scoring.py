@@ -5,8 +5,9 @@ They depend on no outcome, so the scheduler and the worker each follow them with
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
+from vllm_dllm.scheduler.geometry import Window, count_rows, cut_prefill, predict_in_order
 from vllm_dllm.scheduler.grants import Demand
 
 
@@ -54,19 +55,9 @@ class Scoring:
         return starts * 2 if self.guidance else starts
 
 
-class Window(NamedTuple):
-    """Rows of plain text, whose keys are kept, and then rows with masks, whose keys are not."""
-
-    start: int
-    plain_end: int
-    masked_rows: int
-
-    @property
-    def rows(self) -> int:
-        return self.plain_end - self.start + self.masked_rows
-
-
 class Cursor:
+    """A window has rows of plain text, whose keys are kept, and then masks, whose keys are not."""
+
     def __init__(self, scoring: Scoring, kept: int) -> None:
         self.scoring, self.kept = scoring, kept
         self.blocks_left = scoring.masked_blocks()[::-1] if scoring.block else []
@@ -79,32 +70,40 @@ class Cursor:
 
     def window(self, limit: int) -> Window:
         """The next one, cut to `limit` rows. It has none if it cannot be."""
-        return self._of_block(limit) if self.scoring.block else self._left_to_right(limit)
+        scoring, kept = self.scoring, self.kept
+        window = self._of_block(limit) if scoring.block else self._left_to_right(limit)
+        return window if count_rows(window) <= limit else self._storing(kept)
 
     def advance(self, window: Window) -> None:
-        self.kept = window.plain_end
-        if self.scoring.block and window.masked_rows:
+        self.kept = window.store_end
+        if self.scoring.block and window.end > window.store_end:
             self.blocks_left.pop()
 
+    def _storing(self, end: int) -> Window:
+        window = Window(start=self.kept, shift=self.scoring.shifted)
+        window.store_end = window.causal_end = window.visible_end = window.end = end
+        window.store_stride = self.scoring.block or 1
+        return window
+
     def _left_to_right(self, limit: int) -> Window:
-        """Each row leads to the next token's logprob. An unshifted model needs a mask for that."""
+        """Each row leads to the next token's logprob. An unshifted model needs a probe for that."""
         scoring, kept = self.scoring, self.kept
         end = min(scoring.length - 1, kept + limit)
         first_read = max(kept, scoring.reusable)
         if scoring.shifted or end <= first_read:
-            return Window(kept, end, 0)
+            return self._storing(end)
         room = min(kept + limit, scoring.reach) - first_read
-        masks = min(end - first_read, room // 2)
-        return Window(kept, first_read + masks, masks)
+        window = self._storing(first_read + min(end - first_read, room // 2))
+        predict_in_order(window, first_read + 1, window.end + 1)
+        return window
 
     def _of_block(self, limit: int) -> Window:
-        scoring, kept, start = self.scoring, self.kept, self.blocks_left[-1]
-        whole = Window(kept, start, min(scoring.block, scoring.reach - start))
-        if whole.rows <= limit:
-            return whole
-        # A shifted model predicts a block's first token from the block before, which stays behind.
-        blocks = min(limit, start - kept - scoring.shifted * scoring.block) // scoring.block
-        return Window(kept, kept + max(0, blocks) * scoring.block, 0)
+        """To a bidirectional model the whole text is one block."""
+        scoring, window = self.scoring, self._storing(self.blocks_left[-1])
+        window.visible_end = window.end = min(window.end + scoring.block, scoring.reach)
+        # A shifted model predicts a block's first token from the block before.
+        cut_prefill(window, scoring.block, limit, behind=scoring.shifted)
+        return window
 
 
 @dataclass(slots=True, kw_only=True)
@@ -125,7 +124,7 @@ class ScoringDemand(Demand):
         return self.chunk(0, in_flight, self.budget)
 
     def chunk(self, known: int, in_flight: int, limit: int) -> int:
-        return 0 if in_flight else self.cursor.window(limit).rows
+        return 0 if in_flight else count_rows(self.cursor.window(limit))
 
     def positions_needed(self, known: int, in_flight: int) -> int:
         return self.scoring.reach
@@ -133,7 +132,7 @@ class ScoringDemand(Demand):
     def shared_rows(self, rows: int) -> int:
         """How many of the next window's `rows` other requests may read from the prefix cache."""
         window = self.cursor.window(rows)
-        return 0 if self.scoring.generates else window.plain_end - window.start
+        return 0 if self.scoring.generates else window.store_end - window.start
 
 
 class Scores:
@@ -146,7 +145,7 @@ class Scores:
     def add(self, req_id: str, scoring: Scoring, budget: int) -> None:
         usual = self._demands[req_id]
         self._demands[req_id] = ScoringDemand(
-            usual.layout, usual.widest_window, usual.last_turn, scoring=scoring, budget=budget
+            usual.bounds, usual.last_turn, scoring=scoring, budget=budget
         )
 
     def take_in(self, output: Any) -> None:
@@ -163,6 +162,6 @@ class Scores:
     def _advance(self, req_id: str, demand: ScoringDemand, rows: int) -> None:
         demand.cursor.advance(demand.cursor.window(rows))
         if demand.cursor.done and demand.scoring.generates:
-            generating = Demand(demand.layout, demand.widest_window, demand.last_turn)
+            generating = Demand(demand.bounds, demand.last_turn)
             self._demands[req_id] = generating
             generating.start_from(0, demand.scoring.length, is_new=True)

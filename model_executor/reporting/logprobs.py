@@ -78,7 +78,8 @@ class LogprobKeeper:
         predicted = read | (step.windows.kind != Kind.VERIFY)[:, None]
         stepped = (step.windows.kind != Kind.WRITE)[:, None]
         request, column = np.nonzero(wanted & stepped & (drafted | (outcome.written & predicted)))
-        row = rows.predicting_rows(step.windows, request, column, self._head.model.shifted)
+        position = step.windows.sub_start[request] + column
+        row = rows.predicting_rows(step.records, request.copy(), position)
         hidden = self._head.hidden[torch.from_numpy(row).to(self._head.hidden.device)]
         self._hidden[torch.from_numpy(step.slots[request]), torch.from_numpy(column)] = hidden.cpu()
 

@@ -57,8 +57,8 @@ class StepInFlight(AsyncModelRunnerOutput):
         rows, steps, emitted = np.zeros((3, len(self.req_ids)), np.int64)
         tokens: list[int] = []
         if step is not None:
-            outcome, running = self._outcome, step.running
-            rows[running], steps[running] = step.windows.rows, step.steps_taken
+            outcome, running = self._outcome, step.windows.request
+            rows[running], steps[running] = step.windows.rows, step.windows.step
             emitted[running], tokens = outcome.emitted.sum(1), outcome.tokens.tolist()
             ran = [self.req_ids[index] for index in running.tolist()]
             output.counts = self._reporter.counts(step, outcome, self._entry)
@@ -67,7 +67,7 @@ class StepInFlight(AsyncModelRunnerOutput):
             output.missed_graphs = self._missed_graphs
         bounds = accumulate(emitted.tolist(), initial=0)
         output.sampled_token_ids = [tokens[first:end] for first, end in pairwise(bounds)]
-        columns = rows, steps, self._next.start, self._next.rows
+        columns = rows, steps, self._next["start"], self._next["rows"]
         output.progress = Progress(*(column.tolist() for column in columns))
         if self._scored:
             add_scores(output, self._scored)

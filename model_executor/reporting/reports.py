@@ -38,7 +38,7 @@ class Reporter:
         reported, fixed_at = self._reported[step.slots], None
         if reported.any():
             request, column = np.nonzero(outcome.written)
-            self._fixed_at[step.slots[request], column] = step.steps_taken[request]
+            self._fixed_at[step.slots[request], column] = step.windows.step[request]
             fixed_at = self._fixed_at[step.slots, : outcome.written.shape[1]]
         return Entry(self._key_of[step.slots], reported, fixed_at)
 
@@ -117,6 +117,6 @@ def _events(step: Step, outcome: Outcome) -> dict[str, np.ndarray]:
     return {
         "remasks": (outcome.blocks.masked > step.blocks.masked).sum(1),
         "verifications": windows.kind == Kind.VERIFY,
-        "drafts": windows.span_end - windows.span_start,
+        "drafts": step.blocks.span.sum(1),
         "accepted_drafts": _accepted(step, outcome).sum(1),
     }

@@ -19,8 +19,8 @@ from vllm_dllm.model_executor.step.head import FIRST_READ, Head
 from vllm_dllm.model_executor.step.launcher import Launch, Launcher
 from vllm_dllm.model_executor.step.policy_runner import Embeddings, Opening, PolicyRunner
 from vllm_dllm.model_executor.step.slots import Slots
-from vllm_dllm.model_executor.step.step import Blocks, Group, Outcome, Reads, Step
-from vllm_dllm.model_executor.step.windows import Cursors, Kind, Windows, cut_prefills
+from vllm_dllm.model_executor.step.step import Blocks, Group, Outcome, Remarks, Step
+from vllm_dllm.model_executor.step.windows import Cursors, Kind
 from vllm_dllm.policies.base import Policy
 from vllm_dllm.policies.registry import policy_class
 from vllm_dllm.scheduler.params import DecodingParams
@@ -46,13 +46,12 @@ class Denoiser:
         self.slots = slots = Slots(buckets.max_requests, embeddings.inputs.device)
         hidden = torch.zeros_like(embeddings.inputs[:-1])
         self.head = Head(model, compute_logits, hidden, slots, buckets, width)
-        self.cursors = Cursors(model, slots)
+        self.cursors = Cursors(slots)
         self.history = np.zeros((slots.capacity, context), np.int32)
         """By position: the prompt, the emitted tokens, and the suffix of an infill."""
-        self._blocks = slots.array(len(Blocks._fields), width, dtype=np.int32).swapaxes(0, 1)
+        self._blocks = slots.array(len(Blocks._fields), width, dtype=np.int32)
         self._ends_at = slots.array(model.vocab_size, dtype=np.bool_)
-        self._ended = slots.array(dtype=np.bool_)
-        self._steps_taken = slots.array(dtype=np.int64)
+        self._steps_taken = self.cursors.progress["steps_taken"]
         self.weights_version = 0
         """When it rises, each request drops what the old weights drafted, at its next step."""
         self._version_of = slots.array(dtype=np.int64)
@@ -91,7 +90,7 @@ class Denoiser:
             self.cursors.add(slot, layout)
             self._version_of[slot] = self.weights_version
             self._choose_policy(slot, values, sampling, layout.prompt_length)
-            self._ended[slot], self._steps_taken[slot], self._ends_at[slot] = False, 0, False
+            self._ends_at[slot] = False
             ends = [token for token in sampling.ends_at if 0 <= token < self.model.vocab_size]
             self._ends_at[slot, ends] = True
         self.cursors.start_from(slot, kept, len(tokens))
@@ -119,10 +118,9 @@ class Denoiser:
         """A constraint keeps the tokens before `valid_end`, and then asks for `forced`."""
         self.history[slot, valid_end : valid_end + len(forced)] = forced
         self.cursors.restart_block(slot, valid_end + len(forced))
-        self._ended[slot] = False
 
     def end(self, slot: int) -> None:
-        self._ended[slot] = True
+        self.cursors.progress["ended"][slot] = True
 
     def plan(
         self,
@@ -138,59 +136,23 @@ class Denoiser:
         if self.weights_version:
             self.cursors.reopen(granted[self._version_of[granted] != self.weights_version])
             self._version_of[granted] = self.weights_version
-        running, windows = self._choose_windows(granted, grants, capacities, other_rows)
-        if not len(running):
+        budget, mask_id = len(self.head.hidden) - other_rows, self.model.mask_id
+        windows = self.cursors.choose(granted, grants, capacities, budget)
+        if not len(windows):
             return None
-        slots = granted[running]
-        groups = list(self._group(slots, windows))
+        groups = list(self._group(windows))
         width = max((group.width for group in groups), default=1)
-        blocks.open_new(self._blocks, self.history, slots, windows, self.model.mask_id)
-        current = Blocks(*self._blocks[:, slots, :width])
-
-        by_place = {i: bitmasks[s] for i, s in enumerate(slots.tolist()) if s in bitmasks}
-        by_place = blocks.read_frontiers(current, windows, by_place)
-        request, column = np.nonzero(current.reads * (windows.kind != Kind.WRITE)[:, None])
-        predicting = rows.predicting_rows(windows, request, column, self.model.shifted)
-
+        planes = blocks.gather(windows, self._blocks, self.history, width, mask_id)
+        by_window = blocks.read_frontiers(Blocks(*planes), windows, bitmasks)
         laid_out = rows.lay_out(windows)
-        known = self.history[slots[laid_out.request], laid_out.position]
-        input_ids = np.where(laid_out.is_known, known, self.model.mask_id)
-        shown = np.flatnonzero(laid_out.column >= 0)
-        input_ids[shown] = current.tokens[laid_out.request[shown], laid_out.column[shown]]
-        return Step(
-            granted=granted,
-            running=running,
-            slots=slots,
-            windows=windows,
-            rows=laid_out,
-            input_ids=input_ids,
-            blocks=current,
-            reads=Reads(request, column, predicting),
-            groups=groups,
-            steps_taken=self._steps_taken[slots],
-            bitmasks=by_place,
-        )
+        input_ids, shown_at = rows.input_ids(windows, planes[blocks.TOKENS], self.history, mask_id)
+        reads = blocks.find_reads(windows, planes[blocks.READS])
+        return Step(windows, laid_out, input_ids, planes, shown_at, reads, groups, by_window)
 
-    def _choose_windows(
-        self, granted: np.ndarray, grants: np.ndarray, capacities: np.ndarray, other_rows: int
-    ) -> tuple[np.ndarray, Windows]:
-        """A grant may have been made before the last outcome was known, so it can be too small.
-        Such a window takes rows that the others leave, or else waits for the next pass."""
-        windows = self.cursors.next_windows(granted)
-        if not self.model.bidirectional and (windows.rows > grants).any():
-            windows = cut_prefills(windows, grants, self.cursors.layouts.block[granted])
-        runs = ~self._ended[granted] & (windows.start + windows.rows <= capacities)
-        if (excess := runs * np.maximum(windows.rows - grants, 0)).any():
-            taken = other_rows + (runs * np.minimum(windows.rows, grants)).sum()
-            left = len(self.head.hidden) - taken
-            runs &= (excess == 0) | (excess.cumsum() <= left)
-        running = np.flatnonzero(runs)
-        return running, windows if len(running) == len(granted) else windows.take(running)
-
-    def _group(self, slots: np.ndarray, windows: Windows) -> Iterator[Group]:
-        policies = np.where(windows.kind == Kind.OPEN, OPENING, self._policy_of[slots])
-        policies[windows.kind == Kind.WRITE] = NO_POLICY
-        lengths = windows.sub_end - windows.sub_start
+    def _group(self, windows: np.ndarray) -> Iterator[Group]:
+        policies = np.where(windows["kind"] == Kind.OPEN, OPENING, self._policy_of[windows["slot"]])
+        policies[windows["kind"] == Kind.WRITE] = NO_POLICY
+        lengths = windows["sub_end"] - windows["sub_start"]
         widest_first = np.argsort(-lengths, kind="stable")
         for policy in sorted(set(policies.tolist()) - {NO_POLICY}):
             members = widest_first[policies[widest_first] == policy]
@@ -231,27 +193,21 @@ class Denoiser:
         groups = [group for group in step.groups if self.runners[group.policy].alters_embeddings]
         if not groups:
             return []
-        shown = np.flatnonzero(step.rows.column >= 0)
-        row_of = np.full_like(step.blocks.reads, len(self.embeddings.inputs) - 1)
-        row_of[step.rows.request[shown], step.rows.column[shown]] = shown
+        row_of = np.where(step.shown_at < 0, len(self.embeddings.inputs) - 1, step.shown_at)
         return [self.runners[group.policy].plan_embedding(step, group, row_of) for group in groups]
 
     def settle(self, step: Step) -> Outcome:
         self.launcher.wait()
-        outcome = blocks.outcome_of(step, self.launcher.results(), self.model.mask_id)
-        slots, windows = step.slots, step.windows
-        self._blocks[:, slots, : outcome.written.shape[1]] = outcome.blocks
-        self._steps_taken[slots] += windows.kind != Kind.WRITE
-
-        request, column = np.nonzero(outcome.emitted)
-        self.history[slots[request], windows.sub_start[request] + column] = outcome.tokens
-        known = windows.known + outcome.emitted.sum(1)
-        # The scheduler may hear of an end one pass late, and that pass must not be wasted.
-        self._ended[slots] = known >= self.cursors.layouts.answer_end[slots]
-        self._ended[slots[request[self._ends_at[slots[request], outcome.tokens]]]] = True
-
-        unmasked = blocks.leading_zeros(outcome.blocks.masked)
-        first_mask = np.minimum(windows.sub_start + unmasked, windows.sub_end)
-        span_end = first_mask + outcome.blocks.span.sum(1)
-        self.cursors.advance(slots, windows, known, first_mask, span_end)
-        return outcome
+        results = self.launcher.results()
+        count = len(results[0]) if results else blocks.PLANES + 2
+        planes = np.zeros((count, *step.planes.shape[1:]), np.int32)
+        for group, result in zip(step.groups, results, strict=True):
+            blocks.scatter(planes, group.members, result)
+        after, remarks = Blocks(*planes[: blocks.PLANES]), Remarks(*planes[blocks.PLANES :])
+        if step.bitmasks:
+            blocks.commit_frontiers(step, after, remarks.candidate)
+        tables = self._blocks, self.history, self._ends_at, self.cursors.layouts
+        changes = blocks.take_in(
+            step.records, step.planes, planes, *tables, self.cursors.progress, self.model.mask_id
+        )
+        return Outcome(after, remarks, *changes)

@@ -139,7 +139,7 @@ class Head:
             resamples = self._resamples[slot]
             draft_place = np.where(resamples, slot, self._slots.spare) * self._width + column
             draft = step.blocks.tokens[request, column]
-            parts += [np.array([self.seeds[slot], step.steps_taken[request], position])]
+            parts += [np.array([self.seeds[slot], step.windows.step[request], position])]
             parts += [np.array([draft, draft_place]), self._filters[slot].T]
             needs |= KEEPS_DRAFTS if not needs & RESAMPLED and resamples.any() else 0
         if needs & ADJUSTED:

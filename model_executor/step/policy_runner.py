@@ -15,6 +15,7 @@ from vllm_dllm.model_executor.step.head import UNREAD, Head
 from vllm_dllm.model_executor.step.launcher import Launch, float_bits, floats
 from vllm_dllm.model_executor.step.slots import Slots
 from vllm_dllm.model_executor.step.step import Blocks, Group, Remarks, Step
+from vllm_dllm.model_executor.step.windows import by_column
 from vllm_dllm.policies.base import Block, Policy, Prediction
 from vllm_dllm.policies.options import Choice, Flag, Integer, Number, Options, largest_value
 
@@ -101,7 +102,7 @@ class PolicyRunner:
     def _plan(self, step: Step, group: Group, links: np.ndarray, program: Any) -> Launch:
         count, width = self._buckets.count(len(group.members), group.width), group.width
         members = np.resize(group.members, count)  # padding repeats them, and writes nowhere
-        slots, windows = step.slots[members], step.windows.take(members)
+        slots, windows = step.slots[members], by_column(step.records[members])
         cells = np.array([plane[members, :width] for plane in (*step.blocks[:-1], links)])
         header = np.array(
             [
@@ -114,7 +115,7 @@ class PolicyRunner:
                 windows.canvas_end - windows.canvas_start,
                 self._head.greedy[slots],
                 self._head.seeds[slots],
-                step.steps_taken[members],
+                windows.step,
             ]
         )
         header[0, len(group.members) :] = self._slots.spare

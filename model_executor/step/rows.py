@@ -1,20 +1,19 @@
-"""Expand a batch of windows into its rows, with no loop over requests."""
+"""Expand a pass's windows into its rows, segment by segment."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from vllm_dllm.model_executor.step.windows import Kind, Windows
+from vllm_dllm.model_executor.compiled import compiled
+from vllm_dllm.scheduler import geometry
+from vllm_dllm.scheduler.geometry import Kind, Role
 
 
 class Rows(NamedTuple):
     """Every field is [rows]. A row's key is stored at its window's `start` plus its offset."""
 
-    request: np.ndarray
     position: np.ndarray
     visible_end: np.ndarray  # the row sees the keys before this, and its own
-    is_known: np.ndarray  # its token was emitted, or is in the prompt or the suffix
-    column: np.ndarray  # its place in the policy's block, or -1
 
 
 class PassRows(NamedTuple):
@@ -28,48 +27,63 @@ class PassRows(NamedTuple):
     positions: np.ndarray
     visible_end: np.ndarray
 
+    @classmethod
+    def of(cls, windows: np.ndarray, rows: Rows, input_ids: np.ndarray) -> "PassRows":
+        by_request = (windows[name].copy() for name in ("request", "slot", "start", "rows"))
+        return cls._make([*by_request, input_ids, *rows])
+
     def then(self, other: "PassRows") -> "PassRows":
         return PassRows(*map(np.concatenate, zip(self, other, strict=True)))
 
 
-def first_rows(windows: Windows) -> np.ndarray:
-    return np.cumsum(windows.rows) - windows.rows
+@compiled
+def lay_out(windows: np.ndarray) -> Rows:
+    """Also gives each window its `first_row`."""
+    row = 0
+    for window in windows:
+        window.first_row, window.rows = row, geometry.count_rows(window)
+        row += window.rows
+    rows = Rows(np.empty(row, np.int64), np.empty(row, np.int64))
+    for window in windows:
+        row = window.first_row
+        for segment in geometry.segments(window):
+            for position in range(segment.start, segment.end):
+                rows.position[row] = position
+                rows.visible_end[row] = geometry.visible_end(segment, position)
+                row += 1
+    return rows
 
 
-def lay_out(windows: Windows) -> Rows:
-    def by_row(values: np.ndarray) -> np.ndarray:
-        return values.repeat(windows.rows)
-
-    request = by_row(np.arange(len(windows.rows)))
-    index = np.arange(len(request)) + by_row(windows.start - first_rows(windows))
-    visible_end = by_row(windows.visible_end)
-    if windows.causal_end.any():
-        visible_end = np.where(index < by_row(windows.causal_end), index + 1, visible_end)
-    if windows.write_block.any():
-        written = np.flatnonzero(index < by_row(windows.block_start))
-        size = windows.write_block[request[written]]
-        visible_end[written] = (index[written] // size + 1) * size
-
-    sub_end = np.where(windows.kind == Kind.WRITE, 0, windows.sub_end)
-    column = np.maximum(index - by_row(windows.sub_start), -1)
-    column[index >= by_row(sub_end)] = -1
-    is_known = (index < by_row(windows.known)) | (index >= by_row(windows.canvas_end))
-
-    position = index
-    if (verifies := windows.kind == Kind.VERIFY).any():
-        # After a verify pass's drafts come its mask rows, one at each draft's position.
-        probes = np.flatnonzero(by_row(verifies) & (index >= by_row(windows.causal_end)))
-        position[probes] += (windows.span_start - windows.causal_end)[request[probes]]
-        visible_end[probes], column[probes], is_known[probes] = position[probes], -1, False
-    return Rows(request, position, visible_end, is_known, column)
+@compiled
+def input_ids(
+    windows: np.ndarray, tokens: np.ndarray, history: np.ndarray, mask_id: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """`tokens` is [windows, width], of the open blocks. Also returns each one's row, or -1."""
+    ids = np.empty(windows[-1].first_row + windows[-1].rows, np.int64)
+    shown_at = np.full(tokens.shape, -1, np.int64)
+    for index, window in enumerate(windows):
+        row = window.first_row
+        for segment in geometry.segments(window):
+            for position in range(segment.start, segment.end):
+                in_block = window.sub_start <= position < window.sub_end
+                if segment.role == Role.PROBE:
+                    ids[row] = mask_id
+                elif in_block and window.kind != Kind.WRITE:
+                    ids[row] = tokens[index, position - window.sub_start]
+                    shown_at[index, position - window.sub_start] = row
+                elif position < window.known or position >= window.canvas_end:
+                    ids[row] = history[window.slot, position]
+                else:
+                    ids[row] = mask_id
+                row += 1
+    return ids, shown_at
 
 
-def predicting_rows(
-    windows: Windows, request: np.ndarray, column: np.ndarray, shifted: bool
-) -> np.ndarray:
-    """The row whose output predicts each (request, column) of the blocks."""
-    offset = first_rows(windows) + windows.sub_start - windows.start
-    if shifted:
-        return offset[request] + column - 1
-    to_probe = np.where(windows.kind == Kind.VERIFY, windows.causal_end - windows.span_start, 0)
-    return (offset + to_probe)[request] + column
+@compiled
+def predicting_rows(windows: np.ndarray, index: np.ndarray, position: np.ndarray) -> np.ndarray:
+    """The row whose output predicts each `position`, in the window at its `index`."""
+    rows = np.empty(len(index), np.int64)
+    for read in range(len(index)):
+        window = windows[index[read]]
+        rows[read] = window.first_row + geometry.predicting_row(window, position[read])
+    return rows

@@ -1,12 +1,12 @@
 """One denoising step of a batch, as the CPU sees it: its plan, and then its outcome."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from vllm_dllm.model_executor.step.rows import PassRows, Rows
-from vllm_dllm.model_executor.step.windows import Windows
+from vllm_dllm.model_executor.step.windows import by_column
 
 
 class Blocks(NamedTuple):
@@ -56,20 +56,20 @@ class Outcome:
 
 @dataclass
 class Step:
-    granted: np.ndarray  # the slots that the scheduler offered a pass
-    running: np.ndarray  # which of those run. Every array below is for them
-    slots: np.ndarray
-    windows: Windows
+    records: np.ndarray  # of the windows. Every array below has an entry for each, or for each row
     rows: Rows
     input_ids: np.ndarray
-    blocks: Blocks
+    planes: np.ndarray  # [fields of Blocks, windows, width]
+    shown_at: np.ndarray  # [windows, width]: the row that holds each position, or -1
     reads: Reads
     groups: list[Group]
-    steps_taken: np.ndarray
-    bitmasks: dict[int, np.ndarray] = field(default_factory=dict)
-    """By place, for each request under repair: the tokens allowed at its first open position."""
+    bitmasks: dict[int, np.ndarray]
+    """For each window under repair: the tokens allowed at its first open position."""
+
+    def __post_init__(self) -> None:
+        self.windows, self.blocks = by_column(self.records), Blocks(*self.planes)
+        self.slots: np.ndarray = self.windows.slot
 
     @property
     def pass_rows(self) -> PassRows:
-        by_request = self.running, self.slots, self.windows.start, self.windows.rows
-        return PassRows(*by_request, self.input_ids, self.rows.position, self.rows.visible_end)
+        return PassRows.of(self.records, self.rows, self.input_ids)

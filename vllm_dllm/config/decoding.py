@@ -1,6 +1,5 @@
 """Resolve the flat keys of the family, the server, an alias and a request into one setting."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -11,6 +10,8 @@ from vllm_dllm.config.traits import ModelTraits
 from vllm_dllm.policies.base import Policy
 from vllm_dllm.policies.options import Choice, Flag, Integer, Option
 from vllm_dllm.policies.registry import loadable_policies, policy_class, policy_names
+from vllm_dllm.scheduler.bounds import Bounds
+from vllm_dllm.scheduler.geometry import floor
 from vllm_dllm.scheduler.layout import Layout
 
 MAX_BLOCK_LENGTH = 1024
@@ -233,7 +234,7 @@ class DecodingDefaults:
     ) -> int:
         """The most denoising steps that a request can take, whatever the model predicts."""
         size = layout.sub_block
-        first = layout.floor(layout.prompt_length, size)
+        first = floor(layout, layout.prompt_length, size)
         blocks = len(range(first, layout.prompt_length + layout.max_tokens, size))
         by_policy = self.policy(values).max_steps(values, size)
         if not constrained:
@@ -247,19 +248,4 @@ class DecodingDefaults:
         self, values: Mapping[str, Any], layout: Layout, constrained: bool = False
     ) -> int:
         """The most rows of all its passes. A cache rebuilt after preemption is not counted."""
-        steps, last = self.most_steps(values, layout, constrained), layout.answer_end
-        if not layout.bidirectional:
-            written = layout.floor(last - 1, layout.block)
-            return written + steps * (layout.block + layout.spare_rows)
-        sub_blocks = len(range(layout.prompt_length, last, layout.sub_block))
-        rows, reach = 0, max(layout.canvas, layout.block)
-        for start in range(layout.prompt_length, last, layout.block):
-            own = len(range(start, min(start + layout.block, last), layout.sub_block))
-            whole = min(layout.end, start + reach) + layout.suffix_length
-            later = {
-                "none": whole,
-                "prefix": whole - start + layout.shifted,
-                "dual": min(layout.block, layout.end - start) + layout.shifted,
-            }[str(layout.cache)]
-            rows += whole + (math.ceil(steps * own / sub_blocks) - 1) * later
-        return rows
+        return Bounds(layout).most_rows(self.most_steps(values, layout, constrained))

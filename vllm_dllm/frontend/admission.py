@@ -19,6 +19,7 @@ from vllm_dllm.config.traits import ModelTraits
 from vllm_dllm.frontend.origin import ORIGIN_KEY, Origin
 from vllm_dllm.frontend.sampling_fields import refused_fields
 from vllm_dllm.frontend.scoring import admit_copy, is_copy, prompt_scoring, salted
+from vllm_dllm.scheduler.bounds import Bounds
 from vllm_dllm.scheduler.layout import Layout
 from vllm_dllm.scheduler.params import DecodingParams
 
@@ -157,14 +158,15 @@ def _fit(
                 f"needs {needed} positions, and the context has room for {context}.{kept} "
                 f"Lower {limit}, or shorten the prompt."
             )
-        if layout.widest_window > budget:
+        bounds = Bounds(layout)
+        if bounds.widest_window > budget:
             return (
-                f"needs {layout.widest_window} rows in one forward pass, and the budget is "
+                f"needs {bounds.widest_window} rows in one forward pass, and the budget is "
                 f"{budget}. Ask for less, or raise --max-num-batched-tokens."
             )
-        if layout.positions > pool:
+        if bounds.positions > pool:
             return (
-                f"needs {layout.positions} positions of KV cache, and the cache has {pool}. "
+                f"needs {bounds.positions} positions of KV cache, and the cache has {pool}. "
                 "Ask for less, or raise --kv-cache-memory-bytes."
             )
         if (steps := defaults.most_steps(values, layout, constrained)) > step_cap:

@@ -61,9 +61,7 @@ def simulate(defaults: DecodingDefaults, jobs: list[Job]) -> list[list[int]]:
             assert (blocks.tokens[index, sent] == step.blocks.tokens[index, sent]).all(), (
                 f"changed the prompt or a streamed token, with {given}"
             )
-            assert step.steps_taken[index] < bounds[slot], (
-                f"did not end within max_steps, with {given}"
-            )
+            assert windows.step[index] < bounds[slot], f"did not end within max_steps, with {given}"
     answers = zip(denoiser.history.tolist(), jobs, strict=True)
     return [tokens[len(job.prompt) :][: job.max_tokens] for tokens, job in answers]
 

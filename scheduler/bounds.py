@@ -1,0 +1,78 @@
+"""The most rows and pages that a request can need, whatever the model predicts."""
+
+from dataclasses import replace
+from functools import cached_property
+
+from vllm_dllm.scheduler import geometry
+from vllm_dllm.scheduler.geometry import Progress, Window, count_rows, floor
+from vllm_dllm.scheduler.layout import Layout
+
+
+def window_at(layout: Layout, at: Progress) -> Window:
+    geometry.place(window := Window(), layout, at)
+    return window
+
+
+class Bounds:
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+        self.last_block = floor(layout, layout.answer_end - 1, layout.block)
+
+    def possible_windows(self, known: int, kept: int) -> list[Window]:
+        """The first of the block after `known` tokens, and then the widest of each later kind."""
+        layout = self.layout
+        first = window_at(layout, at := Progress(known, kept))
+        if layout.bidirectional:
+            geometry.advance(at, layout, first)
+            return [first, window_at(layout, at)]
+        # With one sub-block, the drafts can reach from the first mask to the block's end.
+        whole, start = replace(layout, sub_block=layout.block), first.block_start
+        known = min(start + layout.shifted, layout.context - 1)
+        later = [Progress(known, kept)]
+        if layout.verifies:
+            later.append(Progress(known, kept, start, known, span_end=first.canvas_end))
+        return [first, *(window_at(whole, at) for at in later)]
+
+    def reach(self, known: int) -> int:
+        """Positions of KV cache that the windows of the block after `known` tokens can touch."""
+        known = min(known, self.layout.answer_end - 1)
+        return max(map(geometry.reach, self.possible_windows(known, 0)))
+
+    @cached_property
+    def positions(self) -> int:
+        """Positions of KV cache that the request holds at the most."""
+        return max(map(self.reach, self._last_blocks))
+
+    @cached_property
+    def widest_window(self) -> int:
+        """Rows that one pass must be able to take. The block before may not be stored yet."""
+        return max(
+            count_rows(window)
+            for start in self._last_blocks
+            for window in self.possible_windows(start, max(0, start - self.layout.block))
+        )
+
+    @cached_property
+    def steady_rows(self) -> int:
+        """Of a usual step, after its block's first."""
+        start = self._last_blocks[0]
+        return count_rows(self.possible_windows(start, start)[1])
+
+    @property
+    def _last_blocks(self) -> list[int]:
+        """The context can cut the very last one short."""
+        return [max(self.layout.origin, self.last_block - self.layout.block), self.last_block]
+
+    def most_rows(self, steps: int) -> int:
+        """Of so many steps. A cache rebuilt after preemption is not counted."""
+        layout, last = self.layout, self.layout.answer_end
+        if not layout.bidirectional:
+            start = self._last_blocks[0]
+            _, *later = self.possible_windows(start, start)
+            return self.last_block + steps * max(map(count_rows, later))
+        sub_blocks, rows = len(range(layout.prompt_length, last, layout.sub_block)), 0
+        for start in range(layout.prompt_length, last, layout.block):
+            own = len(range(start, min(start + layout.block, last), layout.sub_block))
+            first, later_rows = map(count_rows, self.possible_windows(start, 0))
+            rows += first + (-(-steps * own // sub_blocks) - 1) * later_rows
+        return rows

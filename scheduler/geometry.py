@@ -1,0 +1,198 @@
+"""A window's shape, worked out here and nowhere else. Integers only.
+
+`place` turns a request's progress into a window, and `segments` lists that window's rows. The
+grant, the pages, the worst case and the attention plan are all read from those.
+
+The scheduler calls these functions on dataclasses. The worker compiles the same functions and
+calls them on the records of its tables, so they keep to plain integer arithmetic.
+"""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import NamedTuple
+
+from vllm_dllm.scheduler.layout import Layout
+
+NONE = -1  # in place of a position
+RIDING_BLOCKS = 1
+"""A finished block rides with the next one, and is never given a pass of its own."""
+
+
+class Kind(IntEnum):
+    WRITE = 0  # only stores keys: a chunk of prefill, or a cache rebuilt after preemption
+    OPEN = 1  # a shifted block-causal model predicts a block's first token from the last block
+    DENOISE = 2  # an ordinary step of the policy
+    VERIFY = 3  # S2D2's drafts, at block size one
+
+
+class Role(IntEnum):
+    STORE = 0  # final tokens, whose keys are kept
+    DENOISE = 1  # an open block, or a canvas
+    PROBE = 2  # masks, each of which sees only the positions before its own
+
+
+class Segment(NamedTuple):
+    """One row for each position from `start` to `end`."""
+
+    role: Role
+    start: int
+    end: int
+    stride: int  # a row sees to the end of its own block of this size. 1 is causal, 0 is no limit
+    visible_end: int  # and never further than this
+
+
+@dataclass(slots=True)
+class Progress:
+    """Where a request stands. All positions count from the start of the prompt."""
+
+    known: int = 0  # the prompt and the emitted tokens
+    kept: int = 0  # a block-causal model's keys before this are in the cache
+    stepped_sub_block: int = NONE
+    first_mask: int = 0
+    span_end: int = 0  # past first_mask if the policy wants its drafts verified
+    # A bidirectional model's cache is that of the canvas at its block's first pass.
+    begun_block: int = NONE
+    known_at_first_pass: int = 0
+    cached_block: int = NONE
+
+
+@dataclass(slots=True)
+class Window:
+    """The rows of one step of one request."""
+
+    kind: int = Kind.WRITE
+    # The bounds of its segments. The first three follow one another.
+    start: int = 0
+    store_end: int = 0
+    causal_end: int = 0
+    end: int = 0
+    probe_start: int = 0
+    probe_end: int = 0
+    store_stride: int = 0
+    visible_end: int = 0
+    shift: int = 0  # 1 if the row before a position predicts it
+    # What its rows hold: the known tokens, the policy's sub-block, masks, and an infill's suffix.
+    known: int = 0
+    block_start: int = 0
+    sub_start: int = 0
+    sub_end: int = 0
+    canvas_start: int = 0
+    canvas_end: int = 0
+    fresh: int = 0  # 1 on the sub-block's first step
+
+
+def segments(window: Window) -> tuple[Segment, ...]:
+    """In the order of the rows. Any of them may be empty."""
+    store_end, causal_end = window.store_end, window.causal_end
+    return (
+        Segment(Role.STORE, window.start, store_end, window.store_stride, store_end),
+        Segment(Role.DENOISE, store_end, causal_end, 1, causal_end),
+        Segment(Role.DENOISE, causal_end, window.end, 0, window.visible_end),
+        Segment(Role.PROBE, window.probe_start, window.probe_end, 1, window.end),
+    )
+
+
+def visible_end(segment: Segment, position: int) -> int:
+    """The row at `position` sees the positions before this, and itself."""
+    if segment.role == Role.PROBE:
+        return position
+    if not segment.stride:
+        return segment.visible_end
+    return min((position // segment.stride + 1) * segment.stride, segment.visible_end)
+
+
+def count_rows(window: Window) -> int:
+    rows = 0
+    for segment in segments(window):
+        rows += segment.end - segment.start
+    return rows
+
+
+def reach(window: Window) -> int:
+    """Positions of KV cache that it touches. A probe's key takes a cell after the other rows'."""
+    return max(window.start + count_rows(window), window.visible_end)
+
+
+def predicting_row(window: Window, position: int) -> int:
+    """The row whose output predicts `position`, counted from the window's first."""
+    if window.probe_start <= position < window.probe_end:
+        return window.end - window.start + position - window.probe_start
+    return position - window.shift - window.start
+
+
+def floor(layout: Layout, position: int, size: int) -> int:
+    """The start of the block of `size` that holds `position`."""
+    return position - (position - layout.origin) % size
+
+
+def place(window: Window, layout: Layout, at: Progress) -> None:
+    """Make a blank `window` the request's next one."""
+    window.kind, window.known, window.shift = Kind.DENOISE, at.known, layout.shifted
+    window.block_start = floor(layout, at.known, layout.block)
+    block_end = min(window.block_start + layout.block, layout.context)
+    window.sub_start = floor(layout, at.known, layout.sub_block)
+    window.sub_end = min(window.sub_start + layout.sub_block, block_end)
+    window.fresh = at.stepped_sub_block != window.sub_start
+    if layout.bidirectional:
+        _place_on_canvas(window, layout, at, block_end)
+    else:
+        _place_after_cache(window, layout, at, block_end)
+
+
+def _place_on_canvas(window: Window, layout: Layout, at: Progress, block_end: int) -> None:
+    window.canvas_start = layout.prompt_length
+    window.canvas_end = min(layout.end, window.block_start + max(layout.canvas, layout.block))
+    window.visible_end = window.end = window.canvas_end + layout.suffix_length
+    if at.cached_block == window.block_start:
+        window.start = window.store_end = window.causal_end = window.block_start - window.shift
+        if layout.keeps_canvas:
+            window.end = block_end
+    elif at.begun_block == window.block_start and layout.keeps_prefix:
+        # After preemption the cache must be what it was, so the block's first pass runs again.
+        window.kind, window.known = Kind.WRITE, at.known_at_first_pass
+
+
+def _place_after_cache(window: Window, layout: Layout, at: Progress, block_end: int) -> None:
+    """Emitting a token and keeping its keys are separate events, so the window begins with any
+    finished block whose keys are not yet kept."""
+    window.start, window.store_stride = at.kept, layout.store_stride
+    window.canvas_start = window.store_end = window.causal_end = window.block_start
+    window.canvas_end = window.visible_end = window.end = block_end
+    first_mask = at.known if window.fresh else at.first_mask
+    if layout.shifted and at.known == window.block_start:
+        # If a constraint refused the opening token, the last block runs once more.
+        window.kind, window.start = Kind.OPEN, min(at.kept, at.known - layout.block)
+        window.visible_end = window.end = at.known
+        window.sub_end = at.known + 1
+    elif not window.fresh and at.span_end > first_mask:
+        window.kind = Kind.VERIFY
+        predict_in_order(window, first_mask, at.span_end)
+    elif layout.causal_draft:
+        window.causal_end = first_mask
+
+
+def predict_in_order(window: Window, first: int, end: int) -> None:
+    """End `window` with causal rows that predict the positions from `first` to `end`. The last
+    of those needs no row of its own, and an unshifted model predicts each from a probe."""
+    window.causal_end = window.visible_end = window.end = max(end - 1, window.store_end)
+    if not window.shift:
+        window.probe_start, window.probe_end = first, end
+
+
+def cut_prefill(window: Window, block: int, limit: int, behind: int) -> None:
+    """If it has over `limit` rows, store only the whole blocks that fit, less `behind` blocks."""
+    rows = min(limit, window.store_end - behind * block - window.start) // block * block
+    if count_rows(window) > limit and rows > 0:
+        window.kind, window.probe_end = Kind.WRITE, window.probe_start
+        window.store_end = window.causal_end = window.end = window.start + rows
+        window.visible_end = window.end
+
+
+def advance(at: Progress, layout: Layout, ran: Window) -> None:
+    """Record what a pass of `ran` left in the cache."""
+    if not layout.bidirectional:
+        at.kept = min(ran.end, ran.block_start)
+        return
+    if at.begun_block != ran.block_start:
+        at.begun_block, at.known_at_first_pass = ran.block_start, ran.known
+    at.cached_block = ran.block_start if layout.keeps_prefix else NONE
