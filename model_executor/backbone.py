@@ -61,7 +61,7 @@ class Backbone:
             parallel_config=runner.parallel_config,
         )
         runner.eplb.prepare_forward(runner.model_config, used, None)
-        batch = Batch(laid_out.counts, laid_out.starts, laid_out.visible_end)
+        batch = Batch(laid_out.counts, laid_out.sight)
         rows = shape.num_tokens
         inputs = self._inputs(rows, batch, slots, laid_out.input_ids, laid_out.positions)
         return inputs, partial(self.run, shape, sync and sync.num_tokens_across_dp)
@@ -75,7 +75,7 @@ class Backbone:
 
     def idle_inputs(self, rows: int) -> Launch:
         none = np.zeros(0, np.int64)
-        return self._inputs(rows, Batch(none, none, none), none, none, none)
+        return self._inputs(rows, Batch.empty(), none, none, none)
 
     def _inputs(
         self, rows: int, batch: Batch, slots: np.ndarray, ids: np.ndarray, positions: np.ndarray

@@ -15,6 +15,7 @@ import numba
 import numpy as np
 from numba.extending import register_jitable
 
+from vllm_dllm.kernels import attention
 from vllm_dllm.scheduler import geometry
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -23,7 +24,13 @@ for _, _function in inspect.getmembers(geometry, inspect.isfunction):
     if _function.__module__ == geometry.__name__:
         register_jitable(_function)
 
-_SOURCES = [Path(geometry.__file__), *sorted((Path(__file__).parent / "step").glob("*.py"))]
+# The modules whose functions and constants end up inside another's machine code.
+_SOURCES = [
+    Path(geometry.__file__),
+    *sorted(Path(attention.__file__).parent.glob("attention*.py")),
+    *sorted(Path(__file__).parent.glob("attention/*.py")),
+    *sorted(Path(__file__).parent.glob("step/*.py")),
+]
 _DIGEST = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()[:12]
 
 

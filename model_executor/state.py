@@ -22,6 +22,9 @@ class DiffusionModelState(DefaultModelState):
         self.inputs_embeds = torch.zeros(shape, dtype=self.dtype, device=self.device)
 
     def prepare_inputs(self, input_batch: InputBatch, req_states: RequestState) -> dict[str, Any]:
+        # vLLM may have drawn these ids at random, so that its tuning reaches every expert.
+        ids = input_batch.input_ids
+        self.inputs_embeds[: len(ids)] = self.model.embed_input_ids(ids)
         return self.prepare_dummy_inputs(input_batch.num_reqs, input_batch.num_tokens_after_padding)
 
     def prepare_dummy_inputs(self, num_reqs: int, num_tokens: int) -> dict[str, Any]:

@@ -28,7 +28,7 @@ class Kind(IntEnum):
 class Role(IntEnum):
     STORE = 0  # final tokens, whose keys are kept
     DENOISE = 1  # an open block, or a canvas
-    PROBE = 2  # masks, each of which sees only the positions before its own
+    PROBE = 2  # masks, each of which sees only the positions before its own. No key is kept
 
 
 class Segment(NamedTuple):
@@ -109,8 +109,8 @@ def count_rows(window: Window) -> int:
 
 
 def reach(window: Window) -> int:
-    """Positions of KV cache that it touches. A probe's key takes a cell after the other rows'."""
-    return max(window.start + count_rows(window), window.visible_end)
+    """Positions of KV cache that it touches."""
+    return max(window.end, window.visible_end)
 
 
 def predicting_row(window: Window, position: int) -> int:

@@ -43,11 +43,6 @@ class Layout:
         return self.prompt_length + self.max_tokens
 
     @property
-    def spare_rows(self) -> int:
-        """Rows past the block: a position-aligned model verifies each draft with a mask."""
-        return self.block if self.verifies and not self.shifted else 0
-
-    @property
     def origin(self) -> int:
         """Blocks are counted from here."""
         return self.prompt_length if self.bidirectional else 0

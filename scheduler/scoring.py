@@ -92,7 +92,7 @@ class Cursor:
         first_read = max(kept, scoring.reusable)
         if scoring.shifted or end <= first_read:
             return self._storing(end)
-        room = min(kept + limit, scoring.reach) - first_read
+        room = kept + limit - first_read
         window = self._storing(first_read + min(end - first_read, room // 2))
         predict_in_order(window, first_read + 1, window.end + 1)
         return window

@@ -31,7 +31,7 @@ def main(model):
 
     from vllm_dllm.model_executor.attention.backend import WindowAttentionBackend as Backend
 
-    config = EngineArgs(model=model, max_num_batched_tokens=4096).create_engine_config()
+    config = EngineArgs(model=model, max_num_batched_tokens=3000).create_engine_config()
     objections = Backend.validate_configuration(
         head_size=128,
         dtype=torch.bfloat16,
@@ -52,6 +52,7 @@ def main(model):
         "worker": config.parallel_config.worker_cls,
         "graphs": config.compilation_config.cudagraph_mode.name,
         "largest graph": max(config.compilation_config.prefill_cudagraph_capture_token_sizes),
+        "page": config.cache_config.block_size,
         "async": config.scheduler_config.async_scheduling,
         "builder": Backend.get_builder_cls().__name__,
         "backend objections": objections,

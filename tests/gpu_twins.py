@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from vllm_dllm.kernels import attention_triton
+from vllm_dllm.kernels.attention import SCRATCH, Sight
 from vllm_dllm.kernels.recorder import one_launch
 from vllm_dllm.model_executor.attention import flash
 
@@ -51,7 +52,7 @@ def get_scheduler_metadata(
     """As long as the real one, and a digest of all that it must share with the call."""
     assert _is_index(cache_seqlens, batch_size) and _is_index(cu_seqlens_q, batch_size + 1)
     assert cache_seqlens.any(), "the scheduler divides by the count of keys"
-    vectors = 1 + (num_splits > 1 and batch_size <= 992) + causal
+    vectors = 1 + (num_splits > 1) + causal
     facts = (max_seqlen_q, max_seqlen_k, num_heads_q, num_heads_kv, headdim, qkv_dtype, page_size)
     digest = hash((*facts, num_splits, *cache_seqlens.tolist(), *cu_seqlens_q.tolist())) % 2**31
     return torch.full((1 + vectors * (batch_size + -batch_size % 4),), digest, dtype=torch.int32)
@@ -83,9 +84,9 @@ def flash_attn_varlen_func(
     assert _is_index(block_table, count, block_table.size(1))
     assert block_table.min() >= 0 and block_table.max() < pages
     assert max_seqlen_k <= block_table.size(1) * page_size
-    assert not causal and return_softmax_lse and 0 <= num_splits <= 256
+    assert not causal and return_softmax_lse and 0 < num_splits <= 256
     if fa_version == 3:
-        assert num_splits > 0, "its own choice of splits does not suit a graph"
+        assert count <= 992, "with more sequences it never splits"
         shape = (max_seqlen_q, max_seqlen_k, heads, kv_heads, size)
         rest = (seqused_k, q.dtype, cu_seqlens_q, page_size, causal, num_splits)
         assert torch.equal(scheduler_metadata, get_scheduler_metadata(count, *shape, *rest))
@@ -122,23 +123,29 @@ def reshape_and_cache_flash(
 
 
 @one_launch
-def attend_in_tiles(query, cache, tiles, page_size, scale, output, splits=1, lse=None):
+def attend_in_tiles(query, key, value, cache, tiles, page_size, scale, output, splits=1, lse=None):
     """`attention_triton.attend`, which the interpreter runs too slowly for an engine."""
     assert query.stride(2) == 1 and cache.is_contiguous() and output.is_contiguous()
-    assert len(tiles.visible_end) == len(query) and int(tiles.used) <= len(tiles.table)
+    assert key[0].is_contiguous() and value[0].is_contiguous()
+    assert tiles.sight.size(1) == len(query) and int(tiles.used) <= len(tiles.table)
     most_rows = attention_triton.tile_rows(query.size(1) // cache.size(1))
     if lse is None:
         output.fill_(torch.nan)
-    for first, height, slot, own, first_key, last_key in tiles.table[: int(tiles.used)].tolist():
+    entries = torch.cat([key, value], -1)
+    for first, height, slot, first_key, last_key, *scratch in tiles.table[: tiles.used].tolist():
         assert 0 < height <= most_rows and (lse is not None or first_key == 0)
-        rows, key = slice(first, first + height), torch.arange(first_key, max(first_key, last_key))
-        if not len(key):
+        rows, at = slice(first, first + height), torch.arange(first_key, max(first_key, last_key))
+        other = torch.arange(scratch[0], max(scratch))
+        if not len(at) + len(other):
             output[rows] = 0
             continue
-        cells = tiles.pages[slot, key // page_size] * page_size + key % page_size
-        keys, values = cache[cells].chunk(2, -1)
-        sees = key < tiles.visible_end[rows, None]
-        sees |= key == own + torch.arange(height)[:, None]
+        cells = tiles.pages[slot, at // page_size] * page_size + at % page_size
+        keys, values = torch.cat([cache[cells], entries[other]]).chunk(2, -1)
+        own = Sight(*tiles.sight[:, rows, None])
+        in_cache = (at < own.visible_end) & ((at < own.hole_start) | (at >= own.hole_end))
+        in_pass = (other >= own.run_start) & (other < own.run_end)
+        in_pass |= (other == first + torch.arange(height)[:, None]) & (own.own_key == SCRATCH)
+        sees = torch.cat([in_cache, in_pass], 1)
         scores = _scores(query[rows], keys, scale).masked_fill(~sees, -torch.inf)
         if first_key == 0:
             output[rows] = _mix(scores.softmax(-1), values)

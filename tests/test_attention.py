@@ -11,9 +11,17 @@ import torch
 import torch.nn.functional as F
 
 from tests import gpu_twins
-from vllm_dllm.fast_paths.sample_pass import MAX_REQUESTS, WINDOWS, SamplePass, paged_attention
+from vllm_dllm.fast_paths.sample_pass import (
+    MAX_REQUESTS,
+    WINDOWS,
+    SamplePass,
+    cached,
+    paged_attention,
+    scratch,
+)
+from vllm_dllm.kernels.attention import SCRATCH, Sight
 from vllm_dllm.kernels.recorder import record
-from vllm_dllm.model_executor.attention.flash import FusedWrite
+from vllm_dllm.model_executor.attention.flash import FusedWrite, most_sequences
 from vllm_dllm.model_executor.attention.paged import Shape
 
 SHAPE, CPU = Shape(6, 2, 16, 16, torch.float32), torch.device("cpu")
@@ -32,22 +40,32 @@ def random_windows(rng, rows):
     windows = []
     while rows and len(windows) < MAX_REQUESTS and rng.random() < 0.9:
         count, start = min(rows, rng.choice([1, 1, 4, 17, 257])), rng.randrange(200)
-        ends = [rng.randint(0, start + count) for _ in range(count)]
-        windows.append((start, rng.choice([ends, sorted(ends), [start + count] * count])))
+        ends = [rng.randint(key + 1, start + count) for key in range(start, start + count)]
+        window = cached(start, rng.choice([ends, [start + count] * count]))
+        kept = rng.choice([count, rng.randint(1, count)])
+        for row in range(kept, count):
+            hole = sorted(rng.choices(range(start + count), k=2))
+            run = sorted(rng.choices(range(kept, count + 1), k=2))
+            (window[row],) = scratch(1, rng.randint(0, start + count), hole, run)
+        windows.append(window)
         rows -= count
     return windows
 
 
 def test_the_cpus_attention_is_dense_attention_row_by_row():
-    sample = SamplePass(EVERY_WINDOW[:6], SHAPE, 128)
+    sample = SamplePass(EVERY_WINDOW[:6] + EVERY_WINDOW[7:], SHAPE, 256)
     batch, output, cache = sample.batch, sample.expected(), sample.cache.unflatten(0, (-1, 16))
     query, key, value = sample.split(sample.product)
+    sight, entries = Sight(*batch.sight), torch.cat([key, value], -1)
     for row, request in enumerate(batch.request):
         stored = cache[sample.pages[sample.slots[request]]].flatten(0, 1)
-        (own,) = (batch.request == request).nonzero()
-        stored[batch.own_key[own]] = torch.cat([key, value], -1)[own]
-        seen = sorted({*range(batch.visible_end[row]), batch.own_key[row]})
-        keys, values = stored[seen].transpose(0, 1).chunk(2, -1)
+        (writing,) = ((batch.request == request) & (sight.own_key != SCRATCH)).nonzero()
+        stored[sight.own_key[writing]] = entries[writing]
+        own = Sight(*batch.sight[:, row])
+        in_cache = {*range(own.visible_end)} - {*range(own.hole_start, own.hole_end)}
+        in_pass = {*range(own.run_start, own.run_end), *([row] if own.own_key == SCRATCH else [])}
+        seen = torch.cat([stored[list(in_cache)], entries[list(in_pass)]])
+        keys, values = seen.transpose(0, 1).chunk(2, -1)
         dense = F.scaled_dot_product_attention(query[row, :, None], keys, values, enable_gqa=True)
         torch.testing.assert_close(output[row], dense[:, 0])
 
@@ -64,13 +82,13 @@ def test_one_recording_serves_every_batch_of_its_size(flash_version, rows):
         query, key, value = empty.split(product)
         paged.load(plan, rows)
         write(key, value, cache, paged.cells[:rows])
-        paged.layer(rows)(query, cache, empty.scale, output)
+        paged.layer(rows)(query, key, value, cache, empty.scale, output)
 
     recording = record(layer)
     assert not output.any() and cache[16:].isnan().all()  # only the null page was touched
     rng = random.Random(rows)
     batches = [random_windows(rng, rows) for _ in range(8)]
-    batches += [[(7, [8])] * min(rows, MAX_REQUESTS), EVERY_WINDOW if rows == 512 else []]
+    batches += [[cached(7, [8])] * min(rows, MAX_REQUESTS), EVERY_WINDOW if rows == 512 else []]
     for windows in batches:
         SamplePass(EVERY_WINDOW[1:3], SHAPE, 32).run(paged)  # a pass of another size
         sample = SamplePass(windows, SHAPE, rows)
@@ -103,16 +121,24 @@ def test_flash_attention_takes_a_lone_kv_head_and_wider_pages():
 def test_our_kernel_gets_only_the_keys_that_flash_attention_cannot_take():
     def keys_left(*names):
         windows, paged = [WINDOWS[name] for name in names], paged_attention(SHAPE, CPU, 3)
-        rows = sum(len(ends) for _, ends in windows)
+        rows = sum(map(len, windows))
         SamplePass(windows, SHAPE, rows).run(paged)
         tiles = paged.layer(rows).tiles
-        return tiles.table[: int(tiles.used), 4:].tolist()
+        return tiles.table[: int(tiles.used), 3:5].tolist()
 
     plain = "a canvas", "a block inside a canvas", "a long context"
     assert keys_left(*plain) == []
-    assert keys_left(*plain, "drafts and their masks") == [[17, 22]]
+    assert keys_left(*plain, "drafts and their probes") == [[17, 18]]
     assert keys_left(*plain, "causal rows") == [[6, 21], [6, 25]]
     assert keys_left("a finished block and the next") == [[36, 40]]
+
+
+def test_a_crowd_gets_few_sequences_and_our_kernel_takes_those_left_over():
+    paged = paged_attention(SHAPE, CPU, 3, max_rows=1024, seats=1024)
+    sample = SamplePass([cached(seat % 7, [seat % 7 + 1]) for seat in range(1000)], SHAPE, 1024)
+    torch.testing.assert_close(sample.run(paged), sample.expected())
+    assert len(paged.layer(1024).sequences.seqused_k) == 261
+    assert most_sequences(8192, 1024) == 992
 
 
 def test_only_a_small_pass_has_its_keys_split():

@@ -88,8 +88,8 @@ def test_each_fault_is_named_with_its_flag(tmp_path, capsys, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "owner", "function", "fault"),
     [
-        ("attention kernel", attention_triton, "attend", lambda _, args, __: args[5][0].zero_()),
-        ("split keys", attention_triton, "attend", lambda _, a, __: a[6] > 1 and a[5].zero_()),
+        ("attention kernel", attention_triton, "attend", lambda _, args, __: args[7][0].zero_()),
+        ("split keys", attention_triton, "attend", lambda _, a, __: a[8] > 1 and a[7].zero_()),
         (
             "FlashAttention",
             gpu_twins.COMPILED,

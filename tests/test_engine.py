@@ -58,7 +58,7 @@ def test_prefix_hits_are_exact_and_keep_attention_patterns_apart(small_copy, nam
     prompt = list(range(30, 100))
     guided = Case(prompt, 30, {"decoding": "asrd", "guidance": 1, "probe": 2}, {"ignore_eos": True})
     causal = Case(prompt, 12, {"decoding": "s2d2", "causal_cache": True})
-    with engine_on(small_copy(name), decoding_for(name)) as engine:
+    with engine_on(small_copy(name), decoding_for(name), block_size=16) as engine:
 
         def hit_of(case, salt=None):
             prompt = {"prompt_token_ids": case.prompt} | ({"cache_salt": salt} if salt else {})

@@ -12,7 +12,7 @@ import torch
 from tests import gpu_twins
 from vllm_dllm.config.traits import ModelTraits
 from vllm_dllm.fast_paths.sample_logits import sample_filters, sample_logits
-from vllm_dllm.fast_paths.sample_pass import WINDOWS, SamplePass, paged_attention
+from vllm_dllm.fast_paths.sample_pass import WINDOWS, SamplePass, paged_attention, scratch
 from vllm_dllm.kernels import attention_triton, embedding, head_torch, head_triton
 from vllm_dllm.kernels.statistics import Filters
 from vllm_dllm.model_executor.attention import flash
@@ -46,8 +46,9 @@ def test_the_attention_kernel_equals_its_twin(
         pytest.skip("this card has no FlashAttention 3 or 4")
     paged = paged_attention(shape, torch.device(device), flash_version, splits_keys)
     windows = list(WINDOWS.values())
+    lone = scratch(1, 0) + scratch(1, 150, hole=(20, 140), run=(0, 1))
     # The second pass must leave no tile behind. Its first row sees only its own key.
-    passes = [(windows[1:6], 48), ([(200, [0, 150]), windows[5]], 8)]
+    passes = [(windows[1:6] + windows[7:9], 80), ([lone, windows[5]], 8)]
     if splits_keys and device == "cpu":
         del passes[0]  # too many rows for so few programs to split
     for windows, rows in passes:
@@ -119,7 +120,7 @@ def compilation(tmp_path_factory):
 def test_the_kernels_equal_their_twins_under_the_interpreter(compilation):
     command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "equals_its_twin"]
     ran = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True)
-    assert b"7 passed" in ran.stdout, ran.stdout.decode()
+    assert ran.returncode == 0 and b"7 passed" in ran.stdout, ran.stdout.decode()
 
 
 def test_the_kernels_compile_for_ampere_and_hopper(compilation):

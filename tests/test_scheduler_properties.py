@@ -37,7 +37,7 @@ def watch(engine, budget):
         assert step.windows.rows.sum() <= budget
         req_id_of = {slot: req_id for req_id, slot in denoiser.slots.of.items()}
         for slot, window in zip(step.slots, map(Windows, *step.windows), strict=True):
-            end, layout = window.start + window.rows, scheduler._demands[req_id_of[slot]].layout
+            end, layout = window.end, scheduler._demands[req_id_of[slot]].layout
             if window.kind == Kind.DENOISE:
                 assert window.start <= window.block_start and end >= window.sub_end
             elif window.kind == Kind.WRITE and not layout.bidirectional:

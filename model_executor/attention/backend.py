@@ -61,7 +61,7 @@ class WindowAttentionImpl(AttentionImpl):
             query, key, value, output = query[:rows], key[:rows], value[:rows], output[:rows]
         cache = kv_cache.transpose(1, 2).view(-1, kv_cache.size(1), kv_cache.size(3))
         attn_metadata.write(key, value, cache, cells)
-        attn_metadata.attend(query, cache, self.scale, output)
+        attn_metadata.attend(query, key, value, cache, self.scale, output)
         return whole
 
 

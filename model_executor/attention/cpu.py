@@ -1,5 +1,7 @@
 """Attention on a CPU: torch's dense kernel, on keys gathered from their pages."""
 
+from functools import partial
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -34,14 +36,12 @@ class CpuAttentionBuilder(WindowAttentionBuilder):
         common = common_attn_metadata
         row_counts = np.diff(common.query_start_loc_cpu.numpy().astype(np.int64))
         starts = common.seq_lens_cpu_upper_bound.numpy()[: len(row_counts)] - row_counts
-        batch = Batch(row_counts, starts, None)
+        batch = Batch.causal(row_counts, starts)
         # A dummy pass's cells are -1. Page 0 is vLLM's null page, which no request reads.
-        cells = common.slot_mapping[: len(batch.request)].clamp(min=0)
+        cells = common.slot_mapping[: row_counts.sum()].clamp(min=0)
         return self._prepare(batch, common.block_table_tensor.numpy(), cells)
 
     def _prepare(self, batch: Batch, pages: np.ndarray, cells: Tensor) -> WindowAttentionMetadata:
         spec = self.kv_cache_spec
         buckets = plan_buckets(batch, pages, spec.block_size, spec.dtype, self.group)
-        return WindowAttentionMetadata(
-            cells, lambda query, cache, scale, output: attend(query, cache, buckets, scale, output)
-        )
+        return WindowAttentionMetadata(cells, partial(attend, buckets))

@@ -11,6 +11,8 @@ from vllm_dllm.kernels.recorder import one_launch
 SEQUENCE_ROWS = 256
 # Each split of each row takes a float32 copy of its output, and many rows need no split.
 SPLIT_ROWS = 2048
+# With more sequences, version 3 schedules its work in another way and never splits it.
+MAX_SEQUENCES = 992
 
 
 class Sequences(NamedTuple):
@@ -19,6 +21,12 @@ class Sequences(NamedTuple):
     cu_seqlens_q: Tensor  # [sequences + 1]
     seqused_k: Tensor  # [sequences]
     block_table: Tensor  # [sequences, pages]
+
+
+def most_sequences(rows: int, max_requests: int) -> int:
+    """A sequence costs time even if it is empty, and few windows have under four rows."""
+    requests = min(max_requests, max(64, rows // 4))
+    return min(rows, requests + rows // SEQUENCE_ROWS + 1, MAX_SEQUENCES)
 
 
 def usable_version(dtype: torch.dtype, head_size: int, page_size: int) -> int | None:
@@ -66,8 +74,8 @@ class FlashAttention:
         self._schedules: dict[int, Tensor] = {}
 
     def _bounds(self, sequences: Sequences, rows: int) -> dict[str, Any]:
-        """Version 4 derives its splits from these bounds, when it is given 0."""
-        splits = max(1, min(self.max_splits, SPLIT_ROWS // rows)) if self.version == 3 else 0
+        """Left to choose its splits, version 4 would take the empty sequences for work."""
+        splits = max(1, min(self.max_splits, SPLIT_ROWS // rows))
         return {
             "cu_seqlens_q": sequences.cu_seqlens_q,
             "max_seqlen_q": min(rows, SEQUENCE_ROWS),

@@ -65,6 +65,6 @@ class GpuAttentionBuilder(WindowAttentionBuilder):
     ) -> WindowAttentionMetadata:
         """All of a dummy pass is padding. It launches what a real pass of its size does."""
         rows, none = common_attn_metadata.num_actual_tokens, np.empty(0, np.int64)
-        plan = self.plan(Batch(none, none, none), none, none.reshape(0, 1), rows)
+        plan = self.plan(Batch.empty(), none, np.empty((0, 1), np.int32), rows)
         self.load(async_tensor_h2d(plan, self.device), rows)
         return self.metadata(rows)

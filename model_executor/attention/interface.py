@@ -11,9 +11,9 @@ from vllm.v1.attention.backend import AttentionMetadataBuilder
 
 from vllm_dllm.kernels.attention import Batch, write
 
-# Takes the query, the cache as [cells, kv heads, 2 * head size], the scale and the output.
-Attend = Callable[[Tensor, Tensor, float, Tensor], None]
-# Takes the key, the value, the cache and the cells.
+# Takes the query, the key, the value, the cache, the scale and the output.
+Attend = Callable[[Tensor, Tensor, Tensor, Tensor, float, Tensor], None]
+# Takes the key, the value, the cache as [cells, kv heads, 2 * head size], and the cells.
 Write = Callable[[Tensor, Tensor, Tensor, Tensor], None]
 
 

@@ -4,36 +4,52 @@ from typing import NamedTuple
 
 import numpy as np
 
+from vllm_dllm.kernels.attention import SCRATCH, Sight
 from vllm_dllm.model_executor.compiled import compiled
 from vllm_dllm.scheduler import geometry
 from vllm_dllm.scheduler.geometry import Kind, Role
 
+_SIGHT_FIELDS = len(Sight._fields)
+
 
 class Rows(NamedTuple):
-    """Every field is [rows]. A row's key is stored at its window's `start` plus its offset."""
-
-    position: np.ndarray
-    visible_end: np.ndarray  # the row sees the keys before this, and its own
+    position: np.ndarray  # [rows]
+    sight: np.ndarray  # [fields of Sight, rows]
 
 
 class PassRows(NamedTuple):
-    """What the backbone needs to know of a pass. The first four are [requests], the rest [rows]."""
+    """What the backbone needs to know of a pass. The first three are [requests]."""
 
     places: np.ndarray  # in the pass's list of request ids
     slots: np.ndarray
-    starts: np.ndarray
     counts: np.ndarray
     input_ids: np.ndarray
     positions: np.ndarray
-    visible_end: np.ndarray
+    sight: np.ndarray
 
     @classmethod
     def of(cls, windows: np.ndarray, rows: Rows, input_ids: np.ndarray) -> "PassRows":
-        by_request = (windows[name].copy() for name in ("request", "slot", "start", "rows"))
-        return cls._make([*by_request, input_ids, *rows])
+        places, slots, counts = _by_request(windows)
+        return cls(places, slots, counts, input_ids, *rows)
 
     def then(self, other: "PassRows") -> "PassRows":
-        return PassRows(*map(np.concatenate, zip(self, other, strict=True)))
+        joined = PassRows(*(np.concatenate(p, axis=-1) for p in zip(self, other, strict=True)))
+        later = Sight(*joined.sight[:, len(self.input_ids) :])
+        for bound in (later.run_start, later.run_end):
+            bound += len(self.input_ids) * (later.own_key == SCRATCH)
+        return joined
+
+
+@compiled
+def _by_request(windows: np.ndarray) -> tuple[np.ndarray, ...]:
+    places, slots, counts = np.zeros((3, len(windows)), np.int64)
+    last = -1
+    for window in windows:
+        if last < 0 or window.request != places[last]:
+            last += 1
+        places[last], slots[last] = window.request, window.slot
+        counts[last] += window.rows
+    return places[: last + 1], slots[: last + 1], counts[: last + 1]
 
 
 @compiled
@@ -43,13 +59,15 @@ def lay_out(windows: np.ndarray) -> Rows:
     for window in windows:
         window.first_row, window.rows = row, geometry.count_rows(window)
         row += window.rows
-    rows = Rows(np.empty(row, np.int64), np.empty(row, np.int64))
+    rows = Rows(np.empty(row, np.int64), np.zeros((_SIGHT_FIELDS, row), np.int64))
+    own_key, visible_end = rows.sight[0], rows.sight[1]
     for window in windows:
         row = window.first_row
         for segment in geometry.segments(window):
             for position in range(segment.start, segment.end):
                 rows.position[row] = position
-                rows.visible_end[row] = geometry.visible_end(segment, position)
+                own_key[row] = SCRATCH if segment.role == Role.PROBE else position
+                visible_end[row] = geometry.visible_end(segment, position)
                 row += 1
     return rows
 

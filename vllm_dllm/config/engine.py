@@ -136,7 +136,9 @@ def _choose_graphs(config: VllmConfig) -> None:
         compilation.max_cudagraph_capture_size,
     )
     if all(choice is None for choice in chosen):
-        compilation.prefill_cudagraph_capture_token_sizes = list(_GRAPH_ROWS)
+        most = min(config.scheduler_config.max_num_batched_tokens, _GRAPH_ROWS[-1])
+        smaller = [rows for rows in _GRAPH_ROWS if rows < most]
+        compilation.prefill_cudagraph_capture_token_sizes = [*smaller, most]
 
 
 def _worker_class() -> str:
@@ -226,7 +228,9 @@ def _align_pages(config: VllmConfig, block_length: int) -> None:
     """A page must hold whole blocks, or a prefix hit could end inside one."""
     cache = config.cache_config
     if not cache.user_specified_block_size:
-        cache.block_size, cache.user_specified_block_size = math.lcm(16, block_length), True
+        unit = math.lcm(16, block_length)  # FlashAttention needs the 16
+        cache.block_size += -cache.block_size % unit
+        cache.user_specified_block_size = True
     elif cache.block_size % block_length:
         raise ValueError(
             f"--block-size {cache.block_size} must be a multiple of the model's block length, "

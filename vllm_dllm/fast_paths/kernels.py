@@ -10,7 +10,7 @@ from torch import Tensor
 
 from vllm_dllm.config.traits import ModelTraits
 from vllm_dllm.fast_paths.sample_logits import KINDS, SETTINGS, sample_filters, sample_logits
-from vllm_dllm.fast_paths.sample_pass import MAX_ROWS, WINDOWS, SamplePass, paged_attention
+from vllm_dllm.fast_paths.sample_pass import MAX_ROWS, WINDOWS, SamplePass, cached, paged_attention
 from vllm_dllm.fast_paths.verdicts import Verdict, isolated
 from vllm_dllm.kernels import attention, embedding, head, head_torch, switches
 from vllm_dllm.model_executor.attention.flash import FusedWrite
@@ -18,6 +18,7 @@ from vllm_dllm.model_executor.attention.paged import Shape
 
 # Of an output of attention, whose values are standard normal.
 ATTENTION_TOLERANCE = {torch.float32: 1e-4, torch.float16: 8e-3, torch.bfloat16: 6e-2}
+CROWD = 1024  # requests of one row each: vLLM's seats on a large card
 
 
 @dataclass(frozen=True)
@@ -37,11 +38,12 @@ def _within(result: Tensor, expected: Tensor, tolerance: float) -> Verdict:
 
 
 def _attention(subject: Subject, flash: bool = False, splits_keys: bool = False) -> Verdict:
-    """A small pass and then a large one, since each size has its own launch."""
+    """A small pass, a large one and a crowded one, since each size has its own launch."""
     version = subject.flash_version if flash else None
-    paged = paged_attention(subject.shape, subject.device, version, splits_keys)
-    small = [WINDOWS["a long context"], WINDOWS["drafts and their masks"]]
-    passes = [(small, 16), (list(WINDOWS.values()), MAX_ROWS)]
+    paged = paged_attention(subject.shape, subject.device, version, splits_keys, CROWD, CROWD)
+    small = [WINDOWS["a long context"], WINDOWS["drafts and their probes"]]
+    crowd = [cached(seat % 7, [seat % 7 + 1]) for seat in range(CROWD)]
+    passes = [(small, 16), (list(WINDOWS.values()), MAX_ROWS), (crowd, CROWD)]
     samples = [SamplePass(windows, subject.shape, rows) for windows, rows in passes]
     result = torch.cat([sample.run(paged) for sample in samples])
     expected = torch.cat([sample.expected() for sample in samples])

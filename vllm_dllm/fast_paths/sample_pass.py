@@ -1,6 +1,6 @@
 """One layer of a made-up pass, with a window of every kind."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
@@ -9,26 +9,57 @@ from torch import Tensor
 from vllm_dllm.kernels import attention
 from vllm_dllm.model_executor.attention.paged import PagedAttention, Shape
 
-# The index of a request's first key in this pass, and the `visible_end` of each of its rows.
-Window = tuple[int, Sequence[int]]
+Row = tuple[int, ...]  # the fields of `Sight`, with its run counted from the window's first row
+Window = list[Row]
+
+
+def cached(start: int, visible_ends: Iterable[int]) -> list[Row]:
+    return [(key, end, 0, 0, 0, 0) for key, end in enumerate(visible_ends, start)]
+
+
+def scratch(
+    count: int, visible_end: int, hole: tuple[int, int] = (0, 0), run: tuple[int, int] = (0, 0)
+) -> list[Row]:
+    return [(attention.SCRATCH, visible_end, *hole, *run)] * count
+
+
 WINDOWS: dict[str, Window] = {
-    "a canvas": (0, [70] * 70),
-    "a block inside a canvas": (21, [90] * 9),
-    "a finished block and the next": (32, [36] * 4 + [40] * 4),
-    "causal rows": (5, range(6, 26)),
-    "drafts and their masks": (16, [17, 18, 19, 17, 18, 19]),
-    "a long context": (400, [404] * 4),
-    "a long prefill": (0, [(row // 4 + 1) * 4 for row in range(300)]),
+    "a canvas": cached(0, [70] * 70),
+    "a block inside a canvas": cached(21, [90] * 9),
+    "a finished block and the next": cached(32, [36] * 4 + [40] * 4),
+    "causal rows": cached(5, range(6, 26)),
+    "drafts and their probes": cached(16, [17, 18]) + scratch(1, 17) + scratch(1, 18),
+    "a long context": cached(400, [404] * 4),
+    "a long prefill": cached(0, [(row // 4 + 1) * 4 for row in range(300)]),
+    "a guess inside a canvas": cached(21, [90] * 9) + scratch(9, 90, (21, 30), run=(9, 18)),
+    "a guess in the next block": (
+        scratch(4, 8, run=(0, 4)) + cached(8, [12] * 4) + scratch(4, 12, run=(8, 12))
+    ),
+    "a guess of a whole canvas": cached(0, [20] * 20) + scratch(20, 0, run=(20, 40)),
 }
-MAX_REQUESTS, MAX_KEYS, MAX_ROWS = 8, 512, 512
+MAX_REQUESTS, MAX_KEYS, MAX_ROWS = 10, 512, 512
 
 
 def paged_attention(
-    shape: Shape, device: torch.device, flash_version: int | None = None, splits_keys: bool = False
+    shape: Shape,
+    device: torch.device,
+    flash_version: int | None = None,
+    splits_keys: bool = False,
+    max_rows: int = MAX_ROWS,
+    seats: int = MAX_REQUESTS,
 ) -> PagedAttention:
     max_pages = -(-MAX_KEYS // shape.page_size)
-    limits = MAX_ROWS, MAX_REQUESTS, max_pages
-    return PagedAttention(shape, *limits, device, flash_version, 32, splits_keys)
+    return PagedAttention(shape, max_rows, seats, max_pages, device, flash_version, 32, splits_keys)
+
+
+def _batch_of(windows: Sequence[Window]) -> attention.Batch:
+    counts = np.array([len(window) for window in windows], np.int64)
+    rows = np.array([row for window in windows for row in window], np.int64)
+    batch = attention.Batch(counts, rows.reshape(-1, len(attention.Sight._fields)).T.copy())
+    sight = attention.Sight(*batch.sight)
+    for bound in (sight.run_start, sight.run_end):
+        bound += (counts.cumsum() - counts)[batch.request]
+    return batch
 
 
 class SamplePass:
@@ -36,14 +67,13 @@ class SamplePass:
 
     def __init__(self, windows: Sequence[Window], shape: Shape, rows: int) -> None:
         self.shape, self.rows, random = shape, rows, torch.Generator().manual_seed(len(windows))
-        counts = np.array([len(ends) for _, ends in windows], np.int64)
-        starts = np.array([start for start, _ in windows], np.int64)
-        visible_end = np.array([end for _, ends in windows for end in ends], np.int64)
-        self.batch, self.used = attention.Batch(counts, starts, visible_end), len(visible_end)
-        self.slots = torch.randperm(MAX_REQUESTS, generator=random)[: len(windows)].numpy()
-        page_count = MAX_REQUESTS * -(-MAX_KEYS // shape.page_size)
-        pages = 1 + torch.randperm(page_count, generator=random).view(MAX_REQUESTS, -1)
-        self.pages = pages.int().numpy()
+        self.batch, self.used = _batch_of(windows), sum(map(len, windows))
+        seats = max(MAX_REQUESTS, len(windows))
+        self.slots = torch.randperm(seats, generator=random)[: len(windows)].numpy()
+        needed = [-(-max(row[1] for row in window) // shape.page_size) for window in windows]
+        page_count = max(sum(needed) + 1, MAX_REQUESTS * -(-MAX_KEYS // shape.page_size))
+        free = iter((1 + torch.randperm(page_count, generator=random)).tolist())
+        self.pages = np.full((seats, -(-MAX_KEYS // shape.page_size)), next(free), np.int32)
 
         def normal(*size: int) -> Tensor:
             return torch.randn(size, generator=random).to(shape.dtype)
@@ -51,9 +81,9 @@ class SamplePass:
         page = shape.page_size, shape.kv_heads, 2 * shape.head_size
         cache = torch.full((1 + page_count, *page), torch.nan, dtype=shape.dtype)
         cache[0] = 0
-        for slot, (start, ends) in zip(self.slots, windows, strict=True):
-            held = pages[slot, : -(-max(*ends, start + len(ends)) // shape.page_size)]
-            cache[held] = normal(len(held), *page)
+        for slot, count in zip(self.slots, needed, strict=True):
+            self.pages[slot, :count] = held = [next(free) for _ in range(count)]
+            cache[held] = normal(count, *page)
         self.cache = cache.flatten(0, 1)
         # As in a model, the three are views of one product.
         self.product = normal(rows, shape.heads + 2 * shape.kv_heads, shape.head_size)
@@ -66,8 +96,10 @@ class SamplePass:
     def plan(self, paged: PagedAttention) -> Tensor:
         """Also gives `paged` the pages that this pass does not write, as earlier passes would."""
         known, page_size = self.pages.copy(), self.shape.page_size
-        known[self.slots[self.batch.request], self.batch.own_key // page_size] = 0
-        paged.pages[:MAX_REQUESTS] = torch.from_numpy(known).to(paged.pages.device)
+        own_key = attention.Sight(*self.batch.sight).own_key
+        writes = own_key != attention.SCRATCH
+        known[self.slots[self.batch.request[writes]], own_key[writes] // page_size] = 0
+        paged.pages[: len(known)] = torch.from_numpy(known).to(paged.pages.device)
         plan = paged.plan(self.batch, self.slots, self.pages, self.rows)
         return torch.from_numpy(plan).to(paged.pages.device)
 
@@ -78,7 +110,7 @@ class SamplePass:
         output = query.new_full(query.shape, torch.nan)
         paged.load(self.plan(paged), self.rows)
         attention.write(key, value, cache, paged.cells[: self.rows])
-        paged.layer(self.rows)(query, cache, self.scale, output)
+        paged.layer(self.rows)(query, key, value, cache, self.scale, output)
         return output.float().cpu()
 
     def expected(self) -> Tensor:
@@ -90,5 +122,5 @@ class SamplePass:
         group, pages = shape.heads // shape.kv_heads, self.pages[self.slots]
         buckets = attention.plan_buckets(self.batch, pages, shape.page_size, torch.float32, group)
         output = torch.zeros(self.rows, shape.heads, shape.head_size)
-        attention.attend(query, cache, buckets, self.scale, output)
+        attention.attend(buckets, query, key, value, cache, self.scale, output)
         return output

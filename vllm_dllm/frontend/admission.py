@@ -140,11 +140,11 @@ def _fit(
     cache, scheduler = config.cache_config, config.scheduler_config
     budget = scheduler.max_num_scheduled_tokens or scheduler.max_num_batched_tokens
     pool = (cache.num_gpu_blocks - 1) * cache.block_size  # vLLM keeps one page for itself
-    context, limit = asked.context - asked.spare_rows, origin.max_tokens_name
+    context, limit = asked.context, origin.max_tokens_name
     step_cap, row_cap = defaults.operator["max_steps"], defaults.operator["max_rows"]
 
     def with_room_for(tokens: int) -> Layout:
-        layout = replace(asked, max_tokens=tokens, context=context)
+        layout = replace(asked, max_tokens=tokens)
         if suffix:  # the canvas is exactly the gap
             gap_end = asked.prompt_length + tokens
             return replace(layout, context=gap_end, canvas=tokens, suffix_length=suffix_length)
@@ -153,9 +153,8 @@ def _fit(
     def obstacle(tokens: int) -> str | None:
         layout = with_room_for(tokens)
         if (needed := asked.prompt_length + tokens + suffix_length) > context:
-            kept = f" Verifying drafts takes {asked.spare_rows} more." if asked.spare_rows else ""
             return (
-                f"needs {needed} positions, and the context has room for {context}.{kept} "
+                f"needs {needed} positions, and the context has room for {context}. "
                 f"Lower {limit}, or shorten the prompt."
             )
         bounds = Bounds(layout)

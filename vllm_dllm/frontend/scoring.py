@@ -13,7 +13,6 @@ from vllm_dllm.scheduler.scoring import Scoring
 
 COPY_KEY = "vllm_dllm_copy"
 STATS_NAME = "score"  # in the metrics, where a policy's name would be
-_MASK_ROOM = 512  # positions of KV cache past the text, for the masks of an unshifted model's pass
 
 
 @dataclass(frozen=True)
@@ -35,8 +34,7 @@ def is_copy(params: Any) -> bool:
 def scoring_of(copy: Copy, length: int, config: VllmConfig, defaults: DecodingDefaults) -> Scoring:
     model, context = defaults.model, config.model_config.max_model_len
     if not copy.masks:
-        masks = 0 if model.shifted else min(length - copy.positions[0], _MASK_ROOM)
-        block, reach = 0, max(length, min(length - 1 + masks, context, _pool(config)))
+        block, reach = 0, length
     elif model.bidirectional:
         block = reach = length
     else:

@@ -1,7 +1,8 @@
-"""Attention over a paged cache, where each row has its own `visible_end`.
+"""Attention over a paged cache, where each row has its own `Sight`.
 
-A row sees the keys of its request before `visible_end`, and its own key. That one rule
-covers causal, block-causal and bidirectional attention, and S2D2's verify pass.
+A row sees its request's cached keys before `visible_end`, except one hole. It also sees one run
+of this pass's *scratch* rows, whose keys never enter the cache, and it always sees itself. That
+one rule covers causal, block-causal and bidirectional attention, verification and guesses.
 """
 
 from typing import NamedTuple
@@ -11,42 +12,52 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+SCRATCH = -1  # in place of a row's index among its request's cached keys
 TILE_ROWS = 256
 BUCKET_KEYS = 1 << 13  # keys gathered at once: bounds the scratch memory, and suits a CPU's cache
 
 
-class Batch:
-    """The rows of one pass, on the host. Every array is [rows]."""
+class Sight(NamedTuple):
+    """Every field is [rows]. A run counts the rows of the pass, and the rest a request's keys."""
 
-    def __init__(
-        self, row_counts: np.ndarray, starts: np.ndarray, visible_end: np.ndarray | None
-    ) -> None:
-        """`starts` is the index of each request's first key. No `visible_end` means causal."""
-        self.row_counts, self.starts = row_counts, starts
-        self.request = np.repeat(np.arange(len(row_counts)), row_counts)
-        first_rows = np.cumsum(row_counts) - row_counts
-        self.offset = np.arange(len(self.request)) - first_rows[self.request]
-        self.own_key = starts[self.request] + self.offset
-        self.visible_end = self.own_key + 1 if visible_end is None else visible_end
+    own_key: np.ndarray  # before `visible_end`, or SCRATCH
+    visible_end: np.ndarray
+    hole_start: np.ndarray
+    hole_end: np.ndarray
+    run_start: np.ndarray
+    run_end: np.ndarray
 
-    def padded(self, rows: int) -> "Batch":
-        """With one more request, of rows that see no key, not even their own."""
-        spare = rows - len(self.request)
-        return Batch(
-            np.append(self.row_counts, spare),
-            np.append(self.starts, -spare),
-            np.append(self.visible_end, np.zeros(spare, np.int64)),
-        )
+
+class Batch(NamedTuple):
+    """The rows of one pass, on the host."""
+
+    row_counts: np.ndarray  # [requests]
+    sight: np.ndarray  # [fields of Sight, rows]
+
+    @classmethod
+    def causal(cls, row_counts: np.ndarray, starts: np.ndarray) -> "Batch":
+        """`starts` is the index of each request's first key."""
+        sight = np.zeros((len(Sight._fields), row_counts.sum()), np.int64)
+        rows, first_rows = Sight(*sight), row_counts.cumsum() - row_counts
+        rows.own_key[:] = np.arange(sight.shape[1]) + (starts - first_rows).repeat(row_counts)
+        rows.visible_end[:] = rows.own_key + 1
+        return cls(row_counts, sight)
+
+    @classmethod
+    def empty(cls) -> "Batch":
+        return cls.causal(*np.zeros((2, 0), np.int64))
+
+    @property
+    def request(self) -> np.ndarray:
+        return np.arange(len(self.row_counts)).repeat(self.row_counts)
 
     def cells(self, slots: np.ndarray, pages: np.ndarray, page_size: int) -> np.ndarray:
-        """Where in the cache each row's key goes. `slots` is each request's row of `pages`."""
-        page, place = np.divmod(self.own_key, page_size)
-        return pages[slots[self.request], page].astype(np.int64) * page_size + place
-
-    def tiles(self, height: int) -> tuple[np.ndarray, np.ndarray]:
-        """Cut each request into runs of at most `height` rows: their first rows and lengths."""
-        first = np.flatnonzero(self.offset % height == 0)
-        return first, np.diff(first, append=len(self.request))
+        """Where in the cache each row's key goes. `slots` is each request's row of `pages`.
+        A scratch row's goes to vLLM's null page, which no request reads."""
+        own_key = Sight(*self.sight).own_key
+        page, place = np.divmod(own_key, page_size)
+        cells = pages[slots[self.request], page].astype(np.int64) * page_size + place
+        return cells * (own_key != SCRATCH)
 
 
 class Bucket(NamedTuple):
@@ -54,6 +65,7 @@ class Bucket(NamedTuple):
 
     rows: Tensor | slice  # tile after tile; padding repeats a tile's last row
     cells: Tensor  # [tiles, keys]; padding repeats the first key, never a stranger's
+    scratch: Tensor | None  # [tiles, keys]: the rows whose keys follow those of the cells
     bias: Tensor | None  # [tiles, 1, group * rows or 1, keys]
 
 
@@ -65,25 +77,37 @@ def plan_buckets(
     group: int,  # query heads for each KV head
 ) -> list[Bucket]:
     """Planned once for a pass, and used by every layer."""
-    request, own_key, visible_end = batch.request, batch.own_key, batch.visible_end
-    first, heights = batch.tiles(TILE_ROWS)
-    widths = np.maximum.reduceat(np.maximum(visible_end, own_key + 1), first)
+    request, sight = batch.request, Sight(*batch.sight)
+    offset = np.arange(len(request)) - (batch.row_counts.cumsum() - batch.row_counts)[request]
+    first = np.flatnonzero(offset % TILE_ROWS == 0)
+    heights = np.diff(first, append=len(request))
+    widths = np.maximum.reduceat(sight.visible_end, first)
+    has_scratch = np.minimum.reduceat(sight.own_key, first) == SCRATCH
     size_class = np.ceil(2 * np.log2(heights)) * 64 + np.ceil(np.log2(np.maximum(widths, 128)))
+    size_class = 2 * size_class + has_scratch
     buckets = []
     for size in np.unique(size_class):
         similar = np.flatnonzero(size_class == size)
-        parts = min(len(similar), -(-len(similar) * widths[similar].max() // BUCKET_KEYS))
+        most_keys = (widths + has_scratch * heights)[similar].max()
+        parts = min(len(similar), -(-len(similar) * most_keys // BUCKET_KEYS))
         for tiles in np.array_split(similar, parts):
             height, width = heights[tiles, None], widths[tiles, None]
             rows = first[tiles, None] + np.minimum(np.arange(height.max()), height - 1)
-            keys = np.arange(width.max())
-            every_cell = pages[request[first[tiles]], : -(-len(keys) // page_size), None]
-            every_cell = every_cell.astype(np.int64) * page_size + np.arange(page_size)
-            cells = every_cell.reshape(len(tiles), -1)[:, : len(keys)]
-            cells = np.where(keys < width, cells, cells[:, :1])
-            bias = _bias(visible_end[rows], own_key[rows], len(keys), dtype, group)
-            buckets.append(Bucket(_as_index(rows.ravel()), torch.from_numpy(cells), bias))
+            cells = _cells(pages[request[first[tiles]]], width, page_size)
+            if has_scratch[tiles[0]]:
+                scratch, by_row = _with_scratch(Sight(*batch.sight[:, rows]), rows, cells.size(1))
+                bias: Tensor | None = by_row.to(dtype).repeat(1, 1, group, 1)
+            else:
+                scratch, bias = None, _bias(sight.visible_end[rows], cells.size(1), dtype, group)
+            buckets.append(Bucket(_as_index(rows.ravel()), cells, scratch, bias))
     return buckets
+
+
+def _cells(pages: np.ndarray, width: np.ndarray, page_size: int) -> Tensor:
+    keys = np.arange(width.max())
+    every_cell = pages[:, : -(-len(keys) // page_size), None].astype(np.int64) * page_size
+    cells = (every_cell + np.arange(page_size)).reshape(len(pages), -1)[:, : len(keys)]
+    return torch.from_numpy(np.where(keys < width, cells, cells[:, :1]))
 
 
 def _as_index(rows: np.ndarray) -> Tensor | slice:
@@ -91,22 +115,34 @@ def _as_index(rows: np.ndarray) -> Tensor | slice:
     return slice(rows[0], rows[-1] + 1) if (np.diff(rows) == 1).all() else torch.from_numpy(rows)
 
 
-def _bias(
-    visible_end: np.ndarray, own_key: np.ndarray, keys: int, dtype: torch.dtype, group: int
-) -> Tensor | None:
-    """The first two are [tiles, rows]."""
+def _bias(visible_end: np.ndarray, keys: int, dtype: torch.dtype, group: int) -> Tensor | None:
+    """For tiles with no scratch row, and so no hole. `visible_end` is [tiles, rows]."""
     if (visible_end >= keys).all():
         return None
-    sees_itself = (own_key < visible_end).all()
-    if alike := sees_itself and (visible_end == visible_end[:, :1]).all():
+    if alike := (visible_end == visible_end[:, :1]).all():
         visible_end = visible_end[:, :1]
     # Every row of the bias is a window on this one ramp.
     ramp = torch.tensor([0.0, -torch.inf], dtype=dtype).repeat_interleave(keys)
     bias = ramp.unfold(0, keys, 1).index_select(0, torch.from_numpy(keys - visible_end.ravel()))
-    if not sees_itself:
-        bias.scatter_(1, torch.from_numpy(own_key.reshape(-1, 1)), 0)
     bias = bias.view(len(visible_end), 1, -1, keys)
     return bias if alike or group == 1 else bias.repeat(1, 1, group, 1)
+
+
+def _with_scratch(sight: Sight, rows: np.ndarray, cached: int) -> tuple[Tensor, Tensor]:
+    """The scratch rows that [tiles, rows] may see, and the bias over the cached keys and those."""
+    is_scratch, runs = sight.own_key == SCRATCH, sight.run_start < sight.run_end
+    first = np.where(is_scratch, rows, rows[:, -1:])
+    first = np.minimum(first, np.where(runs, sight.run_start, first)).min(1, keepdims=True)
+    end = np.maximum(sight.run_end * runs, rows + 1).max(1, keepdims=True)
+    scratch = first + np.arange((end - first).max())
+
+    own = Sight(*(field[..., None] for field in sight))
+    key, row = np.arange(cached), scratch[:, None]
+    in_cache = (key < own.visible_end) & ((key < own.hole_start) | (key >= own.hole_end))
+    in_pass = (row >= own.run_start) & (row < own.run_end)
+    in_pass |= (row == rows[..., None]) & is_scratch[..., None]
+    bias = np.where(np.concatenate([in_cache, in_pass], axis=2), np.float32(0), -np.inf)
+    return torch.from_numpy(np.minimum(scratch, end - 1)), torch.from_numpy(bias[:, None])
 
 
 def write(key: Tensor, value: Tensor, cache: Tensor, cells: Tensor) -> None:
@@ -116,17 +152,27 @@ def write(key: Tensor, value: Tensor, cache: Tensor, cells: Tensor) -> None:
 
 
 def attend(
-    query: Tensor,  # [rows, heads, head size]
-    cache: Tensor,  # [cells, kv heads, 2 * head size]: each key, then its value
     buckets: list[Bucket],
+    query: Tensor,  # [rows, heads, head size]
+    key: Tensor,  # [rows, kv heads, head size]
+    value: Tensor,
+    cache: Tensor,  # [cells, kv heads, 2 * head size]: each key, then its value
     scale: float,
     output: Tensor,  # like query
 ) -> None:
-    for rows, cells, bias in buckets:
-        gathered = cache.index_select(0, cells.flatten()).unflatten(0, cells.shape)
-        key, value = gathered.transpose(1, 2).chunk(2, dim=-1)
+    if any(bucket.scratch is not None for bucket in buckets):
+        entries = torch.cat([key, value], dim=-1)
+    for rows, cells, scratch, bias in buckets:
+        gathered = _gather(cache, cells)
+        if scratch is not None:
+            gathered = torch.cat([gathered, _gather(entries, scratch)], dim=1)
+        keys, values = gathered.transpose(1, 2).chunk(2, dim=-1)
         queries = query[rows].unflatten(0, (len(cells), -1)).transpose(1, 2)
         # The heads of a group become rows of one product, which a short block needs to be fast.
-        grouped = queries.reshape(*key.shape[:2], -1, key.size(3))
-        attended = F.scaled_dot_product_attention(grouped, key, value, bias, scale=scale)
+        grouped = queries.reshape(*keys.shape[:2], -1, keys.size(3))
+        attended = F.scaled_dot_product_attention(grouped, keys, values, bias, scale=scale)
         output[rows] = attended.reshape(queries.shape).transpose(1, 2).flatten(0, 1)
+
+
+def _gather(entries: Tensor, index: Tensor) -> Tensor:
+    return entries.index_select(0, index.flatten()).unflatten(0, index.shape)

@@ -1,4 +1,4 @@
-"""`attention.attend` over the paged cache, for any `visible_end`.
+"""`attention.attend` over the paged cache, for any `Sight`.
 
 A tile is a few rows of one request. Which tiles there are is read on the device, so a launch
 depends on the count of rows alone, and a CUDA graph can replay it for any batch of that size.
@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from vllm_dllm.kernels.attention import SCRATCH
 from vllm_dllm.kernels.recorder import one_launch
 
 QUERIES = 64  # of a program: its rows times the query heads of one KV head
@@ -20,6 +21,10 @@ MAX_SPLITS = 32
 MIN_SPLIT_KEYS = 128
 # Enough programs to fill a large card. More would mostly find no tile.
 PROGRAMS = 1024
+# After FlashAttention a pass has little left to do, or nothing, so one wave of programs does it.
+RESUMING_PROGRAMS = 128
+TILE_FIELDS = 7
+_TILE_FIELDS, _SCRATCH = tl.constexpr(TILE_FIELDS), tl.constexpr(SCRATCH)
 _LOG2_E = tl.constexpr(math.log2(math.e))
 
 
@@ -27,26 +32,51 @@ class Tiles(NamedTuple):
     """Every field is int32."""
 
     used: Tensor  # [1]: how many of the tiles in the table
-    # [tiles, 6]: the first row, the rows, the request's slot, the first row's own key,
-    # and the first key and the end of the keys that are left to attend to.
+    # [tiles, TILE_FIELDS]: the first row, the rows and the request's slot. Then the start and the
+    # end of the cached keys that are left to attend to, and those of the scratch rows.
     table: Tensor
-    visible_end: Tensor  # [rows]. A row that sees no key comes out as zeros.
+    sight: Tensor  # [fields of Sight, rows]. A row that sees no key comes out as zeros.
     pages: Tensor  # [slots, pages]
 
 
-@triton.jit(do_not_specialize=["lse_head_stride"])
+@triton.jit
+def _accumulate(
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    sees: tl.tensor,
+    scale: float,
+    largest: tl.tensor,
+    total: tl.tensor,
+    mixed: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """One more batch of keys for a running softmax."""
+    scores = tl.dot(q, tl.trans(k), input_precision="ieee") * (scale * _LOG2_E)
+    scores = tl.where(sees, scores, float("-inf"))
+    raised = tl.maximum(largest, tl.max(scores, 1))
+    weights, decay = tl.exp2(scores - raised[:, None]), tl.exp2(largest - raised)
+    mixed = mixed * decay[:, None] + tl.dot(weights.to(v.dtype), v, input_precision="ieee")
+    return raised, total * decay + tl.sum(weights, 1), mixed
+
+
+@triton.jit(do_not_specialize=["lse_head_stride", "rows"])
 def attend_kernel(
     query: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
     cache: tl.tensor,
     output: tl.tensor,  # under SPLIT, [rows, heads, splits, head size] in float32
     lse: tl.tensor,  # read under RESUME, in base e; written under SPLIT, in base 2
     tile_count: tl.tensor,
     tiles: tl.tensor,
-    visible_ends: tl.tensor,
+    sight: tl.tensor,
     page_table: tl.tensor,
     scale: float,
     query_stride: int,
     query_head_stride: int,
+    key_stride: int,
+    value_stride: int,
+    rows: int,
     lse_head_stride: int,
     table_stride: int,
     KV_HEADS: tl.constexpr,
@@ -65,13 +95,18 @@ def attend_kernel(
     offset, member = tl.arange(0, QUERIES) // GROUP_PADDED, tl.arange(0, QUERIES) % GROUP_PADDED
     head, dims = kv_head * GROUP + member, tl.arange(0, HEAD_PADDED)[None, :]
     for index in range(tl.program_id(0), tl.load(tile_count), tl.num_programs(0)):
-        tile = tiles + 6 * index
-        row, own = (tl.load(tile) + offset).to(tl.int64), tl.load(tile + 3) + offset
+        tile = tiles + _TILE_FIELDS * index
+        row = (tl.load(tile) + offset).to(tl.int64)
         live = (offset < tl.load(tile + 1)) & (member < GROUP)
         used = live[:, None] & (dims < HEAD)
         pages = page_table + tl.load(tile + 2).to(tl.int64) * table_stride
-        first, last = tl.load(tile + 4), tl.load(tile + 5)
-        end = tl.load(visible_ends + row, live, 0)
+        first, last = tl.load(tile + 3), tl.load(tile + 4)
+        is_scratch = (tl.load(sight + row, live, 0) == _SCRATCH)[:, None]
+        end = tl.load(sight + rows + row, live, 0)[:, None]
+        hole_start = tl.load(sight + 2 * rows + row, live, 0)[:, None]
+        hole_end = tl.load(sight + 3 * rows + row, live, 0)[:, None]
+        run_start = tl.load(sight + 4 * rows + row, live, 0)[:, None]
+        run_end = tl.load(sight + 5 * rows + row, live, 0)[:, None]
         q = tl.load(
             query + (row * query_stride + head * query_head_stride)[:, None] + dims, used, 0.0
         )
@@ -98,14 +133,19 @@ def attend_kernel(
             pair = cache + (cell[:, None] * KV_HEADS + kv_head) * (2 * HEAD) + dims
             present = (key < last)[:, None] & (dims < HEAD)
             k, v = tl.load(pair, present, 0.0), tl.load(pair + HEAD, present, 0.0)
-            sees = (key[None, :] < end[:, None]) | (key[None, :] == own[:, None])
-            scores = tl.dot(q, tl.trans(k), input_precision="ieee") * (scale * _LOG2_E)
-            scores = tl.where(sees & (key < last)[None, :], scores, float("-inf"))
-            raised = tl.maximum(largest, tl.max(scores, 1))
-            weights, decay = tl.exp2(scores - raised[:, None]), tl.exp2(largest - raised)
-            total = total * decay + tl.sum(weights, 1)
-            mixed = mixed * decay[:, None] + tl.dot(weights.to(v.dtype), v, input_precision="ieee")
-            largest = raised
+            at = key[None, :]
+            sees = (at < last) & (at < end) & ((at < hole_start) | (at >= hole_end))
+            largest, total, mixed = _accumulate(q, k, v, sees, scale, largest, total, mixed)
+
+        last = tl.where(split == 0, tl.load(tile + 6), 0)  # one split takes the scratch rows
+        for start in range(tl.load(tile + 5), last, KEYS):
+            other = (start + tl.arange(0, KEYS)).to(tl.int64)
+            present, within = (other < last)[:, None] & (dims < HEAD), kv_head * HEAD + dims
+            k = tl.load(keys + other[:, None] * key_stride + within, present, 0.0)
+            v = tl.load(values + other[:, None] * value_stride + within, present, 0.0)
+            seen = other[None, :]
+            sees = ((seen >= run_start) & (seen < run_end)) | ((seen == row[:, None]) & is_scratch)
+            largest, total, mixed = _accumulate(q, k, v, sees, scale, largest, total, mixed)
 
         divisor = tl.where(total > 0, total, 1.0)
         if SPLIT:
@@ -151,6 +191,8 @@ def split_count(rows: int, group: int, kv_heads: int) -> int:
 @one_launch
 def attend(
     query: Tensor,  # [rows, heads, head size]
+    key: Tensor,  # [rows, kv heads, head size], each row contiguous
+    value: Tensor,
     cache: Tensor,  # [cells, kv heads, 2 * head size], contiguous
     tiles: Tiles,
     page_size: int,
@@ -161,6 +203,7 @@ def attend(
 ) -> None:
     """With `lse`, `output` already holds the attention to the keys before each tile's first."""
     assert query.stride(2) == 1 and cache.is_contiguous() and output.is_contiguous()
+    assert key[0].is_contiguous() and value[0].is_contiguous()
     assert lse is None or (splits == 1 and (lse.stride(1) == 1 or lse.size(1) == 1))
     (rows, heads, head), kv_heads = query.shape, cache.size(1)
     group, head_padded = heads // kv_heads, max(16, triton.next_power_of_2(head))
@@ -168,12 +211,16 @@ def attend(
     if splits > 1:
         parts = query.new_empty((rows, heads, splits, head), dtype=torch.float32)
         lse = query.new_empty((rows, heads, splits), dtype=torch.float32)
-    programs = min(len(tiles.table), max(1, PROGRAMS // (kv_heads * splits)))
+    most = RESUMING_PROGRAMS if resumes else PROGRAMS
+    programs = min(len(tiles.table), max(1, most // (kv_heads * splits)))
     attend_kernel[programs, kv_heads, splits](
-        *(query, cache, parts, lse, *tiles),
+        *(query, key, value, cache, parts, lse, *tiles),
         scale=scale,
         query_stride=query.stride(0),
         query_head_stride=query.stride(1),
+        key_stride=key.stride(0),
+        value_stride=value.stride(0),
+        rows=rows,
         lse_head_stride=0 if lse is None else lse.stride(0),
         table_stride=tiles.pages.stride(0),
         KV_HEADS=kv_heads,
