@@ -21,6 +21,7 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm_dllm.config.engine import decoding_defaults
 from vllm_dllm.config.sampling import Sampling
 from vllm_dllm.model_executor.backbone import Backbone
+from vllm_dllm.model_executor.costs import measure_costs
 from vllm_dllm.model_executor.reporting.logprobs import LogprobKeeper
 from vllm_dllm.model_executor.reporting.output import StepInFlight
 from vllm_dllm.model_executor.reporting.reports import Reporter
@@ -88,6 +89,12 @@ class DiffusionModelRunner(GPUModelRunner):
         if profile_only:
             launcher.graphs.clear()
         return taken
+
+    @torch.inference_mode()
+    def measure_costs(self) -> None:
+        """These are also the model's first real passes, so one that cannot run fails the start."""
+        costs = measure_costs(self.denoiser, self.backbone, self.builder.usual)
+        self.denoiser.lookahead.quotas.costs = costs
 
     def _record(self, program: Callable[[], None]) -> Replay:
         manager, graph = self.cudagraph_manager, torch.cuda.CUDAGraph()
@@ -187,7 +194,8 @@ class DiffusionModelRunner(GPUModelRunner):
         """The rows that score follow those of the step, in the same pass."""
         laid_out, req_ids = self.scorer.plan(grants, len(req_ids)), [*req_ids, *grants]
         if step is None:
-            self.denoiser.launch_backbone(*self.backbone.plan(laid_out, req_ids))
+            inputs, backbone = self.backbone.plan(laid_out, req_ids)
+            self.denoiser.run([inputs], backbone)
         else:
             self.denoiser.launch(step, *self.backbone.plan(step.pass_rows.then(laid_out), req_ids))
         self.eplb.step(is_dummy=False, is_profile=False)
@@ -195,11 +203,13 @@ class DiffusionModelRunner(GPUModelRunner):
 
     def _follow(self, guidance: Guidance) -> dict[int, np.ndarray]:
         """Returns the bitmasks by slot."""
-        slot_of = self.denoiser.slots.of
+        slot_of, cursors = self.denoiser.slots.of, self.denoiser.cursors
         for req_id, (valid_end, forced) in guidance.repairs.items():
-            self.denoiser.repair(slot_of[req_id], valid_end, forced)
+            cursors.repair(slot_of[req_id], valid_end, forced)
+        for req_id, end in guidance.approved.items():
+            cursors.progress["approved_end"][slot_of[req_id]] = end
         for req_id in guidance.ended:
-            self.denoiser.end(slot_of[req_id])
+            cursors.progress["ended"][slot_of[req_id]] = True
         return {slot_of[req_id]: bitmask for req_id, bitmask in guidance.bitmasks.items()}
 
     def before_new_weights(self) -> None:

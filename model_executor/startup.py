@@ -8,8 +8,9 @@ from vllm.logger import init_logger
 
 from vllm_dllm.config.decoding import MAX_BLOCK_LENGTH, DecodingDefaults
 from vllm_dllm.kernels.recorder import NotCapturable
-from vllm_dllm.model_executor.step.buckets import MAX_MEMBERS, Buckets
-from vllm_dllm.model_executor.step.denoiser import OPENING, Denoiser
+from vllm_dllm.model_executor.step.buckets import Buckets
+from vllm_dllm.model_executor.step.denoiser import Denoiser
+from vllm_dllm.model_executor.step.groups import NEXT_TOKEN
 from vllm_dllm.model_executor.step.launcher import GraphLauncher, Launch, Launcher, Record
 from vllm_dllm.model_executor.step.policy_runner import Embeddings
 from vllm_dllm.policies.registry import BUILT_IN, UnloadablePolicy, policy_names
@@ -29,8 +30,8 @@ class StepBuilder:
         embeddings: Embeddings,
         graphs: bool,
     ) -> None:
-        self._usual = _usual_settings(defaults)
-        widths = [values["sub_block"] for every in self._usual.values() for values in every]
+        self.usual = _usual_settings(defaults)
+        widths = [values["sub_block"] for every in self.usual.values() for values in every]
         if defaults.model.bidirectional:
             widths += _CANVAS_WIDTHS
         else:
@@ -48,7 +49,7 @@ class StepBuilder:
             tracing=defaults.operator["trace"],
         )
         self._eager: set[str] = set()
-        for name in list(self._usual):
+        for name in list(self.usual):
             self._load(name)
 
     def _load(self, name: str) -> None:
@@ -56,31 +57,27 @@ class StepBuilder:
             self.denoiser.runner(name)
             return
         try:
-            self.denoiser.runner(name).check_capturable(self._usual[name][0], self.denoiser.width)
+            self.denoiser.check_capturable(self.usual[name][0])
         except NotCapturable as reason:
             self._eager.add(name)
             logger.warning("The policy %s %s, so it runs outside CUDA graphs.", name, reason)
         except Exception:  # someone else's code, which must not stop the other policies
-            del self._usual[name]
+            del self.usual[name]
             logger.exception("The policy %s failed on an empty batch, and is not prepared.", name)
 
     def profile(self) -> None:
         """Run the head and every policy at their worst, before the KV cache is sized."""
         denoiser, buckets = self.denoiser, self.denoiser.buckets
         self._run(denoiser.head.largest_launches())
-        for name, usual in self._usual.items():
-            runner = denoiser.runner(name)
+        for name, usual in self.usual.items():
+            costliest = denoiser.runner(name).costliest_settings(usual[0])
             for width in {min(16, denoiser.width), denoiser.width}:  # the most rows, the widest
-                shape = buckets.count(MAX_MEMBERS, width), width
-                self._run(runner.idle_launches(*shape, runner.costliest_settings(usual[0])))
+                for count in {buckets.most_members(width, chained) for chained in (False, True)}:
+                    self._run(denoiser.idle_launches(name, count, width, costliest))
 
     def _run(self, launches: Iterable[Launch]) -> None:
-        launcher = self.denoiser.launcher
         for launch in launches:
-            launcher.upload([launch._replace(key=None)])
-            launcher.run_next()
-            launcher.read_back()
-            launcher.wait()
+            self.denoiser.launcher.run_all([launch._replace(key=None)])
 
     def capture(self, inputs: Iterable[Launch], record: Record) -> None:
         launcher = self.denoiser.launcher
@@ -91,14 +88,14 @@ class StepBuilder:
             launcher.capture(launch, record)
 
     def _policy_launches(self) -> Iterator[Launch]:
-        denoiser, model = self.denoiser, self.denoiser.model
+        denoiser = self.denoiser
         for count, width in denoiser.buckets.group_shapes():
-            for name in sorted(self._usual.keys() - self._eager):
-                yield from denoiser.runner(name).idle_launches(
-                    count, width, self._usual[name], True
-                )
-            if model.shifted and not model.bidirectional and width == denoiser.buckets.width(1):
-                yield from denoiser.runners[OPENING].idle_launches(count, width, [{}], True)
+            for name in sorted(self.usual.keys() - self._eager):
+                yield from denoiser.idle_launches(name, count, width, self.usual[name], True)
+        if not denoiser.model.bidirectional:
+            runner = denoiser.runners[NEXT_TOKEN]
+            for count, width in runner.buckets.group_shapes():
+                yield from runner.idle_launches(count, width, [{}], True)
 
 
 def _usual_settings(defaults: DecodingDefaults) -> dict[str, Settings]:

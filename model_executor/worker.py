@@ -26,7 +26,9 @@ class DiffusionWorker(Worker):
 
     def compile_or_warm_up_model(self) -> Any:
         with self.model_runner.warming_up():
-            return super().compile_or_warm_up_model()
+            times = super().compile_or_warm_up_model()
+        self.model_runner.measure_costs()
+        return times
 
     def reload_weights(
         self,

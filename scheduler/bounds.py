@@ -35,13 +35,13 @@ class Bounds:
 
     def reach(self, known: int) -> int:
         """Positions of KV cache that the windows of the block after `known` tokens can touch."""
-        known = min(known, self.layout.answer_end - 1)
-        return max(map(geometry.reach, self.possible_windows(known, 0)))
+        first = window_at(self.layout, Progress(min(known, self.layout.answer_end - 1)))
+        return max(geometry.reach(first), first.canvas_end)
 
     @cached_property
     def positions(self) -> int:
         """Positions of KV cache that the request holds at the most."""
-        return max(map(self.reach, self._last_blocks))
+        return self.reach(self.last_block)
 
     @cached_property
     def widest_window(self) -> int:

@@ -52,6 +52,7 @@ class Constraint:
         """Set once the request is under repair."""
         self.repair: Repair | None = None
         """What the worker has yet to hear."""
+        self.approved_end = 0
 
     def check(self, tokens: list[int]) -> tuple[list[int], list[int]]:
         """Returns the valid part of the newly final `tokens`, and the forced ones after it."""
@@ -64,6 +65,21 @@ class Constraint:
         if forced or len(valid) < len(tokens):
             self.repair = Repair(self._request.num_prompt_tokens + start + len(valid), forced)
         return valid, forced
+
+    def approve(self, assumed: list[int]) -> None:
+        """Guesses may assume only tokens that `check` will accept, so no step is ever undone."""
+        request, answer, count = self._request, self._answer, len(assumed)
+        if assumed and (structured := request.structured_output_request):
+            free = self._manager._get_constraint_bounds(request, assumed).grammar_start
+            if free < count:
+                count = free + len(structured.grammar.validate_tokens(assumed[free:]))
+        length = len(answer)
+        for token in assumed[:count]:
+            if token in self._bad_endings():
+                break
+            answer.append(token)
+        self.approved_end = request.num_prompt_tokens + len(answer)
+        del answer[length:]
 
     def _has_ended(self) -> bool:
         answer = self._answer

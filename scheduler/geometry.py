@@ -14,13 +14,14 @@ from typing import NamedTuple
 from vllm_dllm.scheduler.layout import Layout
 
 NONE = -1  # in place of a position
+PEEK = 16  # the most positions that a window peeks at, past its sub-block
 RIDING_BLOCKS = 1
 """A finished block rides with the next one, and is never given a pass of its own."""
 
 
 class Kind(IntEnum):
     WRITE = 0  # only stores keys: a chunk of prefill, or a cache rebuilt after preemption
-    OPEN = 1  # a shifted block-causal model predicts a block's first token from the last block
+    NEXT_TOKEN = 1  # left to right: a shifted model's first of a block, or one that a text predicts
     DENOISE = 2  # an ordinary step of the policy
     VERIFY = 3  # S2D2's drafts, at block size one
 
@@ -29,6 +30,7 @@ class Role(IntEnum):
     STORE = 0  # final tokens, whose keys are kept
     DENOISE = 1  # an open block, or a canvas
     PROBE = 2  # masks, each of which sees only the positions before its own. No key is kept
+    PEEK = 3  # masks of later blocks, whose predictions serve only to guess
 
 
 class Segment(NamedTuple):
@@ -50,6 +52,7 @@ class Progress:
     stepped_sub_block: int = NONE
     first_mask: int = 0
     span_end: int = 0  # past first_mask if the policy wants its drafts verified
+    in_order: int = 0  # 1 while the answer repeats a text, and goes one token a step
     # A bidirectional model's cache is that of the canvas at its block's first pass.
     begun_block: int = NONE
     known_at_first_pass: int = 0
@@ -61,15 +64,18 @@ class Window:
     """The rows of one step of one request."""
 
     kind: int = Kind.WRITE
-    # The bounds of its segments. The first three follow one another.
+    # The bounds of its segments. The first four follow one another.
     start: int = 0
     store_end: int = 0
     causal_end: int = 0
     end: int = 0
+    peek_end: int = 0  # before `end`, it adds no rows and only reads them
     probe_start: int = 0
     probe_end: int = 0
     store_stride: int = 0
+    peek_stride: int = 0
     visible_end: int = 0
+    scratch: int = 0  # 1 if only its stored rows write the cache
     shift: int = 0  # 1 if the row before a position predicts it
     # What its rows hold: the known tokens, the policy's sub-block, masks, and an infill's suffix.
     known: int = 0
@@ -84,10 +90,12 @@ class Window:
 def segments(window: Window) -> tuple[Segment, ...]:
     """In the order of the rows. Any of them may be empty."""
     store_end, causal_end = window.store_end, window.causal_end
+    peek_end = max(window.end, window.peek_end)
     return (
         Segment(Role.STORE, window.start, store_end, window.store_stride, store_end),
         Segment(Role.DENOISE, store_end, causal_end, 1, causal_end),
         Segment(Role.DENOISE, causal_end, window.end, 0, window.visible_end),
+        Segment(Role.PEEK, window.end, peek_end, window.peek_stride, peek_end),
         Segment(Role.PROBE, window.probe_start, window.probe_end, 1, window.end),
     )
 
@@ -159,11 +167,12 @@ def _place_after_cache(window: Window, layout: Layout, at: Progress, block_end: 
     window.canvas_start = window.store_end = window.causal_end = window.block_start
     window.canvas_end = window.visible_end = window.end = block_end
     first_mask = at.known if window.fresh else at.first_mask
-    if layout.shifted and at.known == window.block_start:
-        # If a constraint refused the opening token, the last block runs once more.
-        window.kind, window.start = Kind.OPEN, min(at.kept, at.known - layout.block)
-        window.visible_end = window.end = at.known
-        window.sub_end = at.known + 1
+    if at.in_order or (layout.shifted and at.known == window.block_start):
+        window.kind, window.fresh = Kind.NEXT_TOKEN, True
+        window.store_end, window.sub_start, window.sub_end = at.known, at.known, at.known + 1
+        if layout.shifted and at.kept == at.known:  # the row that predicts it must run again
+            window.start = floor(layout, at.known - 1, layout.block)
+        predict_in_order(window, at.known, at.known + 1)
     elif not window.fresh and at.span_end > first_mask:
         window.kind = Kind.VERIFY
         predict_in_order(window, first_mask, at.span_end)
@@ -177,6 +186,16 @@ def predict_in_order(window: Window, first: int, end: int) -> None:
     window.causal_end = window.visible_end = window.end = max(end - 1, window.store_end)
     if not window.shift:
         window.probe_start, window.probe_end = first, end
+
+
+def peek(window: Window, layout: Layout, wanted_end: int) -> None:
+    """Have a denoising `window` also predict the sub-blocks before `wanted_end`."""
+    size = layout.sub_block
+    end = min(floor(layout, wanted_end + size - 1, size), window.sub_end + PEEK // size * size)
+    if layout.bidirectional:  # the rows are there. With a cache, no guess leaves its block
+        block_end = window.block_start + layout.block
+        end = min(end, window.canvas_end, block_end if layout.keeps_prefix else end)
+    window.peek_end, window.peek_stride = min(end, layout.end), layout.block
 
 
 def cut_prefill(window: Window, block: int, limit: int, behind: int) -> None:

@@ -16,13 +16,16 @@ from vllm_dllm.scheduler.geometry import (
     floor,
 )
 from vllm_dllm.scheduler.layout import Layout
+from vllm_dllm.scheduler.limits import AHEAD
 
 
 @dataclass(slots=True)
 class Demand:
     bounds: Bounds
     last_turn: int
+    looks_ahead: bool = False
     kept: int = 0  # keys before this are in the cache
+    shared: int = 0  # and those before this were offered to the prefix cache
     next_rows: int = 0
     sat_out: bool = False  # its last grant was too small
     positions: int = 0  # that its pages hold
@@ -36,7 +39,7 @@ class Demand:
     def start_from(self, kept: int, known: int, is_new: bool) -> None:
         """It has the keys before `kept` from the prefix cache. This grant must not be too small,
         since vLLM offers the pages of a first window to other requests at once."""
-        self.kept, self.sat_out = kept, False
+        self.kept, self.shared, self.sat_out = kept, kept, False
         possible = self.bounds.possible_windows(known, kept)
         self.next_rows = max(map(count_rows, possible[:1] if is_new else possible))
         self.positions = self.reach_until = 0
@@ -62,3 +65,10 @@ class Demand:
             self.reach = self.bounds.reach(known)
             self.reach_until = floor(layout, known, layout.block) + layout.block
         return self.reach
+
+    def positions_wanted(self, known: int, in_flight: int) -> int:
+        """For guesses in later blocks, or 0 if it has them already."""
+        ahead = known + AHEAD * (2 if in_flight else 1) + self.layout.block
+        if not self.looks_ahead or self.positions >= min(ahead, self.bounds.positions):
+            return 0
+        return self.bounds.reach(ahead)

@@ -10,8 +10,8 @@ from vllm.v1.outputs import ModelRunnerOutput
 class Progress(NamedTuple):
     """Every field has one entry for each of the output's `req_ids`."""
 
-    rows: list[int]  # 0 if the request sat the pass out
-    step: list[int]  # the number of the denoising step, from 0
+    rows: list[int]  # of its real window. 0 if the request sat the pass out
+    step: list[int]  # the number of its last denoising step, from 0
     kept: list[int]  # where the next window starts
     next_rows: list[int]
 
@@ -23,6 +23,8 @@ class DenoisedOutput(ModelRunnerOutput):
     """How often each event happened, by `stats_key`."""
     notes: dict[str, dict[str, list[Any]]] = field(default_factory=dict)
     """What the step adds to the reports of the requests that asked for one."""
+    assumed: dict[str, list[int]] = field(default_factory=dict)
+    """For each constrained request, the tokens after this pass's that its guesses assume."""
     scored: dict[str, int] = field(default_factory=dict)
     """The rows of each request that scored text in this pass."""
     missed_graphs: bool = False
@@ -41,4 +43,6 @@ class Guidance:
     repairs: dict[str, Repair] = field(default_factory=dict)
     bitmasks: dict[str, np.ndarray] = field(default_factory=dict)
     """The tokens allowed at the first open position, for each request under repair."""
+    approved: dict[str, int] = field(default_factory=dict)
+    """The position up to which the assumed tokens keep the constraint."""
     ended: list[str] = field(default_factory=list)

@@ -22,6 +22,18 @@ class DecodingParams:
     """The alias that the request named as its model, if any."""
     scoring: Scoring | None = None
     """The given text that the request scores, before it generates or in place of that."""
+    lookahead: int = 0
+    """The most guesses that it gets in a pass, or AUTO."""
+    prediction: Sequence[int] = ()
+    follows_text: bool = False
+    """Its answer is the causal model's own, so it takes drafts from its prediction."""
+    repeats_prompt: bool = False
+    """And from its prompt."""
+    constrained: bool = False
+
+    @property
+    def looks_ahead(self) -> bool:
+        return bool(self.lookahead or self.follows_text)
 
     @property
     def stats_key(self) -> str:

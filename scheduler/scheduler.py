@@ -10,7 +10,6 @@ from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
 from vllm.v1.request import Request, RequestStatus
 
 from vllm_dllm.config.engine import decoding_defaults
-from vllm_dllm.config.sampling import is_constrained
 from vllm_dllm.scheduler.bounds import Bounds
 from vllm_dllm.scheduler.constraints import Constraint, DeadEnd, Grammars
 from vllm_dllm.scheduler.fairness import FairShare
@@ -51,14 +50,16 @@ class WindowScheduler(Scheduler):
 
     def add_request(self, request: Request) -> None:
         req_id, decoding = request.request_id, DecodingParams.of(request.sampling_params)
-        self._demands[req_id] = Demand(Bounds(decoding.layout), self.current_step)
+        self._demands[req_id] = Demand(
+            Bounds(decoding.layout), self.current_step, decoding.looks_ahead
+        )
         if decoding.scoring:
             self._scores.add(req_id, decoding.scoring, self.max_num_scheduled_tokens)
-        if is_constrained(request.sampling_params):
+        if decoding.constrained:
             manager = self.structured_output_manager.manager
             self._constraints[req_id] = Constraint(request, decoding.layout, self._model, manager)
         super().add_request(request)
-        self.decoding_stats.open(req_id, decoding.stats_key, decoding.values["report"])
+        self.decoding_stats.open(req_id, decoding)
 
     def _enqueue_waiting_request(self, request: Request) -> None:
         """Park the answers with which one request would take every seat or every page."""
@@ -139,6 +140,8 @@ class WindowScheduler(Scheduler):
         """Pages for any window that the worker may pick. In most steps the request has them."""
         demand = self._demands[request.request_id]
         needed = demand.positions_needed(request.num_tokens, request.num_in_flight_tokens)
+        if wanted := demand.positions_wanted(request.num_tokens, request.num_in_flight_tokens):
+            needed = max(needed, wanted * self._can_spare(wanted - demand.positions))
         if needed <= demand.positions:
             return self.kv_cache_manager.empty_kv_cache_blocks
         if request.status == RequestStatus.RUNNING:
@@ -153,6 +156,11 @@ class WindowScheduler(Scheduler):
         if pages is not None:
             demand.positions = -(-needed // self.block_size) * self.block_size
         return pages
+
+    def _can_spare(self, positions: int) -> bool:
+        """Guesses get pages early only while half the pool stays free for real windows."""
+        pool = self.kv_cache_manager.block_pool
+        return pool.get_num_free_blocks() - positions / self.block_size > pool.num_gpu_blocks / 2
 
     def _update_after_schedule(self, output: SchedulerOutput) -> None:
         """vLLM counts every row as kept. Only the worker knows how many are."""
@@ -179,6 +187,7 @@ class WindowScheduler(Scheduler):
             elif constraint := self._constraints.get(req_id):
                 if constraint.repair:
                     guidance.repairs[req_id], constraint.repair = constraint.repair, None
+                guidance.approved[req_id] = constraint.approved_end
                 if constraint.bitmask is not None:
                     guidance.bitmasks[req_id] = constraint.bitmask
         return guidance
@@ -205,14 +214,20 @@ class WindowScheduler(Scheduler):
         outputs = super().update_from_output(scheduler_output, output)
         if any_failed:
             _name_errors(outputs)
+        for req_id, assumed in output.assumed.items():
+            if (constraint := self._constraints.get(req_id)) and constraint.bitmask is None:
+                constraint.approve(assumed)
         self._send_frames(output, outputs)
         self.decoding_stats.settle(output.counts, outputs.values(), output.missed_graphs)
         return outputs
 
     def _follow(self, request: Request, kept: int, next_rows: int, sat_out: bool) -> None:
         demand = self._demands[request.request_id]
-        if kept // self.block_size > demand.kept // self.block_size:
-            self.kv_cache_manager.cache_blocks(request, kept)
+        # A pass with guesses keeps the keys of tokens that vLLM has not yet hashed.
+        shared = min(kept, request.num_tokens)
+        if shared // self.block_size > demand.shared // self.block_size:
+            self.kv_cache_manager.cache_blocks(request, shared)
+            demand.shared = shared
         demand.kept = request.num_computed_tokens = kept
         demand.next_rows, demand.sat_out = max(1, next_rows), sat_out
         request.is_prefill_chunk = next_rows > demand.bounds.widest_window

@@ -118,7 +118,8 @@ class ScoringDemand(Demand):
         self.cursor = Cursor(self.scoring, 0)
 
     def start_from(self, kept: int, known: int, is_new: bool) -> None:
-        self.cursor, self.kept, self.positions = Cursor(self.scoring, kept), kept, 0
+        self.cursor, self.kept, self.shared = Cursor(self.scoring, kept), kept, kept
+        self.positions = 0
 
     def rows(self, in_flight: int) -> int:
         return self.chunk(0, in_flight, self.budget)
@@ -128,6 +129,9 @@ class ScoringDemand(Demand):
 
     def positions_needed(self, known: int, in_flight: int) -> int:
         return self.scoring.reach
+
+    def positions_wanted(self, known: int, in_flight: int) -> int:
+        return 0
 
     def shared_rows(self, rows: int) -> int:
         """How many of the next window's `rows` other requests may read from the prefix cache."""
@@ -145,7 +149,7 @@ class Scores:
     def add(self, req_id: str, scoring: Scoring, budget: int) -> None:
         usual = self._demands[req_id]
         self._demands[req_id] = ScoringDemand(
-            usual.bounds, usual.last_turn, scoring=scoring, budget=budget
+            usual.bounds, usual.last_turn, usual.looks_ahead, scoring=scoring, budget=budget
         )
 
     def take_in(self, output: Any) -> None:
@@ -162,6 +166,6 @@ class Scores:
     def _advance(self, req_id: str, demand: ScoringDemand, rows: int) -> None:
         demand.cursor.advance(demand.cursor.window(rows))
         if demand.cursor.done and demand.scoring.generates:
-            generating = Demand(demand.bounds, demand.last_turn)
+            generating = Demand(demand.bounds, demand.last_turn, demand.looks_ahead)
             self._demands[req_id] = generating
             generating.start_from(0, demand.scoring.length, is_new=True)

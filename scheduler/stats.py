@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from vllm_dllm.scheduler.params import DecodingParams
+from vllm_dllm.scheduler.predictions import PredictionTally
 from vllm_dllm.scheduler.side_channel import send_counts, send_report
 
 PHASE = "phase:"  # an event with this prefix counts the steps in one phase of a policy
@@ -14,6 +16,7 @@ PHASE = "phase:"  # an event with this prefix counts the steps in one phase of a
 class _Account:
     counts: Counter[str]  # shared by the requests of one policy
     unsent: dict[str, list[Any]] | None  # None unless the request wants a report
+    prediction: PredictionTally | None
     passes: int = 0
 
 
@@ -25,8 +28,10 @@ class DecodingStats:
         self._accounts: dict[str, _Account] = {}
         self._stepped: dict[str, _Account] = {}  # outlives a request that ends in this step
 
-    def open(self, req_id: str, policy: str, report: bool) -> None:
-        self._accounts[req_id] = _Account(self.totals[policy], {} if report else None)
+    def open(self, req_id: str, decoding: DecodingParams) -> None:
+        unsent: dict[str, list[Any]] | None = {} if decoding.values["report"] else None
+        prediction = PredictionTally(decoding.prediction) if decoding.prediction else None
+        self._accounts[req_id] = _Account(self.totals[decoding.stats_key], unsent, prediction)
 
     def close(self, req_id: str) -> None:
         del self._accounts[req_id]
@@ -54,7 +59,11 @@ class DecodingStats:
             if account := stepped.get(output.request_id):
                 account.counts["tokens"] += len(output.new_token_ids)
                 if account.unsent is not None:
-                    send_report(output, {"forward_passes": account.passes, **account.unsent})
+                    news = {"forward_passes": account.passes, **account.unsent}
+                    if tally := account.prediction:
+                        news["predicted"] = list(map(tally.accepts, output.new_token_ids))
+                        news["prediction_length"] = tally.length
+                    send_report(output, news)
                     account.unsent = {}
         for batch in batches:
             if batch.scheduler_stats is not None:

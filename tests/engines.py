@@ -7,11 +7,13 @@ from pathlib import Path
 
 from vllm import SamplingParams
 
+from vllm_dllm.config.decoding import PLAIN_PASSES
 from vllm_dllm.config.engine import decoding_defaults
 from vllm_dllm.config.sampling import Sampling
 from vllm_dllm.offline.engine import running_engine
 from vllm_dllm.policies.registry import BUILT_IN
 from vllm_dllm.reference.loop import generate
+from vllm_dllm.reference.s2d2 import Texts
 from vllm_dllm.reference.transformers_model import TransformersModel, load_backbone
 from vllm_dllm.testing.checks import random_options
 
@@ -69,6 +71,9 @@ class Engine:
         if self.network is None:
             self.network = TransformersModel(load_backbone(Path(self.config.model_config.model)))
         suffix = self.llm.get_tokenizer().encode(keys.pop("suffix", ""), add_special_tokens=False)
+        prediction = self.llm.get_tokenizer().encode(
+            keys.pop("prediction", ""), add_special_tokens=False
+        )
         params.all_stop_token_ids.update(model.end_ids)
         params.update_from_tokenizer(tokenizer := self.llm.get_tokenizer())
         ends = [tokenizer.eos_token_id, *model.end_ids]
@@ -76,6 +81,8 @@ class Engine:
         options = self.defaults.resolve(keys, case.max_tokens)
         context = self.config.model_config.max_model_len
         sampling = Sampling.from_params(params)
+        decoding = self.defaults.params(options, None, prediction)
+        texts = Texts(prediction, case.prompt * decoding.repeats_prompt)
         return generate(
             self.network,
             model,
@@ -87,6 +94,7 @@ class Engine:
             context,
             suffix,
             grammar,
+            texts if decoding.follows_text else None,
         )
 
     def assert_matches_reference(self, cases, expected=None):
@@ -126,6 +134,7 @@ class Engine:
                 keys["cache"] = rng.choice(["none", "prefix", "dual"])
                 keys["block_length"] = rng.choice([3, 8, 16, 32, "whole"])
                 keys["canvas"] = rng.choice([512, 512, 20])
+            keys["lookahead"] = (0, 1, 3, 7, 16, "auto", 2)[len(cases) % 7]
             if rng.random() < 0.2:
                 keys["sub_block"] = rng.choice([1, 2, 4])
             size = self.defaults.model.tokenizer_size
@@ -144,7 +153,7 @@ def engine_on(folder, decoding=None, **args):
         "max_num_seqs": 32,
         "kv_cache_memory_bytes": 32 << 20,
         "enforce_eager": True,
-        "additional_config": {"decoding": {"trace": True, **(decoding or {})}},
+        "additional_config": {"decoding": {"trace": True, **PLAIN_PASSES, **(decoding or {})}},
     }
     with running_engine(str(folder), **usual | args) as llm:
         yield Engine(llm)

@@ -8,6 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM
 from vllm import SamplingParams
 
+from scripts.compare_prediction import with_two_edits
 from tests import copies
 from tests.engines import Case, engine_on
 from tests.grammars import COMPACT, DIGIT, PlainGrammar, constrained, record
@@ -24,6 +25,7 @@ def converted(mask_id, block):
 
 def test_greedy_tokens_and_prompt_logprobs_are_those_of_transformers_on_real_weights(smollm):
     questions = ["Why is the sky blue?", "Count to 20."]
+    model = AutoModelForCausalLM.from_pretrained(smollm, dtype=torch.float32)
     # Token 16 is <empty_output>.
     with engine_on(smollm, structured_outputs_config=COMPACT, **converted(16, 8)) as engine:
         tokenizer = engine.llm.get_tokenizer()
@@ -33,17 +35,22 @@ def test_greedy_tokens_and_prompt_logprobs_are_those_of_transformers_on_real_wei
         )
         prompts.append(tokenizer.encode("def fibonacci(n):\n    if n < 2:\n        return n")[:8])
         ours = engine.tokens([Case(prompt, 24, EXACT) for prompt in prompts])
+        said = model.generate(torch.tensor(prompts[:1]), max_new_tokens=96, do_sample=False)
+        said = said[0, len(prompts[0]) :].tolist()
+        edited = with_two_edits(tokenizer.decode(said))
+        (long,) = engine.run([Case(prompts[0], 96, EXACT | {"prediction": edited})])
         drafts = engine.tokens([Case(prompts[0], 24, {"decoding": "fixed"})])
         fitted = [Case(prompt, 20, EXACT, constrained({"json": REPLY})) for prompt in prompts[:2]]
         fitted, grammar = engine.tokens(fitted), PlainGrammar(engine, {"json": REPLY})
 
         text, asked = prompts[0] + ours[0], SamplingParams(max_tokens=1, prompt_logprobs=0)
         (scored,) = engine.llm.generate({"prompt_token_ids": text}, asked, use_tqdm=False)
-    model = AutoModelForCausalLM.from_pretrained(smollm, dtype=torch.float32)
     for prompt, tokens in zip(prompts, ours, strict=True):
         expected = model.generate(torch.tensor([prompt]), max_new_tokens=24, do_sample=False)
         assert tokens == expected[0, len(prompt) :].tolist()
     assert drafts[0] != ours[0]
+    assert list(long.token_ids) == said
+    assert len(said) >= 3 * long.spec_decode_metrics.forward_passes
 
     for prompt, tokens in zip(prompts, fitted, strict=False):
         with torch.inference_mode():  # if each token is the best, left-to-right decoding agrees
@@ -76,9 +83,9 @@ def test_sampled_tokens_have_the_causal_distribution_thanks_to_the_residual(tmp_
         expected = samples * steps.gather(2, outcomes[..., None]).prod(1)[:, 0]
     assert expected.min() > 0.05
 
-    def chi_squared(engine):
+    def chi_squared(engine, keys=EXACT):
         sampling = {"temperature": 1.0, "logit_bias": dict.fromkeys(allowed, 50)}
-        cases = [Case(prompt, 3, EXACT, sampling | {"seed": seed}) for seed in range(samples)]
+        cases = [Case(prompt, 3, keys, sampling | {"seed": seed}) for seed in range(samples)]
         seen = Counter(map(tuple, engine.tokens(cases)))
         observed = torch.tensor([seen[tuple(row)] for row in ids[:, len(prompt) :].tolist()])
         return float(((observed - expected) ** 2 / expected).sum())
@@ -88,6 +95,8 @@ def test_sampled_tokens_have_the_causal_distribution_thanks_to_the_residual(tmp_
         folder, {"trace": False}, max_num_seqs=256, **converted(copies.MASK, 4)
     ) as engine:
         assert chi_squared(engine) < critical
+        text = engine.llm.get_tokenizer().decode([50, 40, 60])
+        assert chi_squared(engine, EXACT | {"prediction": text, "lookahead": 2}) < critical
         monkeypatch.setattr(statistics, "residual", lambda verifier, drafter: verifier)
         assert chi_squared(engine) > critical
 

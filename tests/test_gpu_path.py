@@ -12,9 +12,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.copies import DREAM, FAST, LLADA, LLADA2, SDAR
 from tests.engines import Case, engine_on
-from tests.recorded import recorded_engine_on
+from tests.recorded import cuda_graphs, recorded_engine_on
 from vllm_dllm.checkpoints import NAMES, checkpoint_path
 from vllm_dllm.checkpoints.tasks import draw_problems
+from vllm_dllm.model_executor.step.head import RESAMPLED
+from vllm_dllm.model_executor.step.head import SAMPLED as SAMPLED_ROWS
 from vllm_dllm.policies.registry import BUILT_IN
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
@@ -30,7 +32,8 @@ def test_recorded_graphs_give_the_reference_under_padding_preemption_and_overlap
         for index, case in enumerate(cases):
             case.max_tokens, case.sampling["ignore_eos"] = 36, True
             if index % 3:  # the others have options for which no graph was captured
-                case.keys = {"decoding": case.keys["decoding"], "tokens_per_step": 2}
+                case.keys = {key: case.keys[key] for key in ("decoding", "lookahead")}
+                case.keys["tokens_per_step"] = 2
             if index % 4 == 0:
                 case.sampling |= {"frequency_penalty": 0.5, "logit_bias": {70: 2.0}}
             if wide:  # only a sliding canvas asks for more pages as it goes
@@ -39,6 +42,7 @@ def test_recorded_graphs_give_the_reference_under_padding_preemption_and_overlap
         counters = {metric.name: metric for metric in engine.llm.get_metrics()}
         assert counters["vllm:num_preemptions"].value > 2
         assert engine.calls.tally(engine.runner.denoiser.launcher)["replay"] > 200
+        assert sum(t["accepted_guesses"] for t in engine.scheduler.decoding_stats.totals.values())
         engine.assert_idle()
 
 
@@ -86,6 +90,39 @@ class TestSteadyPass:
         # Sampled drafts under verification take one more replay of the head.
         assert max(totals) - min(totals) <= ("s2d2" in policies)
 
+    @pytest.mark.parametrize("sampling", [{}, SAMPLED])
+    @pytest.mark.parametrize("policy", BUILT_IN)
+    def test_a_guess_adds_only_replays(self, recorded, policy, sampling):
+        cases, totals = (
+            steady_cases(3, [policy], sampling),
+            recorded.scheduler.decoding_stats.totals,
+        )
+        for case in cases:
+            case.keys["lookahead"] = 3
+        totals[policy].clear()
+        for tally in calls_in_steady_passes(recorded, cases, passes=4):
+            assert tally["upload"] == tally["read back"] == 1
+            assert set(tally) == {"upload", "read back", "replay", "__getitem__", "__setitem__"}
+            assert tally.total() <= 12 + 3 * 3  # to embed, to check and to guess
+        assert totals[policy]["guesses"] > 0 == totals[policy]["uncaptured_passes"]
+
+    def test_drafts_from_text_stay_in_the_graphs(self, recorded):
+        case = Case([3], 40, {"decoding": "s2d2"}, {"allowed_token_ids": [*range(32, 90)]})
+        totals = recorded.scheduler.decoding_stats.totals["s2d2"]
+        case.keys["prediction"] = text = recorded.run([case])[0].text
+        totals.clear()
+        assert recorded.run([case])[0].text == text
+        assert (totals["forward_passes"], totals["uncaptured_passes"]) == (1, 0)
+
+    def test_sampled_verification_reads_the_heads_weights_twice(self, recorded, monkeypatch):
+        head, products = recorded.runner.denoiser.head, []
+        monkeypatch.setattr(head, "slice_rows", 100)
+        compute = head.compute_logits
+        monkeypatch.setattr(head, "compute_logits", lambda x: products.append(len(x)) or compute(x))
+        launch = head.idle_launch(SAMPLED_ROWS | RESAMPLED, 1024)
+        recorded.runner.builder._run([launch])
+        assert products == [1024, 1024]
+
     def test_biases_and_minimum_lengths_add_no_call(self, recorded):
         plain = calls_in_steady_passes(recorded, steady_cases(1, ["fixed"], {}))
         cases = steady_cases(40, ["fixed"], {"logit_bias": {5: 1.0}, "min_tokens": 30})
@@ -108,6 +145,22 @@ class TestSteadyPass:
                 recorded.llm.llm_engine.step()
             uploads = recorded.calls.tally(recorded.runner.denoiser.launcher)["upload"]
             assert uploads == len(recorded.reference(case).steps)
+
+
+def test_a_capture_that_only_measures_returns_its_memory_and_keeps_no_graph(small_copy):
+    limits = {"max_num_seqs": 2, "max_num_batched_tokens": 32, "max_model_len": 32}
+    with recorded_engine_on(small_copy(SDAR), {"policies": "fixed"}, **limits) as engine:
+        launcher = engine.runner.denoiser.launcher
+        assert ("inputs", 16) in launcher.graphs
+        with cuda_graphs(engine.calls):
+            assert engine.runner.capture_model(profile_only=True) == 1 << 20
+        assert not launcher.graphs
+
+
+def test_vllms_dummy_passes_see_the_ids_that_it_drew(small_copy):
+    with engine_on(small_copy(SDAR)) as engine, torch.inference_mode():
+        engine.runner._dummy_run(32, skip_attn=True, randomize_inputs=True)
+        assert len(engine.model_state.inputs_embeds[:32].unique(dim=0)) > 16
 
 
 class LargestTensor(TorchDispatchMode):
@@ -140,6 +193,7 @@ def test_the_profile_reserves_the_policies_worst_case_and_lookups_are_contiguous
         policy.embed = watched
         engine.run([Case([3], 500, keys | {"block_length": 500}), *narrow])
         engine.run([Case([3], 4, keys | {"anchors": 1}) for _ in range(3)])
+        engine.run([Case([3], 64, keys | {"block_length": 32, "lookahead": 16})] * 8)
     assert 0 < live.largest <= profiled.largest and all(lookups)
 
 

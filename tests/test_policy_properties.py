@@ -94,6 +94,7 @@ def test_a_method_with_its_parts_off_is_its_baseline(keys, baseline):
     prompts = [rng.choices(range(28), k=rng.randint(1, 12)) for _ in range(8)]
 
     def tokens(keys):
-        return simulate(defaults, [Job(p, 24, defaults.resolve(keys), Sampling()) for p in prompts])
+        jobs = [Job(prompt, 24, defaults.resolve(keys), Sampling()) for prompt in prompts]
+        return [run.tokens for run in simulate(defaults, jobs)]
 
     assert tokens(keys) == tokens({}) != tokens({"decoding": keys["decoding"]})

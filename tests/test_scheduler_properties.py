@@ -7,8 +7,9 @@ from vllm import SamplingParams
 
 from tests.copies import DREAM, FAST, LLADA, SDAR
 from tests.engines import Case, engine_on
-from vllm_dllm.model_executor.step.windows import Kind, Windows
+from vllm_dllm.model_executor.step.windows import Windows
 from vllm_dllm.scheduler.fairness import FREE_ROWS
+from vllm_dllm.scheduler.geometry import Kind
 
 
 def watch(engine, budget):

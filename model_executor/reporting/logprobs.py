@@ -15,7 +15,8 @@ from vllm_dllm.kernels import statistics
 from vllm_dllm.model_executor.step import rows
 from vllm_dllm.model_executor.step.denoiser import Denoiser
 from vllm_dllm.model_executor.step.step import Outcome, Step
-from vllm_dllm.model_executor.step.windows import Kind
+from vllm_dllm.scheduler.geometry import Kind
+from vllm_dllm.scheduler.limits import AHEAD
 
 MAX_CHOSEN_IDS = 128  # vLLM's limit on logprob_token_ids
 _NOT_WANTED = -1
@@ -25,7 +26,7 @@ class Logprobs(NamedTuple):
     token_ids: np.ndarray  # [tokens, 1 + count]: the token, then the likeliest or the chosen
     logprobs: np.ndarray
     ranks: np.ndarray  # [tokens]
-    counts: np.ndarray  # [requests]: how many of the tokens are each one's
+    counts: np.ndarray  # [windows]: how many of the tokens are each one's
 
 
 class LogprobKeeper:
@@ -35,7 +36,7 @@ class LogprobKeeper:
         self._chosen = slots.array(MAX_CHOSEN_IDS, dtype=np.int64)
         hidden = self._head.hidden
         self._hidden = slots.tensor(
-            denoiser.width,
+            denoiser.width + AHEAD,  # a ring by position, as long as one pass can reach
             hidden.size(1),
             dtype=hidden.dtype,
             used_by=lambda slot: self._count[slot] != _NOT_WANTED,
@@ -57,31 +58,35 @@ class LogprobKeeper:
         if not (wanted := self.wanted(step)[:, None]).any():
             return None
         self._keep(step, outcome, wanted)
-        request, column = np.nonzero(outcome.emitted & wanted)
-        if not len(request):
+        window, column = np.nonzero(outcome.emitted & wanted)
+        if not len(window):
             return None
-        slot, device = step.slots[request], self._head.hidden.device
-        hidden = self._hidden[torch.from_numpy(slot), torch.from_numpy(column)].to(device)
+        slot, device = step.slots[window], self._head.hidden.device
+        place = (step.windows.sub_start[window] + column) % self._hidden.size(1)
+        hidden = self._hidden[torch.from_numpy(slot), torch.from_numpy(place)].to(device)
         likeliest = min(int(self._count[slot].max()), self._head.model.tokenizer_size - 1)
         chosen = self._chosen[slot, : (self._chosen[slot] >= 0).sum(1).max()]
-        asked = np.column_stack([outcome.blocks.tokens[request, column], chosen])
+        asked = np.column_stack([outcome.blocks.tokens[window, column], chosen])
         size = self._head.slice_rows
         slices = hidden.split(size), torch.from_numpy(asked).to(device).split(size)
         parts = [self._rank(*part, likeliest) for part in zip(*slices, strict=True)]
         ids, logprobs, ranks = (torch.cat(part).cpu().numpy() for part in zip(*parts, strict=True))
-        return Logprobs(ids, logprobs, ranks, np.bincount(request, minlength=len(step.slots)))
+        return Logprobs(ids, logprobs, ranks, np.bincount(window, minlength=len(step.slots)))
 
     def _keep(self, step: Step, outcome: Outcome, wanted: np.ndarray) -> None:
         # After a verification S2D2 can commit any mask from the pass that drafted it.
         read, after = step.blocks.reads > 0, outcome.blocks
         drafted = read & (after.masked > 0) & after.span.any(1, keepdims=True)
         predicted = read | (step.windows.kind != Kind.VERIFY)[:, None]
-        stepped = (step.windows.kind != Kind.WRITE)[:, None]
-        request, column = np.nonzero(wanted & stepped & (drafted | (outcome.written & predicted)))
-        position = step.windows.sub_start[request] + column
-        row = rows.predicting_rows(step.records, request.copy(), position)
-        hidden = self._head.hidden[torch.from_numpy(row).to(self._head.hidden.device)]
-        self._hidden[torch.from_numpy(step.slots[request]), torch.from_numpy(column)] = hidden.cpu()
+        wanted = wanted & outcome.taken[:, None]
+        window, column = np.nonzero(wanted & (drafted | (outcome.written & predicted)))
+        position = step.windows.sub_start[window] + column
+        row = rows.predicting_rows(step.records, window.copy(), position)
+        # Several steps of one pass can write a position, and the last one counts.
+        cell = step.slots[window] * self._hidden.size(1) + position % self._hidden.size(1)
+        cell, last = np.unique(cell[::-1], return_index=True)
+        hidden = self._head.hidden[torch.from_numpy(row[::-1][last]).to(self._head.hidden.device)]
+        self._hidden.flatten(0, 1)[torch.from_numpy(cell)] = hidden.cpu()
 
     def _rank(self, hidden: Tensor, asked: Tensor, likeliest: int) -> tuple[Tensor, ...]:
         """`asked` holds each row's token, and then the ids that it chose, or -1."""

@@ -12,6 +12,7 @@ from vllm_dllm.model_executor.reporting.reports import Reporter
 from vllm_dllm.model_executor.scorer import Scored, add_scores
 from vllm_dllm.model_executor.step.denoiser import Denoiser
 from vllm_dllm.model_executor.step.step import Step
+from vllm_dllm.model_executor.step.windows import next_windows
 from vllm_dllm.scheduler.messages import DenoisedOutput, Progress
 
 
@@ -49,21 +50,28 @@ class StepInFlight(AsyncModelRunnerOutput):
             self._outcome = self._denoiser.settle(step)
             self._entry = self._reporter.record(step, self._outcome)
             self._logprobs = self._keeper.collect(step, self._outcome)
-        self._next = self._denoiser.cursors.next_windows(self._granted)
+        cursors, lookahead = self._denoiser.cursors, self._denoiser.lookahead
+        self._next = next_windows(cursors, self._granted)
+        constrained = cursors.requests["constrained"].take(self._granted).nonzero()[0].tolist()
+        self._assumed = {
+            self.req_ids[index]: lookahead.assumed_tokens(self._granted[index])
+            for index in constrained
+        }
 
     def get_output(self) -> DenoisedOutput:
         self.settle()
-        output, step = DenoisedOutput(self.req_ids), self.step
+        output, step = DenoisedOutput(self.req_ids, assumed=self._assumed), self.step
         rows, steps, emitted = np.zeros((3, len(self.req_ids)), np.int64)
         tokens: list[int] = []
         if step is not None:
-            outcome, running = self._outcome, step.windows.request
-            rows[running], steps[running] = step.windows.rows, step.windows.step
-            emitted[running], tokens = outcome.emitted.sum(1), outcome.tokens.tolist()
-            ran = [self.req_ids[index] for index in running.tolist()]
+            outcome, request = self._outcome, step.windows.request
+            rows = self._by_request(step, step.real_rows)
+            emitted = self._by_request(step, outcome.emitted.sum(1))
+            steps[request[outcome.taken]] = step.windows.step[outcome.taken]  # the last stays
+            tokens = outcome.tokens.tolist()
             output.counts = self._reporter.counts(step, outcome, self._entry)
-            output.notes = self._reporter.notes(ran, step, outcome, self._entry)
-            output.logprobs = self._logprobs_lists(running)
+            output.notes = self._reporter.notes(self.req_ids, step, outcome, self._entry)
+            output.logprobs = self._logprobs_lists(step)
             output.missed_graphs = self._missed_graphs
         bounds = accumulate(emitted.tolist(), initial=0)
         output.sampled_token_ids = [tokens[first:end] for first, end in pairwise(bounds)]
@@ -73,12 +81,14 @@ class StepInFlight(AsyncModelRunnerOutput):
             add_scores(output, self._scored)
         return output
 
-    def _logprobs_lists(self, running: np.ndarray) -> LogprobsLists | None:
+    def _by_request(self, step: Step, by_window: np.ndarray) -> np.ndarray:
+        return np.bincount(step.windows.request, by_window, len(self.req_ids)).astype(np.int64)
+
+    def _logprobs_lists(self, step: Step) -> LogprobsLists | None:
         if self._logprobs is None:
             return None
         *tables, counts = self._logprobs
-        by_request = np.zeros(len(self.req_ids), np.int64)
-        by_request[running] = counts
+        by_request = self._by_request(step, counts)
         return LogprobsLists(*tables, (by_request.cumsum() - by_request).tolist())
 
     def get_kv_connector_output(self) -> None:

@@ -1,23 +1,26 @@
-"""What a settled step adds to the metrics, and to the reports that requests asked for."""
+"""What a settled pass adds to the metrics, and to the reports that requests asked for."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from vllm_dllm.model_executor.step.denoiser import OPENING, Denoiser
-from vllm_dllm.model_executor.step.step import Group, Outcome, Step
-from vllm_dllm.model_executor.step.windows import Kind
+from vllm_dllm.model_executor.step.denoiser import Denoiser
+from vllm_dllm.model_executor.step.groups import NEXT_TOKEN
+from vllm_dllm.model_executor.step.step import Outcome, Step
+from vllm_dllm.scheduler.geometry import Kind
+from vllm_dllm.scheduler.limits import AHEAD
 from vllm_dllm.scheduler.stats import PHASE
 
 Notes = dict[str, dict[str, list[Any]]]
 
 
 class Entry(NamedTuple):
-    """What a step's reports need of the state that later steps change."""
+    """What a pass's reports need of the state that later passes change. All are by window."""
 
-    stats_keys: np.ndarray  # [requests]
-    reported: np.ndarray  # [requests]
-    fixed_at: np.ndarray | None  # [requests, width]
+    stats_keys: np.ndarray
+    policies: np.ndarray
+    reported: np.ndarray
+    fixed_at: np.ndarray | None  # [windows, width]
 
 
 class Reporter:
@@ -27,36 +30,37 @@ class Reporter:
         self._key_of = slots.array(dtype=np.int64)
         self._reported = slots.array(dtype=np.bool_)
         reported = self._reported.__getitem__
-        self._fixed_at = slots.array(denoiser.width, dtype=np.int64, used_by=reported)
+        # A ring by position, as long as one pass can reach.
+        self._fixed_at = slots.array(denoiser.width + AHEAD, dtype=np.int64, used_by=reported)
 
     def add(self, slot: int, stats_key: str, report: bool) -> None:
         self._key_of[slot] = self._key_index.setdefault(stats_key, len(self._key_index))
         self._reported[slot] = report
 
     def record(self, step: Step, outcome: Outcome) -> Entry:
-        """The part that must be done before the next step. The rest can wait for the device."""
-        reported, fixed_at = self._reported[step.slots], None
-        if reported.any():
-            request, column = np.nonzero(outcome.written)
-            self._fixed_at[step.slots[request], column] = step.windows.step[request]
-            fixed_at = self._fixed_at[step.slots, : outcome.written.shape[1]]
-        return Entry(self._key_of[step.slots], reported, fixed_at)
+        """The part that must be done before the next pass. The rest can wait for the device."""
+        slots, fixed_at = step.slots, None
+        if (reported := self._reported[slots]).any():
+            columns = np.arange(outcome.written.shape[1])
+            places = (step.windows.sub_start[:, None] + columns) % self._fixed_at.shape[1]
+            window, column = np.nonzero(outcome.written)
+            self._fixed_at[slots[window], places[window, column]] = step.windows.step[window]
+            fixed_at = self._fixed_at[slots[:, None], places]
+        policies = self._denoiser.cursors.requests["policy"][slots]
+        return Entry(self._key_of[slots], policies, reported, fixed_at)
 
     def counts(self, step: Step, outcome: Outcome, entry: Entry) -> dict[str, dict[str, int]]:
         """How often each event happened, under each request's `stats_key`."""
-        events, keys = _events(step, outcome), list(self._key_index)
-        counts: dict[str, dict[str, int]] = {}
-        for group in step.groups:
-            phases = self._denoiser.runners[group.policy].policy.phases
-            own_keys = entry.stats_keys[group.members]
-            for key in set(own_keys.tolist()) if group.policy != OPENING else ():
-                members = group.members[own_keys == key]
-                found = {name: values[members].sum() for name, values in events.items()}
-                if phases:
-                    steps = np.bincount(outcome.remarks.phase[members, 0], minlength=len(phases))
-                    found |= {PHASE + name: n for name, n in zip(phases, steps, strict=False)}
-                totals = counts.setdefault(keys[key], {})
-                totals |= {name: totals.get(name, 0) + int(n) for name, n in found.items()}
+        events, keys, counts = _events(step, outcome), list(self._key_index), {}
+        table = np.array(list(events.values()))
+        stepped = outcome.taken & (step.windows.kind != Kind.NEXT_TOKEN)
+        for key in set(entry.stats_keys.tolist()):
+            own = entry.stats_keys == key
+            found = dict(zip(events, table[:, own].sum(1).tolist(), strict=True))
+            if phases := self._denoiser.runners[entry.policies[own][0]].policy.phases:
+                steps = np.bincount(outcome.remarks.phase[own & stepped, 0], minlength=len(phases))
+                found |= {PHASE + name: int(n) for name, n in zip(phases, steps, strict=False)}
+            counts[keys[key]] = found
         return counts
 
     def notes(self, req_ids: list[str], step: Step, outcome: Outcome, entry: Entry) -> Notes:
@@ -65,23 +69,25 @@ class Reporter:
         if entry.fixed_at is None:
             return notes
         events = _events(step, outcome)
-        for group in step.groups:
-            for index in group.members[entry.reported[group.members]].tolist():
-                own = notes[req_ids[index]] = {
-                    "fixed_at": entry.fixed_at[index, outcome.emitted[index]].tolist(),
-                    "events": [{name: int(values[index]) for name, values in events.items()}],
-                }
-                if self._denoiser.tracing:
-                    own["frames"] = [self._frame(step, outcome, group, index)]
+        for index in np.flatnonzero(entry.reported & outcome.taken).tolist():
+            own = notes.setdefault(req_ids[step.windows.request[index]], {})
+            fixed_at = entry.fixed_at[index, outcome.emitted[index]].tolist()
+            own.setdefault("fixed_at", []).extend(fixed_at)
+            happened = {name: int(values[index]) for name, values in events.items()}
+            own.setdefault("events", []).append(happened)
+            if self._denoiser.tracing:
+                own.setdefault("frames", []).append(self._frame(step, outcome, entry, index))
         return notes
 
-    def _frame(self, step: Step, outcome: Outcome, group: Group, index: int) -> dict[str, Any]:
-        """A request's block after the step. Marks are lists of columns."""
-        runner, remarks = self._denoiser.runners[group.policy], outcome.remarks
+    def _frame(self, step: Step, outcome: Outcome, entry: Entry, index: int) -> dict[str, Any]:
+        """A request's block after one step. Marks are lists of columns."""
+        kind, remarks = step.windows.kind[index], outcome.remarks
+        policy = NEXT_TOKEN if kind == Kind.NEXT_TOKEN else entry.policies[index]
+        runner = self._denoiser.runners[policy]
         assert remarks.marks is not None and remarks.confidence is not None
         start = int(step.windows.sub_start[index])
         own = index, slice(step.windows.sub_end[index] - start)
-        before, after, verified = step.blocks, outcome.blocks, step.windows.kind == Kind.VERIFY
+        before, after, verified = step.blocks, outcome.blocks, kind == Kind.VERIFY
         read, accepted = before.reads[own] > 0, _accepted(step, outcome)[own]
         flags = {name: remarks.marks[own] >> bit & 1 for bit, name in enumerate(runner.mark_names)}
         flags |= {
@@ -91,14 +97,15 @@ class Reporter:
             "remasked": after.masked[own] > before.masked[own],
             "draft": after.span[own],
             "accepted": accepted,
-            "rejected": verified[index] & read & ~accepted,
+            "rejected": verified & read & ~accepted,
         }
         phases = runner.policy.phases
         phase = phases[remarks.phase[index, 0]] if phases else ""
         confidence = remarks.confidence[own].view(np.float32).tolist()
         return {
             "start": start,
-            "phase": "verify" if verified[index] else phase,
+            "phase": "verify" if verified else phase,
+            "shares_pass": bool(step.windows.depth[index]),
             "tokens": after.tokens[own].tolist(),
             "confidence": [c if was else None for c, was in zip(confidence, read, strict=True)],
             "marks": {name: np.flatnonzero(where).tolist() for name, where in flags.items()},
@@ -112,11 +119,22 @@ def _accepted(step: Step, outcome: Outcome) -> np.ndarray:
 
 
 def _events(step: Step, outcome: Outcome) -> dict[str, np.ndarray]:
-    """[requests] for each event."""
-    windows = step.windows
+    """[windows] for each event. What came of guesses and of text is put down to the real window."""
+    windows, taken = step.windows, outcome.taken
+    real = np.arange(len(taken)) - windows.depth
+
+    def of_real(counts: np.ndarray) -> np.ndarray:
+        return np.bincount(real, counts, len(taken)).astype(np.int64)
+
+    is_guess = (windows.depth > 0) & (windows.quota > 0)
+    from_text = (windows.depth > 0) & ~is_guess
+    text_drafts = of_real(from_text)
     return {
-        "remasks": (outcome.blocks.masked > step.blocks.masked).sum(1),
-        "verifications": windows.kind == Kind.VERIFY,
-        "drafts": step.blocks.span.sum(1),
-        "accepted_drafts": _accepted(step, outcome).sum(1),
+        "remasks": (outcome.blocks.masked > step.blocks.masked).sum(1) * taken,
+        "verifications": (windows.kind == Kind.VERIFY) * taken + (text_drafts > 0),
+        "drafts": step.blocks.span.sum(1) * taken + text_drafts,
+        "accepted_drafts": _accepted(step, outcome).sum(1) * taken + of_real(from_text & taken),
+        "guesses": of_real(is_guess),
+        "accepted_guesses": of_real(is_guess & taken),
+        "lookahead_rows": of_real(windows.rows - step.real_rows),
     }

@@ -1,5 +1,6 @@
 """What a request changes in its logits: biases, banned tokens, penalties and a grammar's mask."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -9,25 +10,26 @@ from torch import Tensor
 
 from vllm_dllm.config.sampling import Sampling
 from vllm_dllm.kernels.statistics import BANNED
+from vllm_dllm.model_executor.compiled import compiled
 from vllm_dllm.model_executor.step.buckets import Buckets
 from vllm_dllm.model_executor.step.launcher import Launch, float_bits, floats
 from vllm_dllm.model_executor.step.slots import Slots
-from vllm_dllm.model_executor.step.step import Step
-from vllm_dllm.model_executor.step.windows import Kind
+from vllm_dllm.model_executor.step.step import Blocks, Step
+from vllm_dllm.scheduler.geometry import Kind
+from vllm_dllm.scheduler.limits import AHEAD
 
 # One integer for each token says whether it is in the prompt, whether it stops the answer, and
 # how often the answer's finished blocks hold it.
 _IN_PROMPT, _STOPS, _ONCE = 1, 2, 4
 _LOGIT_LIMIT = 1e10  # far above a banned logit, whatever a penalty makes of it
-_AS_DRAFTED, _AS_VERIFIED = 0, 1
 
 
 class Edits(NamedTuple):
     """For each row of logits. The last three hold the bits of floats."""
 
     slot: Tensor
-    column: Tensor
-    verifying: Tensor
+    context: Tensor  # its window's row of recent tokens. The next holds them as a draft saw them
+    to_the_left: Tensor  # how many of those it counts
     too_early_to_stop: Tensor
     presence: Tensor
     frequency: Tensor
@@ -36,21 +38,23 @@ class Edits(NamedTuple):
 
 class Adjustments:
     def __init__(self, slots: Slots, buckets: Buckets, vocab_size: int, width: int) -> None:
-        self._slots, self._buckets, self._width = slots, buckets, width
+        self._slots, self._buckets = slots, buckets
         self.adjusted = slots.array(dtype=np.bool_)
         self.penalised = slots.array(dtype=np.bool_)
         self._penalties = slots.array(3, dtype=np.int64)
         self._penalties[slots.spare] = float_bits(np.array([0, 0, 1]))
-        self._answer_start = slots.array(dtype=np.int64)
         self._min_end = slots.array(dtype=np.int64)
         self._counted = slots.array(dtype=np.int64)
         adjusted = self.adjusted.__getitem__
         self._bias = slots.tensor(vocab_size, dtype=torch.float32, used_by=adjusted)
         self._seen = slots.tensor(vocab_size, dtype=torch.int32, used_by=adjusted)
-        # The open block's tokens, or -1. A verify pass needs them as its drafts saw them too.
-        self._open = slots.tensor(2, width, dtype=torch.long, used_by=adjusted)
+        # The tokens that a window has after the counted ones, or -1. It lasts for one pass.
+        windows = slots.capacity + slots.lanes + 1
+        shape = 2 * windows, width + AHEAD
+        self._recent = torch.zeros(shape, dtype=torch.int32, device=slots.device)
+        self._drafted_beside = slots.array(width, dtype=np.int32, used_by=adjusted)
 
-    def add(self, slot: int, sampling: Sampling, prompt: np.ndarray) -> None:
+    def add(self, slot: int, sampling: Sampling, prompt: Sequence[int]) -> None:
         self.adjusted[slot], self.penalised[slot] = sampling.adjusts_logits, sampling.penalises
         if not sampling.adjusts_logits:
             return
@@ -60,26 +64,29 @@ class Adjustments:
             sampling.repetition_penalty,
         )
         self._penalties[slot] = float_bits(np.array(penalties))
-        self._answer_start[slot] = self._counted[slot] = len(prompt)
+        self._counted[slot] = len(prompt)
         self._min_end[slot] = len(prompt) + sampling.min_tokens
 
         size = self._bias.size(1)
         bias, seen = np.zeros(size, np.float32), np.zeros(size, np.int32)
         bias[list(sampling.logit_bias)] = np.clip([*sampling.logit_bias.values()], -1e6, 1e6)
         bias[~sampling.allowed(size)] = BANNED
-        seen[prompt[prompt < size]] = _IN_PROMPT
+        seen[[token for token in prompt if token < size]] = _IN_PROMPT
         seen[[token for token in sampling.stop_ids if 0 <= token < size]] |= _STOPS
         self._bias[slot].copy_(torch.from_numpy(bias), non_blocking=True)
         self._seen[slot].copy_(torch.from_numpy(seen), non_blocking=True)
-        self._open[slot] = -1
 
-    def plan_edits(
-        self, slot: np.ndarray, position: np.ndarray, column: np.ndarray, verifying: np.ndarray
-    ) -> np.ndarray:
+    def plan_edits(self, step: Step, reads: np.ndarray) -> np.ndarray:
         """[fields of Edits, rows]"""
+        window, windows = step.reads.window[reads], step.windows
+        slot, position = step.slots[window], windows.sub_start[window] + step.reads.column[reads]
         slot = np.where(self.adjusted[slot], slot, self._slots.spare)
-        early = position < self._min_end[slot]
-        return np.concatenate([[slot, column, verifying, early], self._penalties[slot].T])
+        to_the_left = np.minimum(position, windows.sub_end[window]) - self._counted[slot]
+        own = [slot, 2 * window, to_the_left * self.penalised[slot], position < self._min_end[slot]]
+        return np.concatenate([own, self._penalties[slot].T])
+
+    def idle_edits(self) -> list[int]:
+        return [self._slots.spare, 0, 0, 0, *self._penalties[self._slots.spare]]
 
     def apply(
         self, logits: Tensor, edits: Edits, penalised: bool, bitmask: Tensor | None
@@ -100,10 +107,10 @@ class Adjustments:
 
     def _penalise(self, logits: Tensor, seen: Tensor, edits: Edits) -> Tensor:
         """A position counts the finished blocks, and the filled positions to its left."""
-        block = self._open[edits.slot, edits.verifying]
-        columns = torch.arange(self._width, device=block.device)
-        to_the_left = (block >= 0) & (columns < edits.column[:, None])
-        counts = (seen // _ONCE).scatter_add_(1, block.clamp(min=0), to_the_left.int())
+        recent = self._recent.index_select(0, edits.context).long()
+        columns = torch.arange(recent.size(1), device=recent.device)
+        to_the_left = (recent >= 0) & (columns < edits.to_the_left[:, None])
+        counts = (seen // _ONCE).scatter_add_(1, recent.clamp(min=0), to_the_left.int())
         said, repetition = counts > 0, floats(edits.repetition)[:, None]
         lowered = torch.where(logits > 0, logits / repetition, logits * repetition)
         logits = torch.where(said | (seen & _IN_PROMPT > 0), lowered, logits)
@@ -112,41 +119,68 @@ class Adjustments:
 
     def plan_counts(self, step: Step, history: np.ndarray) -> list[Launch]:
         """Tell the device of the tokens that penalties now count. Usually no request has any."""
-        windows, blocks = step.windows, step.blocks
-        members = np.flatnonzero(self.penalised[step.slots] & (windows.kind != Kind.WRITE))
-        if not len(members):
+        if not self.penalised[step.slots].any():
             return []
-        slots, start = step.slots[members], windows.sub_start[members]
-
-        new = np.maximum(start - self._counted[slots], 0)
-        owner = slots.repeat(new)
-        position = np.arange(len(owner)) + (start - new.cumsum()).repeat(new)
-        counted = owner * self._seen.size(1) + history[owner, position]
-        self._counted[slots] += new
-
-        columns = np.arange(blocks.tokens.shape[1])
-        member, column = np.nonzero(columns < (windows.sub_end[members] - start)[:, None])
-        cell = members[member], column
-        filled = (blocks.masked[cell] == 0) | (blocks.span[cell] > 0)
-        filled &= start[member] + column >= self._answer_start[slots[member]]
-        version = np.where(windows.kind[cell[0]] == Kind.VERIFY, _AS_VERIFIED, _AS_DRAFTED)
-        places = (2 * slots[member] + version) * self._width + column
-
-        launch = self.count_launch(self._buckets.read_rows(max(len(counted), len(places)), True))
+        tables = self.penalised, self._counted, self._drafted_beside
+        sizes = self._seen.size(1), self._recent.size(1)
+        counted, places, tokens = _find_counts(step.records, step.blocks, history, *tables, *sizes)
+        launch = self.count_launch(self._buckets.read_rows(max(len(counted), len(places), 1), True))
         launch.plan[0, : len(counted)], launch.plan[1, : len(counted)] = counted, _ONCE
-        launch.plan[2, : len(places)] = places
-        launch.plan[3, : len(places)] = np.where(filled, blocks.tokens[cell], -1)
+        launch.plan[2, : len(places)], launch.plan[3, : len(places)] = places, tokens
         return [launch]
+
+    def keep_drafting_context(self, step: Step, taken: np.ndarray) -> None:
+        """The next pass may verify what these windows drafted, and editing changes a block."""
+        for index in np.flatnonzero(taken & self.penalised[step.slots]).tolist():
+            filled = np.where(step.blocks.masked[index], -1, step.blocks.tokens[index])
+            self._drafted_beside[step.slots[index], : len(filled)] = filled
 
     def count_launch(self, size: int) -> Launch:
         """With a plan that changes nothing."""
-        spare = self._slots.spare
-        idle = [[spare * self._seen.size(1)], [0], [2 * spare * self._width], [-1]]
-        program = partial(_count, self._seen.view(-1), self._open.view(-1))
+        idle = [[self._slots.spare * self._seen.size(1)], [0], [self._recent.numel() - 1], [-1]]
+        program = partial(_count, self._seen.view(-1), self._recent.view(-1))
         return Launch(("count", size), program, np.array(idle).repeat(size, axis=1))
 
 
-def _count(seen: Tensor, open_tokens: Tensor, plan: Tensor) -> None:
+def _count(seen: Tensor, recent: Tensor, plan: Tensor) -> None:
     counted, increments, places, tokens = plan
     seen.index_add_(0, counted, increments.int())
-    open_tokens.index_copy_(0, places, tokens)
+    recent.index_copy_(0, places, tokens.int())
+
+
+@compiled
+def _find_counts(
+    windows: np.ndarray,
+    blocks: Blocks,
+    history: np.ndarray,
+    penalised: np.ndarray,
+    counted: np.ndarray,
+    drafted_beside: np.ndarray,
+    vocab_size: int,
+    span: int,
+) -> tuple[np.ndarray, ...]:
+    """The cells of the counts that rise by one. Then the cells of recent tokens, and those."""
+    rising, places, tokens = [0][:0], [0][:0], [0][:0]
+    for index, window in enumerate(windows):
+        slot = window.slot
+        if not penalised[slot] or window.kind == Kind.WRITE:
+            continue
+        while not window.depth and counted[slot] < window.sub_start:
+            rising.append(slot * vocab_size + history[slot, counted[slot]])
+            counted[slot] += 1
+        for position in range(counted[slot], window.sub_end):
+            column, place = position - window.sub_start, 2 * index * span + position - counted[slot]
+            token = drafted = history[slot, position]
+            if column >= 0:
+                is_open = blocks.masked[index, column] > blocks.span[index, column]
+                token = -1 if is_open else blocks.tokens[index, column]
+                drafted = drafted_beside[slot, column]
+                if window.depth:
+                    was_open = blocks.masked[index - 1, column]
+                    drafted = -1 if was_open else blocks.tokens[index - 1, column]
+            places.append(place)
+            tokens.append(token)
+            if window.kind == Kind.VERIFY:
+                places.append(place + span)
+                tokens.append(drafted)
+    return np.array(rising), np.array(places), np.array(tokens)

@@ -6,32 +6,29 @@ from typing import Any
 import numpy as np
 
 from vllm_dllm.model_executor.compiled import compiled
+from vllm_dllm.model_executor.step import texts
 from vllm_dllm.model_executor.step.step import Blocks, Reads, Step
-from vllm_dllm.model_executor.step.windows import record_step
+from vllm_dllm.model_executor.step.windows import Cursors, length
 from vllm_dllm.scheduler import geometry
-from vllm_dllm.scheduler.geometry import Kind
+from vllm_dllm.scheduler.geometry import NONE, Kind
 
 # The fields of `Blocks`, as planes of one array.
-TOKENS, MASKED, PENDING, ANSWER, SPAN, READS = range(PLANES := len(Blocks._fields))
-
-
-@compiled
-def length(window: Any) -> int:
-    return 0 if window.kind == Kind.WRITE else window.sub_end - window.sub_start
+PLANES = len(Blocks._fields)
+TOKENS, MASKED, PENDING, ANSWER, SPAN, READS = range(PLANES)
 
 
 @compiled
 def gather(
     windows: np.ndarray, table: np.ndarray, history: np.ndarray, width: int, mask_id: int
 ) -> np.ndarray:
-    """[planes, windows, width]. `table` is by slot, and a new block is masked past `known`."""
+    """[planes, windows, width]. A new block is masked past what is known."""
     blocks = np.zeros((PLANES, len(windows), width), np.int32)
     for index, window in enumerate(windows):
         block = blocks[:, index]
         for column in range(length(window)):
             if not window.fresh:
                 for plane in range(PLANES):
-                    block[plane, column] = table[window.slot, plane, column]
+                    block[plane, column] = table[window.state_row, plane, column]
             elif window.sub_start + column < window.known:
                 block[TOKENS, column] = history[window.slot, window.sub_start + column]
             else:
@@ -42,15 +39,20 @@ def gather(
 
 @compiled
 def find_reads(windows: np.ndarray, wanted: np.ndarray) -> Reads:
-    index, column, row = np.empty((3, wanted.size), np.int64)
-    count = 0
-    for own, window in enumerate(windows):
-        for position in range(window.sub_start, window.sub_start + length(window)):
-            if wanted[own, position - window.sub_start]:
-                index[count], column[count] = own, position - window.sub_start
-                row[count] = window.first_row + geometry.predicting_row(window, position)
+    """The positions that the policies want, and those that a window peeks at."""
+    most = 0
+    for window in windows:
+        most += max(length(window), window.peek_end - window.sub_start)
+    reads, count = np.empty((3, most), np.int64), 0
+    for index, window in enumerate(windows):
+        for column in range(max(length(window), window.peek_end - window.sub_start)):
+            if column >= length(window) or wanted[index, column]:
+                row = geometry.predicting_row(window, window.sub_start + column)
+                reads[0, count] = index
+                reads[1, count] = column
+                reads[2, count] = window.first_row + row
                 count += 1
-    return Reads(index[:count], column[:count], row[:count])
+    return Reads(reads[0, :count], reads[1, :count], reads[2, :count])
 
 
 @compiled
@@ -64,50 +66,75 @@ def scatter(planes: np.ndarray, members: np.ndarray, result: np.ndarray) -> None
 
 
 @compiled
+def follow(cursors: Cursors, at: Any, window: Any, block: np.ndarray) -> None:
+    """Move `at` past a step of `window` that gave `block`, and write its newly final tokens into
+    the history. It serves a real step, and a guessed one on a copy of the progress."""
+    slot, request = window.slot, cursors.requests[window.slot]
+    geometry.advance(at, request, window)
+    at.known, at.first_mask, drafts = window.known, window.sub_end, 0
+    for column in range(length(window)):
+        position, token = window.sub_start + column, block[TOKENS, column]
+        if block[MASKED, column]:
+            at.first_mask = min(at.first_mask, position)
+            drafts += block[SPAN, column]
+        elif position == at.known and not block[PENDING, column]:
+            cursors.history[slot, position] = token
+            at.known += 1
+            # The scheduler may hear of an end one pass late, and that pass must not be wasted.
+            at.ended |= cursors.ends_at[slot, token] or at.known >= request.answer_end
+    at.span_end = at.first_mask + drafts
+    at.stepped_sub_block = NONE if window.kind == Kind.NEXT_TOKEN else window.sub_start
+    at.steps_taken += 1
+    at.in_order = not drafts and texts.goes_in_order(cursors, slot, at.known)
+
+
+@compiled
 def take_in(
+    cursors: Cursors,
     windows: np.ndarray,
     before: np.ndarray,
     after: np.ndarray,
+    taken: np.ndarray,
     table: np.ndarray,
-    history: np.ndarray,
-    ends_at: np.ndarray,
-    layouts: np.ndarray,
-    progress: np.ndarray,
     mask_id: int,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Move each request past its window. Returns `written`, `emitted` and `tokens` of `Outcome`."""
-    written, emitted = np.zeros((2, *before.shape[1:]), np.bool_)
-    tokens, count = np.empty(written.size, np.int32), 0
+    """Move each request past the windows whose assumptions held, which `taken` ends up naming.
+    The device has judged the guesses. A draft from text is judged here.
+
+    Returns `written`, `emitted` and `tokens` of `Outcome`.
+    """
+    written = np.zeros(before.shape[1:], np.bool_)
+    emitted, tokens, count = written.copy(), np.empty(written.size, np.int32), 0
+    draft_held = False
     for index, window in enumerate(windows):
         slot, old, new = window.slot, before[:, index], after[:, index]
-        at, layout = progress[slot], layouts[slot]
-        geometry.advance(at, layout, window)
+        at = cursors.progress[slot]
+        if window.depth and not window.quota:
+            taken[index] = taken[index - 1] and draft_held
         if window.kind == Kind.WRITE:
+            geometry.advance(at, cursors.requests[slot], window)
+            taken[index] = False
+        if not taken[index]:
             continue
-        known, first_mask, drafts = window.known, window.sub_end, 0
         for column in range(length(window)):
-            position, masked = window.sub_start + column, new[MASKED, column]
-            if masked:
-                first_mask = min(first_mask, position)
-                drafts += new[SPAN, column]
-                if not new[SPAN, column]:
-                    new[TOKENS, column] = mask_id
-            token = new[TOKENS, column]
-            is_new = old[MASKED, column] or token != old[TOKENS, column]
-            written[index, column] = is_new and not masked
-            if position == known and not masked and not new[PENDING, column]:
-                emitted[index, column], history[slot, position], tokens[count] = True, token, token
-                known, count = known + 1, count + 1
-                # The scheduler may hear of an end one pass late, and that pass must not be wasted.
-                at.ended |= ends_at[slot, token] or known >= layout.answer_end
+            if new[MASKED, column] > new[SPAN, column]:
+                new[TOKENS, column] = mask_id
+            is_new = old[MASKED, column] or new[TOKENS, column] != old[TOKENS, column]
+            written[index, column] = is_new and not new[MASKED, column]
             for plane in range(PLANES):
                 table[slot, plane, column] = new[plane, column]
-        record_step(at, window, known, first_mask, first_mask + drafts)
+        draft_held = new[TOKENS, 0] == cursors.history[slot, window.sub_start]
+        follow(cursors, at, window, new)
+        at.approved_end = at.known
+        for column in range(window.known - window.sub_start, at.known - window.sub_start):
+            emitted[index, column] = True
+            tokens[count] = new[TOKENS, column]
+            count += 1
     return written, emitted, tokens[:count]
 
 
 def read_frontiers(
-    blocks: Blocks, windows: np.ndarray, by_slot: Mapping[int, np.ndarray]
+    planes: np.ndarray, windows: np.ndarray, by_slot: Mapping[int, np.ndarray]
 ) -> dict[int, np.ndarray]:
     """Under repair, a block's first open position is read whatever the policy wants.
     Returns the bitmasks of the windows that take a step."""
@@ -115,7 +142,7 @@ def read_frontiers(
     for index, slot in enumerate(windows["slot"].tolist() if by_slot else ()):
         if slot in by_slot and (window := windows[index])["kind"] != Kind.WRITE:
             bitmasks[index] = by_slot[slot]
-            blocks.reads[index, window["known"] - window["sub_start"]] = 1
+            planes[READS, index, window["known"] - window["sub_start"]] = 1
     return bitmasks
 
 

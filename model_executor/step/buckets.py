@@ -7,6 +7,7 @@ from dataclasses import dataclass
 # One run of a policy's program is bounded, and so is its scratch memory. More requests, or
 # wider blocks, take another run.
 MAX_CELLS, MAX_MEMBERS = 4096, 256
+MAX_CHAINS = 16  # few requests look ahead at once, and each size is two more graphs
 
 
 def _round_up(size: int, sizes: Sequence[int]) -> int:
@@ -46,8 +47,9 @@ class Buckets:
     def width(self, length: int) -> int:
         return _round_up(length, self.widths)
 
-    def most_members(self, width: int) -> int:
-        return min(self.max_requests, MAX_MEMBERS, MAX_CELLS // width)
+    def most_members(self, width: int, chained: bool = False) -> int:
+        most = MAX_CHAINS if chained and self.padded else MAX_MEMBERS
+        return min(self.max_requests, most, MAX_CELLS // width)
 
     def count(self, members: int, width: int) -> int:
         return min(_round_up(members, self.counts), self.most_members(width))

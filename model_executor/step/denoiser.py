@@ -1,10 +1,12 @@
 """The denoising loop for all running requests. Nothing in this folder imports vLLM.
 
-A step is three calls. `plan` works out on the CPU, from the last step's outcome, all that the
+A pass is three calls. `plan` works out on the CPU, from the last pass's outcome, all that the
 device needs. `launch` uploads that and starts the device. `settle` takes in the read-back.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,19 +15,20 @@ from torch import Tensor
 
 from vllm_dllm.config.sampling import Sampling
 from vllm_dllm.config.traits import ModelTraits
-from vllm_dllm.model_executor.step import blocks, rows
+from vllm_dllm.kernels.recorder import record
+from vllm_dllm.model_executor.step import blocks, groups, rows, texts, windows
 from vllm_dllm.model_executor.step.buckets import Buckets
-from vllm_dllm.model_executor.step.head import FIRST_READ, Head
+from vllm_dllm.model_executor.step.chains import ChainRunner, Lanes
+from vllm_dllm.model_executor.step.head import Head
 from vllm_dllm.model_executor.step.launcher import Launch, Launcher
-from vllm_dllm.model_executor.step.policy_runner import Embeddings, Opening, PolicyRunner
+from vllm_dllm.model_executor.step.lookahead import Lookahead
+from vllm_dllm.model_executor.step.policy_plans import PassPlan
+from vllm_dllm.model_executor.step.policy_runner import Embeddings, NextToken, PolicyRunner
 from vllm_dllm.model_executor.step.slots import Slots
-from vllm_dllm.model_executor.step.step import Blocks, Group, Outcome, Remarks, Step
-from vllm_dllm.model_executor.step.windows import Cursors, Kind
+from vllm_dllm.model_executor.step.step import Blocks, Outcome, Remarks, Step
 from vllm_dllm.policies.base import Policy
 from vllm_dllm.policies.registry import policy_class
 from vllm_dllm.scheduler.params import DecodingParams
-
-OPENING, NO_POLICY = 0, -1
 
 
 class Denoiser:
@@ -44,34 +47,59 @@ class Denoiser:
         self.model, self.embeddings, self.launcher = model, embeddings, launcher
         self.buckets, self.width, self.tracing = buckets, width, tracing
         self.slots = slots = Slots(buckets.max_requests, embeddings.inputs.device)
-        hidden = torch.zeros_like(embeddings.inputs[:-1])
-        self.head = Head(model, compute_logits, hidden, slots, buckets, width)
-        self.cursors = Cursors(slots)
-        self.history = np.zeros((slots.capacity, context), np.int32)
-        """By position: the prompt, the emitted tokens, and the suffix of an infill."""
-        self._blocks = slots.array(len(Blocks._fields), width, dtype=np.int32)
-        self._ends_at = slots.array(model.vocab_size, dtype=np.bool_)
-        self._steps_taken = self.cursors.progress["steps_taken"]
+        self.head = Head(model, compute_logits, embeddings.inputs[:-1], slots, buckets, width)
+        self.cursors = windows.Cursors.create(slots, context, model.vocab_size)
+        self._blocks = slots.array(blocks.PLANES, width, dtype=np.int32, lanes=True)
+        self.lookahead = Lookahead(self.cursors, slots, self._blocks)
+        self._lanes = Lanes(slots, width)
+        self._guessers: list[np.ndarray] = []  # the members of each launch that is guessing
         self.weights_version = 0
         """When it rises, each request drops what the old weights drafted, at its next step."""
         self._version_of = slots.array(dtype=np.int64)
-        self._policy_of = slots.array(dtype=np.int64)
         self.runners: list[PolicyRunner] = []
+        self.chains: list[ChainRunner] = []
         self._runner_index: dict[str, int] = {}
         self.missed_graphs = False
-        """Whether the last step ran a program for which no graph had been captured."""
-        self._add_runner(Opening(model))
+        """Whether the last pass ran a program for which no graph had been captured."""
+        # Each draft from text is a window of its own, one position wide.
+        one_wide = replace(buckets, max_requests=slots.capacity + slots.lanes, widths=(1,))
+        self._add_runner(NextToken(model), one_wide)
 
-    def _add_runner(self, policy: Policy) -> int:
-        parts = self.slots, self.buckets, self.head, self.embeddings, self.width, self.tracing
+    def _add_runner(self, policy: Policy, buckets: Buckets) -> int:
+        parts = self.slots, buckets, self.head, self.embeddings, self.width, self.tracing
         self.head.rank_at_least(policy.wants_top_k)
         self.runners.append(PolicyRunner(policy, *parts))
+        self.chains.append(ChainRunner(self.runners[-1], self._lanes))
         return len(self.runners) - 1
 
-    def runner(self, name: str) -> PolicyRunner:
+    def index_of(self, name: str) -> int:
+        """A policy's place in `runners` and `chains`."""
         if name not in self._runner_index:
-            self._runner_index[name] = self._add_runner(policy_class(name)(self.model))
-        return self.runners[self._runner_index[name]]
+            policy = policy_class(name)(self.model)
+            self._runner_index[name] = self._add_runner(policy, self.buckets)
+        return self._runner_index[name]
+
+    def runner(self, name: str) -> PolicyRunner:
+        return self.runners[self.index_of(name)]
+
+    def check_capturable(self, values: Mapping[str, Any]) -> None:
+        """Raises NotCapturable if a graph could not hold the programs of this policy."""
+        for launch in self.idle_launches(values["decoding"], 2, self.width, [values]):
+            record(partial(launch.program, torch.from_numpy(launch.plan).to(self.slots.device)))
+
+    def idle_launches(
+        self,
+        name: str,
+        count: int,
+        width: int,
+        settings: Sequence[Mapping[str, Any]],
+        captured: bool = False,
+    ) -> Iterator[Launch]:
+        """Every program of a policy for a batch with all of `settings`, on padding alone."""
+        index = self.index_of(name)
+        yield from self.runners[index].idle_launches(count, width, settings, captured)
+        if count <= self.buckets.most_members(width, chained=True):
+            yield from self.chains[index].idle_launches(count, width, settings, captured)
 
     def add(
         self,
@@ -83,24 +111,27 @@ class Denoiser:
     ) -> tuple[int, bool]:
         """Returns the request's slot, and whether it resumes after preemption."""
         slot, resumes = self.slots.take(req_id)
-        layout, values = decoding.layout, decoding.values
-        self.history[slot, : len(tokens)] = tokens
-        self.history[slot, layout.end : layout.end + len(decoding.suffix)] = decoding.suffix
         if not resumes:
-            self.cursors.add(slot, layout)
+            policy = self.index_of(decoding.values["decoding"])
+            self.cursors.add(slot, decoding, policy, sampling.ends_at)
+            self.lookahead.quotas.add(slot)
             self._version_of[slot] = self.weights_version
-            self._choose_policy(slot, values, sampling, layout.prompt_length)
-            self._ends_at[slot] = False
-            ends = [token for token in sampling.ends_at if 0 <= token < self.model.vocab_size]
-            self._ends_at[slot, ends] = True
-        self.cursors.start_from(slot, kept, len(tokens))
+            self._choose_policy(slot, self.runners[policy], decoding.values, sampling, tokens)
+        self.cursors.start_from(slot, kept, tokens)
+        self.lookahead.forget(slot)
+        if not resumes:
+            in_order = texts.goes_in_order(self.cursors, slot, len(tokens))
+            self.cursors.progress["in_order"][slot] = in_order
         return slot, resumes
 
     def _choose_policy(
-        self, slot: int, values: Mapping[str, Any], sampling: Sampling, prompt_length: int
+        self,
+        slot: int,
+        runner: PolicyRunner,
+        values: Mapping[str, Any],
+        sampling: Sampling,
+        prompt: Sequence[int],
     ) -> None:
-        runner = self.runner(values["decoding"])
-        self._policy_of[slot] = self._runner_index[values["decoding"]]
         for other in self.runners:
             other.chosen[slot] = other is runner
         runner.add(slot, values)
@@ -108,19 +139,11 @@ class Denoiser:
         self.head.add(
             slot,
             sampling,
-            self.history[slot, :prompt_length],
+            prompt,
             from_p=values["confidence_from"] == "sampling",
             resamples=passes.verifies and (sampling.temperature > 0 or passes.resamples_greedy),
             ranks=runner.policy.wants_top_k > 0,
         )
-
-    def repair(self, slot: int, valid_end: int, forced: Sequence[int]) -> None:
-        """A constraint keeps the tokens before `valid_end`, and then asks for `forced`."""
-        self.history[slot, valid_end : valid_end + len(forced)] = forced
-        self.cursors.restart_block(slot, valid_end + len(forced))
-
-    def end(self, slot: int) -> None:
-        self.cursors.progress["ended"][slot] = True
 
     def plan(
         self,
@@ -133,45 +156,39 @@ class Denoiser:
         """`granted` holds slots, each with its rows in `grants` and its room in the cache in
         `capacities`. `bitmasks` is by slot. The pass also holds `other_rows`, which score text.
         Returns None if no request can run."""
+        cursors, mask_id = self.cursors, self.model.mask_id
         if self.weights_version:
-            self.cursors.reopen(granted[self._version_of[granted] != self.weights_version])
-            self._version_of[granted] = self.weights_version
-        budget, mask_id = len(self.head.hidden) - other_rows, self.model.mask_id
-        windows = self.cursors.choose(granted, grants, capacities, budget)
-        if not len(windows):
+            outdated = granted[self._version_of[granted] != self.weights_version]
+            cursors.reopen(outdated)
+            self.lookahead.forget(outdated)
+            self._version_of[outdated] = self.weights_version
+        budget = len(self.head.hidden) - other_rows
+        chosen = windows.choose(cursors, granted, grants, capacities, budget)
+        if not len(chosen):
             return None
-        groups = list(self._group(windows))
-        width = max((group.width for group in groups), default=1)
-        planes = blocks.gather(windows, self._blocks, self.history, width, mask_id)
-        by_window = blocks.read_frontiers(Blocks(*planes), windows, bitmasks)
-        laid_out = rows.lay_out(windows)
-        input_ids, shown_at = rows.input_ids(windows, planes[blocks.TOKENS], self.history, mask_id)
-        reads = blocks.find_reads(windows, planes[blocks.READS])
-        return Step(windows, laid_out, input_ids, planes, shown_at, reads, groups, by_window)
-
-    def _group(self, windows: np.ndarray) -> Iterator[Group]:
-        policies = np.where(windows["kind"] == Kind.OPEN, OPENING, self._policy_of[windows["slot"]])
-        policies[windows["kind"] == Kind.WRITE] = NO_POLICY
-        lengths = windows["sub_end"] - windows["sub_start"]
-        widest_first = np.argsort(-lengths, kind="stable")
-        for policy in sorted(set(policies.tolist()) - {NO_POLICY}):
-            members = widest_first[policies[widest_first] == policy]
-            while len(members):
-                width = self.buckets.width(int(lengths[members[0]]))
-                count = self.buckets.most_members(width)
-                yield Group(policy, members[:count], width)
-                members = members[count:]
+        chosen = self.lookahead.extend(chosen, capacities, budget)
+        grouped = groups.group(chosen, cursors.requests, [each.buckets for each in self.runners])
+        width = max((group.width for group in grouped), default=1)
+        planes = blocks.gather(chosen, self._blocks, cursors.history, width, mask_id)
+        by_window = blocks.read_frontiers(planes, chosen, bitmasks)
+        laid_out = rows.lay_out(chosen)
+        ids, shown_at = rows.input_ids(chosen, planes[blocks.TOKENS], cursors.history, mask_id)
+        reads = blocks.find_reads(chosen, planes[blocks.READS])
+        return Step(chosen, laid_out, ids, planes, shown_at, reads, grouped, by_window)
 
     def launch(self, step: Step, inputs: Launch, backbone: Callable[[], Tensor]) -> None:
         """`inputs` fills `embeddings.inputs`, and `backbone` gives the hidden states for them."""
-        before = [inputs, *self._plan_embeddings(step)]
-        after = [*self.head.adjustments.plan_counts(step, self.history), *self.head.plan(step)]
-        places = np.zeros_like(step.blocks.reads)
-        places[step.reads.request, step.reads.column] = FIRST_READ + np.arange(len(step.reads.row))
-        after += [self.runners[group.policy].plan(step, group, places) for group in step.groups]
+        plan = PassPlan(step, self.cursors, self.head, self._blocks)
+        before = [inputs, *self._plan_embeddings(plan)]
+        after = [*self.head.plan(step, self.cursors), *self._plan_policies(plan)]
+        self.run(before, backbone, after)
+        self.missed_graphs = any(map(self.launcher.missed_graph, before + after))
 
+    def run(
+        self, before: Sequence[Launch], backbone: Callable[[], Tensor], after: Sequence[Launch] = ()
+    ) -> None:
         launcher = self.launcher
-        launcher.upload(before + after)
+        launcher.upload([*before, *after])
         for _ in before:
             launcher.run_next()
         hidden = backbone()
@@ -179,35 +196,42 @@ class Denoiser:
         for _ in after:
             launcher.run_next()
         launcher.read_back()
-        self.missed_graphs = any(map(launcher.missed_graph, before + after))
 
-    def launch_backbone(self, inputs: Launch, backbone: Callable[[], Tensor]) -> None:
-        """For a pass in which no request denoises."""
-        self.launcher.upload([inputs])
-        self.launcher.run_next()
-        hidden = backbone()
-        self.head.hidden[: len(hidden)] = hidden
-        self.launcher.read_back()  # so that `wait` covers the upload
-
-    def _plan_embeddings(self, step: Step) -> list[Launch]:
-        groups = [group for group in step.groups if self.runners[group.policy].alters_embeddings]
-        if not groups:
+    def _plan_embeddings(self, plan: PassPlan) -> list[Launch]:
+        runners = self.runners
+        altering = [group for group in plan.step.groups if runners[group.policy].alters_embeddings]
+        if not altering:
             return []
-        row_of = np.where(step.shown_at < 0, len(self.embeddings.inputs) - 1, step.shown_at)
-        return [self.runners[group.policy].plan_embedding(step, group, row_of) for group in groups]
+        cells = plan.cells_to_embed(spare_row=len(self.embeddings.inputs) - 1)
+        return [runners[group.policy].plan_embedding(plan, group, cells) for group in altering]
+
+    def _plan_policies(self, plan: PassPlan) -> list[Launch]:
+        """Every check comes before any guess, which overwrites the state that they compare with."""
+        steps, guesses = [], list[tuple[np.ndarray, Launch]]()
+        for group in plan.step.groups:
+            if not group.chained:
+                steps.append(self.runners[group.policy].plan(plan, group))
+                continue
+            steps.append(self.chains[group.policy].plan_check(plan, group))
+            if not plan.step.windows.depth[group.members[0]]:
+                guesses += self.chains[group.policy].plan_guesses(plan, group)
+        self._guessers = [members for members, _ in guesses]
+        return steps + [launch for _, launch in guesses]
 
     def settle(self, step: Step) -> Outcome:
         self.launcher.wait()
-        results = self.launcher.results()
-        count = len(results[0]) if results else blocks.PLANES + 2
-        planes = np.zeros((count, *step.planes.shape[1:]), np.int32)
-        for group, result in zip(step.groups, results, strict=True):
+        results, count = self.launcher.results(), len(step.groups)
+        planes = np.zeros((self.runners[0].result_planes, *step.planes.shape[1:]), np.int32)
+        for group, result in zip(step.groups, results, strict=False):
             blocks.scatter(planes, group.members, result)
         after, remarks = Blocks(*planes[: blocks.PLANES]), Remarks(*planes[blocks.PLANES :])
         if step.bitmasks:
             blocks.commit_frontiers(step, after, remarks.candidate)
-        tables = self._blocks, self.history, self._ends_at, self.cursors.layouts
+        taken, mask_id = remarks.missed[:, 0] == 0, self.model.mask_id
         changes = blocks.take_in(
-            step.records, step.planes, planes, *tables, self.cursors.progress, self.model.mask_id
+            self.cursors, step.records, step.planes, planes, taken, self._blocks, mask_id
         )
-        return Outcome(after, remarks, *changes)
+        outcome = Outcome(after, remarks, taken, *changes)
+        self.head.adjustments.keep_drafting_context(step, taken)
+        self.lookahead.take_in(step, outcome, zip(self._guessers, results[count:], strict=True))
+        return outcome

@@ -1,6 +1,6 @@
 """From hidden states to predictions, a bounded chunk of logits at a time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -14,24 +14,30 @@ from vllm_dllm.config.traits import ModelTraits
 from vllm_dllm.kernels import head as kernels
 from vllm_dllm.kernels.noise import Purpose, noise_key
 from vllm_dllm.kernels.statistics import allowed_logits
+from vllm_dllm.model_executor.compiled import compiled
 from vllm_dllm.model_executor.step.adjustments import Adjustments, Edits
 from vllm_dllm.model_executor.step.buckets import Buckets
 from vllm_dllm.model_executor.step.launcher import Launch, float_bits, floats
 from vllm_dllm.model_executor.step.slots import Slots
-from vllm_dllm.model_executor.step.step import Step
-from vllm_dllm.model_executor.step.windows import Kind
+from vllm_dllm.model_executor.step.step import Reads, Step
+from vllm_dllm.model_executor.step.windows import Cursors, length
+from vllm_dllm.scheduler import geometry
+from vllm_dllm.scheduler.geometry import Kind
 
 # The head's product wants many rows at once, and stays in the model's precision.
 CHUNK_BYTES = {"cpu": 96 << 20, "cuda": 320 << 20}
+# Resampling holds the drafts' logits beside the verifier's. A GPU's products need full chunks.
+PAIRED_CHUNK_BYTES = {"cpu": 48 << 20, "cuda": 320 << 20}
 # Work done in torch takes a slice of the chunk. About ten float32 tensors of its size live at once.
 SLICE_LOGITS = {"cpu": 1 << 21, "cuda": 1 << 24}
 PREDICTION_FIELDS = 7
-UNREAD, PADDING, FIRST_READ = 0, 1, 2  # places in the table of predictions
+UNREAD, PADDING, CERTAIN, FIRST_READ = range(4)  # places in the table of predictions
+_CERTAINTY = 0, 0, 1, 0, 1, 20, 1  # the fields of a prediction that leaves no doubt
 
 # What a row needs. Rows with equal needs share a launch, and pay for nothing else.
 SAMPLED, ADJUSTED, MASKED, RESAMPLED, RANKED = 1, 2, 4, 8, 16
 # What a launch adds if any of its rows needs it. A graph always does.
-PENALISED, KEEPS_DRAFTS = 32, 64
+PENALISED = 32
 
 
 class _Draws(NamedTuple):
@@ -41,7 +47,7 @@ class _Draws(NamedTuple):
     step: Tensor
     position: Tensor
     draft: Tensor
-    draft_place: Tensor
+    draft_row: Tensor  # the hidden state that drafted it
     temperature: Tensor
     min_p: Tensor
     top_k: Tensor
@@ -58,32 +64,37 @@ class Head:
         self,
         model: ModelTraits,
         compute_logits: Callable[[Tensor], Tensor],
-        hidden: Tensor,
+        inputs: Tensor,
         slots: Slots,
         buckets: Buckets,
         width: int,
     ) -> None:
+        """`inputs` is the backbone's, which has the shape and the type of its output."""
         self.model, self.compute_logits = model, compute_logits
-        self.hidden = hidden
+        # The residual needs all of a draft's distribution, which its hidden state gives again.
+        # So after the pass's own come those of each slot's last step.
+        remembered = slots.capacity + 1, 0 if model.bidirectional else width, inputs.size(1)
+        self._states = inputs.new_empty(len(inputs) + remembered[0] * remembered[1], inputs.size(1))
+        self.hidden = hidden = self._states[: len(inputs)].zero_()
         """[rows, hidden size]: the backbone's output."""
+        self._resamples = slots.array(dtype=np.bool_)
+        drafts = self._states[len(inputs) :].view(remembered)
+        self._remembered = slots.adopt(drafts, used_by=self._resamples.__getitem__)
         self._slots, self._buckets, self._width = slots, buckets, width
-        device = hidden.device.type
-        self.chunk_rows = max(1, CHUNK_BYTES[device] // (model.vocab_size * hidden.element_size()))
+        device, row_bytes = hidden.device.type, model.vocab_size * hidden.element_size()
+        self.chunk_rows = max(1, CHUNK_BYTES[device] // row_bytes)
+        self._paired_rows = max(1, PAIRED_CHUNK_BYTES[device] // row_bytes)
         self.slice_rows = max(1, SLICE_LOGITS[device] // model.vocab_size)
         self.predictions = hidden.new_zeros(PREDICTION_FIELDS, FIRST_READ + len(hidden)).float()
+        self.predictions[:, CERTAIN] = torch.tensor(_CERTAINTY)
         self.ranked = self.predictions.new_zeros(self.predictions.size(1), 2, 0)
         """[places, 2, k]: the likeliest tokens and their probabilities, if a policy asks."""
         self.adjustments = Adjustments(slots, buckets, model.vocab_size, width)
         self.seeds = slots.array(dtype=np.int64)
         self.greedy = slots.array(dtype=np.bool_)
         self._needs = slots.array(dtype=np.int64)
-        self._resamples = slots.array(dtype=np.bool_)
         self._filters = slots.array(5, dtype=np.int64)
         self._filters[slots.spare] = float_bits(np.array([0, 0, model.vocab_size, 1, 0]))
-        # The residual needs all of a draft's distribution. Its hidden state gives that again.
-        shape = 0 if model.bidirectional else width, hidden.size(1)
-        drafts = slots.tensor(*shape, dtype=hidden.dtype, used_by=self._resamples.__getitem__)
-        self._draft_hidden = drafts.flatten(0, 1)
 
     def rank_at_least(self, top_k: int) -> None:
         """Call it before any capture."""
@@ -94,7 +105,7 @@ class Head:
         self,
         slot: int,
         sampling: Sampling,
-        prompt: np.ndarray,
+        prompt: Sequence[int],
         from_p: bool,
         resamples: bool,
         ranks: bool,
@@ -111,58 +122,58 @@ class Head:
         needs |= SAMPLED | ADJUSTED if sampling.adjusts_logits else 0
         self._needs[slot] = needs | (RANKED if ranks else 0)
 
-    def chunk_count(self, rows: int) -> int:
-        return max(1, -(-rows // self.chunk_rows))
+    def remember(self, slots: Tensor, rows: Tensor) -> None:
+        """Keep the hidden states of [windows, width] `rows`, for the step after these windows."""
+        states = self.hidden.index_select(0, rows.flatten()).unflatten(0, rows.shape)
+        self._remembered[:, : rows.size(1)].index_copy_(0, slots, states)
 
-    def plan(self, step: Step) -> list[Launch]:
-        needs = self._needs[step.slots]
+    def chunk_count(self, rows: int, needs: int = 0) -> int:
+        return max(1, -(-rows // (self._paired_rows if needs & RESAMPLED else self.chunk_rows)))
+
+    def plan(self, step: Step, cursors: Cursors) -> list[Launch]:
+        needs, reads = self._needs.take(step.slots), step.reads
+        if not len(reads.row):
+            return []
+        if not (needs.any() or step.bitmasks):
+            return [self._plan_rows(step, 0, np.arange(len(reads.row)))]
         if (needs == SAMPLED).any():  # greedy rows come along, to read the head's weights once
             needs[needs == 0] = SAMPLED
         needs[self._resamples[step.slots] & (step.windows.kind == Kind.VERIFY)] |= RESAMPLED
-        needs = needs[step.reads.request]
+        needs = needs[reads.window]
         if step.bitmasks:
             frontier = np.full(len(step.slots), -1)
             guided = list(step.bitmasks)
             frontier[guided] = (step.windows.known - step.windows.sub_start)[guided]
-            needs[step.reads.column == frontier[step.reads.request]] |= SAMPLED | ADJUSTED | MASKED
-        return [
-            self._plan_rows(step, int(kind), np.flatnonzero(needs == kind))
-            for kind in np.flatnonzero(np.bincount(needs))
-        ]
+            needs[reads.column == frontier[reads.window]] |= SAMPLED | ADJUSTED | MASKED
+        launches = self.adjustments.plan_counts(step, cursors.history)
+        for kind in np.flatnonzero(np.bincount(needs)).tolist():
+            launches.append(self._plan_rows(step, kind, np.flatnonzero(needs == kind)))
+        return launches
 
     def _plan_rows(self, step: Step, needs: int, index: np.ndarray) -> Launch:
-        request, column = step.reads.request[index], step.reads.column[index]
-        slot = step.slots[request]
-        parts = [np.array([step.reads.row[index], FIRST_READ + index])]
+        parts = [np.array([step.reads.row.take(index), FIRST_READ + index])]
         if needs & SAMPLED:
-            position = step.windows.sub_start[request] + column
-            resamples = self._resamples[slot]
-            draft_place = np.where(resamples, slot, self._slots.spare) * self._width + column
-            draft = step.blocks.tokens[request, column]
-            parts += [np.array([self.seeds[slot], step.windows.step[request], position])]
-            parts += [np.array([draft, draft_place]), self._filters[slot].T]
-            needs |= KEEPS_DRAFTS if not needs & RESAMPLED and resamples.any() else 0
+            window = step.reads.window.take(index)
+            tables = self.seeds, self._filters, len(self.hidden), self._width
+            parts.append(_plan_draws(step.records, step.planes[0], step.reads, index, *tables))
         if needs & ADJUSTED:
-            verifying = step.windows.kind[request] == Kind.VERIFY
-            parts.append(self.adjustments.plan_edits(slot, position, column, verifying))
-            needs |= PENALISED if self.adjustments.penalised[slot].any() else 0
+            parts.append(self.adjustments.plan_edits(step, index))
+            needs |= PENALISED if self.adjustments.penalised[step.slots[window]].any() else 0
         if needs & MASKED:
-            parts.append(np.array([step.bitmasks[member] for member in request.tolist()]).T)
+            parts.append(np.array([step.bitmasks[member] for member in window.tolist()]).T)
         if not self._buckets.padded:
             return Launch(None, partial(self._predict, needs), np.concatenate(parts))
-        launch = self._idle_launch(needs, self._buckets.read_rows(len(index), _is_rare(needs)))
+        launch = self.idle_launch(needs, self._buckets.read_rows(len(index), _is_rare(needs)))
         np.concatenate(parts, out=launch.plan[:, : len(index)])
         return launch
 
-    def _idle_launch(self, needs: int, rows: int) -> Launch:
+    def idle_launch(self, needs: int, rows: int) -> Launch:
         """The general program for `needs`, with a plan that is all padding."""
-        spare, row = self._slots.spare, [0, PADDING]
+        row = [0, PADDING]
         if needs & SAMPLED:
-            row += [0, 0, 0, 0, spare * self._width, *self._filters[spare]]
-            needs |= 0 if needs & RESAMPLED or self.model.bidirectional else KEEPS_DRAFTS
+            row += [0, 0, 0, 0, 0, *self._filters[self._slots.spare]]
         if needs & ADJUSTED:
-            zero = np.zeros(1, np.int64)
-            row += self.adjustments.plan_edits(zero + spare, zero, zero, zero)[:, 0].tolist()
+            row += self.adjustments.idle_edits()
             needs |= PENALISED
         plan = np.array(row, np.int64)
         if needs & MASKED:
@@ -181,32 +192,34 @@ class Head:
         for needs in self._every_need():
             sizes = buckets.rare_reads if _is_rare(needs) else buckets.reads
             most = buckets.read_rows(self._slots.capacity, True) if needs & MASKED else sizes[-1]
-            yield from (self._idle_launch(needs, rows) for rows in sizes[::-1] if rows <= most)
+            yield from (self.idle_launch(needs, rows) for rows in sizes[::-1] if rows <= most)
         yield from map(self.adjustments.count_launch, buckets.rare_reads)
 
     def largest_launches(self) -> Iterator[Launch]:
         """They reach the most scratch memory that a step's head can need."""
         for needs in self._every_need():
             rows = self._slots.capacity if needs & MASKED else len(self.hidden)
-            yield self._idle_launch(needs, min(rows, self.chunk_rows))
+            yield self.idle_launch(
+                needs, min(rows, self._paired_rows if needs & RESAMPLED else self.chunk_rows)
+            )
 
     def _predict(self, needs: int, plan: Tensor) -> None:
-        for chunk in plan.tensor_split(self.chunk_count(plan.size(1)), dim=1):
+        for chunk in plan.tensor_split(self.chunk_count(plan.size(1), needs), dim=1):
             self._predict_chunk(needs, chunk)
 
     def _predict_chunk(self, needs: int, plan: Tensor) -> None:
-        hidden = self.hidden.index_select(0, plan[0])
-        if needs & KEEPS_DRAFTS:
-            self._draft_hidden.index_copy_(0, _Draws(*plan[_DRAWS]).draft_place, hidden)
-        logits = self.compute_logits(hidden)
-        size = self.slice_rows if _is_rare(needs) else len(logits)
+        logits = drafted = self.compute_logits(self.hidden.index_select(0, plan[0]))
+        if needs & RESAMPLED:
+            rows = _Draws(*plan[_DRAWS]).draft_row
+            drafted = self.compute_logits(self._states.index_select(0, rows))
+        size = self.slice_rows if needs & (ADJUSTED | RANKED) else len(logits)  # float32 copies
         for first in range(0, len(logits), size):
-            part = plan[:, first : first + size]
-            predicted = self._reduce(needs, logits[first : first + size], part)
+            own = slice(first, first + size)
+            predicted = self._reduce(needs, logits[own], drafted[own], plan[:, own])
             padded = F.pad(predicted, (0, PREDICTION_FIELDS - predicted.size(1)))
-            self.predictions.index_copy_(1, part[1], padded.T)
+            self.predictions.index_copy_(1, plan[1, own], padded.T)
 
-    def _reduce(self, needs: int, logits: Tensor, plan: Tensor) -> Tensor:
+    def _reduce(self, needs: int, logits: Tensor, drafted: Tensor, plan: Tensor) -> Tensor:
         logits = self._adjust(needs, logits, plan)
         if needs & RANKED:
             self._rank(logits, plan[1])
@@ -218,7 +231,6 @@ class Head:
         filters = kernels.Filters._make([*map(floats, draws[5:]), key])
         if not needs & RESAMPLED:
             return kernels.predict(logits, filters, self.model)
-        drafted = self.compute_logits(self._draft_hidden.index_select(0, draws.draft_place))
         drafted = self._adjust(needs, drafted, plan, as_drafted=True)
         # With greedy_accept=ratio, a greedy request compares the plain distributions.
         filters = filters._replace(temperature=filters.temperature + (filters.temperature == 0))
@@ -229,7 +241,7 @@ class Head:
             return logits
         edits = Edits(*plan[_EDITS])
         if as_drafted:
-            edits = edits._replace(verifying=torch.zeros_like(edits.verifying))
+            edits = edits._replace(context=edits.context + 1)
         bitmask = plan[_EDITS.stop :].T if needs & MASKED else None
         return self.adjustments.apply(logits, edits, bool(needs & PENALISED), bitmask)
 
@@ -241,3 +253,34 @@ class Head:
 
 def _is_rare(needs: int) -> bool:
     return bool(needs & (ADJUSTED | RESAMPLED | RANKED))
+
+
+@compiled
+def _plan_draws(
+    windows: np.ndarray,
+    tokens: np.ndarray,
+    reads: Reads,
+    chosen: np.ndarray,
+    seeds: np.ndarray,
+    filters: np.ndarray,
+    first_remembered: int,
+    width: int,
+) -> np.ndarray:
+    """[fields of _Draws, rows]. A peek is greedy, by the spare slot's filters."""
+    draws = np.zeros((5 + filters.shape[1], len(chosen)), np.int64)
+    for row, read in enumerate(chosen):
+        index, column, draw = reads.window[read], reads.column[read], draws[:, row]
+        window = windows[index]
+        slot, position = window.slot, window.sub_start + column
+        draw[0] = seeds[slot]
+        draw[1] = window.step
+        draw[2] = position
+        if window.kind == Kind.VERIFY:
+            draw[3] = tokens[index, column]
+            draw[4] = first_remembered + slot * width + column
+            if window.depth:
+                drafting = windows[index - 1]
+                draw[4] = drafting.first_row + geometry.predicting_row(drafting, position)
+        for field, value in enumerate(filters[slot if column < length(window) else -1]):
+            draw[5 + field] = value
+    return draws

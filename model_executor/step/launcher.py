@@ -53,6 +53,14 @@ class Launcher:
     def missed_graph(self, launch: Launch) -> bool:
         return False
 
+    def run_all(self, launches: Sequence[Launch]) -> None:
+        """Outside a pass. It waits for them."""
+        self.upload(launches)
+        for _ in launches:
+            self.run_next()
+        self.read_back()
+        self.wait()
+
 
 class _Buffer:
     """Pinned memory, and its twin on the device."""
@@ -85,10 +93,7 @@ class GraphLauncher(Launcher):
     def capture(self, launch: Launch, record: Record) -> None:
         program = partial(self._run_at_cursor, launch)
         self.graphs[launch.key] = program
-        self.upload([launch])
-        self.run_next()  # a capture cannot load a kernel
-        self.read_back()
-        self.wait()
+        self.run_all([launch])  # a capture cannot load a kernel
         self.upload([launch])
         self.graphs[launch.key] = record(program)
 

@@ -1,6 +1,7 @@
 """A policy as two programs on the device: one alters embeddings, and one takes the step."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -9,38 +10,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vllm_dllm.kernels.recorder import record
+from vllm_dllm.model_executor.step import policy_plans
+from vllm_dllm.model_executor.step.blocks import PLANES, READS
 from vllm_dllm.model_executor.step.buckets import Buckets
-from vllm_dllm.model_executor.step.head import UNREAD, Head
+from vllm_dllm.model_executor.step.head import Head
 from vllm_dllm.model_executor.step.launcher import Launch, float_bits, floats
+from vllm_dllm.model_executor.step.policy_plans import Header, PassPlan
 from vllm_dllm.model_executor.step.slots import Slots
-from vllm_dllm.model_executor.step.step import Blocks, Group, Remarks, Step
-from vllm_dllm.model_executor.step.windows import by_column
+from vllm_dllm.model_executor.step.step import Group, Remarks
 from vllm_dllm.policies.base import Block, Policy, Prediction
 from vllm_dllm.policies.options import Choice, Flag, Integer, Number, Options, largest_value
 
-_PLANES = len(Blocks._fields)
 # An option can size a tensor or a loop. The profile takes it as far as this.
 _LARGEST_PROFILED_OPTION = 256
+_NO_EXTRA = np.zeros((0, 0), np.int64)
+Answers = dict[tuple[str, str | None], float]
 
 
-class _Header(NamedTuple):
-    """One [requests, 1] tensor for each field."""
-
-    slot: Tensor
-    first_step: Tensor  # of this policy, for the request
-    fresh: Tensor
-    start: Tensor
-    length: Tensor
-    filled_before: Tensor
-    canvas_length: Tensor
-    greedy: Tensor
-    seed: Tensor
-    step: Tensor
-
-
-class Opening(Policy):
-    """A shifted block-causal model's first token of a block is final at once."""
+class NextToken(Policy):
+    """A token that is predicted left to right is final at once."""
 
     def step(self, block: Block, prediction: Prediction, options: Options) -> None:
         block.commit(block.masked, prediction.candidate)
@@ -49,6 +37,11 @@ class Opening(Policy):
 class Embeddings(NamedTuple):
     lookup: Callable[[Tensor], Tensor]
     inputs: Tensor  # [rows + 1, hidden size]: the backbone's input, and a row for padding
+
+
+class Program(NamedTuple):
+    run: Callable[[Tensor, Header, Options, Tensor], Tensor | None]  # on the parts of a plan
+    result_planes: int = 0
 
 
 class PolicyRunner:
@@ -64,65 +57,57 @@ class PolicyRunner:
         width: int,
         tracing: bool,
     ) -> None:
-        self.policy, self._slots, self._buckets = policy, slots, buckets
+        self.policy, self.slots, self.buckets = policy, slots, buckets
         self._head, self._embeddings, self._tracing = head, embeddings, tracing
         self.alters_embeddings = type(policy).embed is not Policy.embed
+        self._verifies = type(policy).passes is not Policy.passes and not policy.model.bidirectional
+        untraced = 0 if tracing else len(Remarks._field_defaults)
+        self.result_planes = PLANES + len(Remarks._fields) - untraced
+        self._embed_program = Program(self._embed)
+        self._step_program = Program(self._step, self.result_planes)
         self.mark_names: list[str] = []
         self.chosen = slots.array(dtype=np.bool_)
-        self._started = slots.array(dtype=np.bool_)
         chosen = self.chosen.__getitem__
         self._options = slots.array(len(policy.options), dtype=np.float32, used_by=chosen)
+        self._option_bits = slots.array(len(policy.options), dtype=np.int64, used_by=chosen)
         self._state = {
-            name: slots.tensor(field.size or width, dtype=field.dtype, used_by=chosen)
+            name: slots.tensor(field.size or width, dtype=field.dtype, used_by=chosen, lanes=True)
             for name, field in policy.fields.items()
         }
+        self._spares = np.array([slots.spare, slots.lanes, slots.lanes])
         # What the graphs asked of the options that they were captured for, and the answers.
-        self._assumed: dict[tuple[str, str | None], float] = {}
+        self._assumed: Answers = {}
 
     def add(self, slot: int, values: Mapping[str, Any]) -> None:
-        self._started[slot], self._options[slot] = False, self._encode(values)
+        self._options[slot] = self._encode(values)
+        self._option_bits[slot] = float_bits(self._options[slot])
         for name, field in self.policy.fields.items():
-            # The first step resets the others, but it sees only as many columns as it is wide.
-            if field.outlives_block and not field.size:
+            if field.outlives_block:  # a block's first step resets the others
                 self._state[name][slot] = field.initial
 
     def _encode(self, values: Mapping[str, Any]) -> list[float]:
         return [option.encode(values[name]) for name, option in self.policy.options.items()]
 
-    def plan(self, step: Step, group: Group, places: np.ndarray) -> Launch:
-        """`places` is [requests, width]: where the head leaves each position's prediction."""
-        launch = self._plan(step, group, places, self._step)
-        self._started[step.slots[group.members]] = True
-        return launch
+    def plan(self, plan: PassPlan, group: Group) -> Launch:
+        return self.launch(self._step_program, group.members, group.width, plan.headers, plan.cells)
 
-    def plan_embedding(self, step: Step, group: Group, rows: np.ndarray) -> Launch:
-        """`rows` is [requests, width]: each position's row of the backbone's input."""
-        return self._plan(step, group, rows, self._embed)
+    def plan_embedding(self, plan: PassPlan, group: Group, cells: np.ndarray) -> Launch:
+        return self.launch(self._embed_program, group.members, group.width, plan.headers, cells)
 
-    def _plan(self, step: Step, group: Group, links: np.ndarray, program: Any) -> Launch:
-        count, width = self._buckets.count(len(group.members), group.width), group.width
-        members = np.resize(group.members, count)  # padding repeats them, and writes nowhere
-        slots, windows = step.slots[members], by_column(step.records[members])
-        cells = np.array([plane[members, :width] for plane in (*step.blocks[:-1], links)])
-        header = np.array(
-            [
-                slots,
-                ~self._started[slots],
-                windows.fresh,
-                windows.sub_start,
-                windows.sub_end - windows.sub_start,
-                windows.sub_start - windows.canvas_start,
-                windows.canvas_end - windows.canvas_start,
-                self._head.greedy[slots],
-                self._head.seeds[slots],
-                windows.step,
-            ]
-        )
-        header[0, len(group.members) :] = self._slots.spare
-        if program == self._embed:
-            cells[-1, len(group.members) :] = len(self._embeddings.inputs) - 1
-        options = self._options[slots]
-        launch = self._launch(program, cells, header, options, options, {})
+    def launch(
+        self,
+        program: Program,
+        members: np.ndarray,
+        width: int,
+        headers: np.ndarray,
+        cells: np.ndarray,
+        extra: np.ndarray = _NO_EXTRA,
+    ) -> Launch:
+        """`headers`, `cells` and `extra` have an entry for each window of the pass."""
+        count, parts = self.buckets.count(len(members), width), (headers, cells, extra)
+        plan = policy_plans.pack(members, count, width, *parts, self._option_bits, self._spares)
+        options = self._options.take(headers[:, policy_plans.SLOT].take(members), axis=0)
+        launch = self._launch(program, (len(cells), count, width), plan, options, {})
         return launch if self._suits_graphs(options) else launch._replace(key=None)
 
     def _suits_graphs(self, options: np.ndarray) -> bool:
@@ -132,46 +117,64 @@ class PolicyRunner:
 
     def _launch(
         self,
-        program: Any,
-        cells: np.ndarray,
-        header: np.ndarray,
-        options: np.ndarray,
+        program: Program,
+        shape: tuple[int, int, int],
+        plan: np.ndarray,
         known_options: np.ndarray,
-        answers: dict[tuple[str, str | None], float],
+        answers: Answers,
     ) -> Launch:
-        _, count, width = cells.shape
-        plan = np.concatenate([cells, header, float_bits(options)], axis=None)
-        remarks = len(Remarks._fields) - (0 if self._tracing else len(Remarks._field_defaults))
-        result = (_PLANES + remarks, count, width) if program == self._step else None
+        result = (program.result_planes, *shape[1:]) if program.result_planes else None
+        run = partial(self._run, program, shape, known_options, answers)
+        return Launch((program.run, shape), run, plan, result)
 
-        def run(plan: Tensor) -> Tensor | None:
-            sizes = cells.size, header.size, options.size
-            planes, fields, values = plan.split(sizes)
-            *block_planes, links = planes.view(cells.shape)
-            own = _Header(*fields.view(len(header), count, 1))
-            values = floats(values).view(options.shape)
-            chosen = Options(self.policy.options, known_options, values, answers)
-            return program(self._block(block_planes, own), chosen, own.slot[:, 0], links)
-
-        return Launch((program, count, width), run, plan, result)
+    def _run(
+        self,
+        program: Program,
+        shape: tuple[int, int, int],
+        known_options: np.ndarray,
+        answers: Answers,
+        plan: Tensor,
+    ) -> Tensor | None:
+        (planes, count, width), declared = shape, self.policy.options
+        sizes = [planes * count * width, len(Header._fields) * count, count * len(declared)]
+        cells, fields, values, extra = plan.split([*sizes, len(plan) - sum(sizes)])
+        options = Options(
+            declared, known_options, floats(values).view(count, len(declared)), answers
+        )
+        header = Header(*fields.view(-1, count, 1))
+        return program.run(
+            cells.view(shape), header, options, extra.view(count, len(extra) // count)
+        )
 
     def idle_launches(
         self, count: int, width: int, settings: Sequence[Mapping[str, Any]], captured: bool = False
     ) -> Iterator[Launch]:
         """For a batch that holds all of `settings`, with plans that are all padding."""
-        known = np.array([self._encode(values) for values in settings], np.float32)
-        cells = np.zeros((_PLANES, count, width), np.int64)
-        blocks = Blocks(*cells)
-        blocks.masked[:] = blocks.answer[:] = 1
-        spare = self._slots.spare
-        header = np.array([[spare, 1, 1, 0, width, 0, width, 1, 0, 0]] * count).T
-        options, answers = known[np.arange(count) % len(known)], self._assumed if captured else {}
-        launch = partial(self._launch, header=header, options=options, known_options=known)
+        header, cells = policy_plans.idle(self.slots, width)
+        usual = count, width, settings, captured, header
         if self.alters_embeddings:
-            cells[-1] = len(self._embeddings.inputs) - 1
-            yield launch(self._embed, cells, answers=answers)
-        cells[-1] = UNREAD
-        yield launch(self._step, cells, answers=answers)
+            to_embed = cells[: READS + 1].copy()
+            to_embed[READS] = len(self._embeddings.inputs) - 1
+            yield self.idle_launch(self._embed_program, *usual, to_embed)
+        yield self.idle_launch(self._step_program, *usual, cells)
+
+    def idle_launch(
+        self,
+        program: Program,
+        count: int,
+        width: int,
+        settings: Sequence[Mapping[str, Any]],
+        captured: bool,
+        header: np.ndarray,
+        cells: np.ndarray,
+        extra: np.ndarray = _NO_EXTRA,
+    ) -> Launch:
+        known = np.array([self._encode(values) for values in settings], np.float32)
+        self._option_bits[self.slots.spare] = float_bits(known[0])
+        parts = header, cells, extra, self._option_bits, self._spares
+        plan = policy_plans.pack(np.zeros(1, np.int64), count, width, *parts)
+        answers = self._assumed if captured else {}
+        return self._launch(program, (len(cells), count, width), plan, known, answers)
 
     def costliest_settings(self, usual: Mapping[str, Any]) -> list[Mapping[str, Any]]:
         """A batch of these takes every branch that `any_chose` and `largest` decide."""
@@ -187,23 +190,31 @@ class PolicyRunner:
             settings += [{**usual, name: value} for value in values]
         return settings
 
-    def check_capturable(self, values: Mapping[str, Any], width: int) -> None:
-        """Raises NotCapturable if a graph could not hold the policy's step."""
-        for launch in self.idle_launches(2, width, [values]):
-            plan = torch.from_numpy(launch.plan).to(self._slots.device)
-            record(partial(launch.program, plan))
+    def _embed(self, cells: Tensor, header: Header, options: Options, _: Tensor) -> None:
+        *planes, rows = cells
+        altered = self.embedded(planes, header, options, header.state_row)
+        self._embeddings.inputs.index_copy_(0, rows.flatten(), altered.flatten(0, 1))
 
-    def _block(self, planes: Sequence[Tensor], header: _Header) -> Block:
+    def _step(self, cells: Tensor, header: Header, options: Options, _: Tensor) -> Tensor:
+        """Returns the fields of `Blocks`, and then those of `Remarks`."""
+        *planes, places, rows = cells
+        block, prediction = self.block(planes, header, header.slot), self.prediction(places)
+        outcome = self.take_step(block, prediction, options, header.target)
+        self.remember(header.target, rows)
+        return torch.cat([outcome, self.remarks(block, prediction)])
+
+    def block(self, planes: Sequence[Tensor], header: Header, state_rows: Tensor) -> Block:
         tokens, masked, pending, answer, span = planes
-        width, slots = tokens.size(1), header.slot[:, 0]
-        first_step, fresh = header.first_step > 0, header.fresh > 0
-        # Columns past the block's end may still hold an earlier, wider block.
-        unset = fresh | (torch.arange(width, device=tokens.device) >= header.length)
-        state = {}
-        for name, field in self.policy.fields.items():
-            reset = first_step if field.outlives_block else fresh if field.size else unset
-            stored = self._state[name][:, : field.size or width].index_select(0, slots)
-            state[name] = stored.masked_fill_(reset, field.initial)
+        width, fresh, rows = tokens.size(1), header.fresh > 0, state_rows[:, 0]
+        state = {
+            name: self._state[name][:, : field.size or width].index_select(0, rows)
+            for name, field in self.policy.fields.items()
+        }
+        if per_block := [item for item in self.policy.fields.items() if not item[1].outlives_block]:
+            # Columns past the block's end may still hold an earlier, wider block.
+            unset = fresh | (torch.arange(width, device=tokens.device) >= header.length)
+            for name, field in per_block:
+                state[name].masked_fill_(fresh if field.size else unset, field.initial)
         return Block(
             tokens=tokens,
             masked=masked > 0,
@@ -220,17 +231,19 @@ class PolicyRunner:
             step=header.step,
         )
 
+    def embedded(
+        self, planes: Sequence[Tensor], header: Header, options: Options, state_rows: Tensor
+    ) -> Tensor:
+        block = self.block(planes, header, state_rows)
+        altered = self.policy.embed(block, self._lookup(block.tokens), self._lookup, options)
+        return altered.to(self._embeddings.inputs.dtype)
+
     def _lookup(self, tokens: Tensor) -> Tensor:
         # A sharded embedding table's kernel reads its ids as one contiguous run.
         embeds = self._embeddings.lookup(tokens.flatten().contiguous())
         return embeds.unflatten(0, tokens.shape).float()
 
-    def _embed(self, block: Block, options: Options, slots: Tensor, rows: Tensor) -> None:
-        inputs = self._embeddings.inputs
-        altered = self.policy.embed(block, self._lookup(block.tokens), self._lookup, options)
-        inputs.index_copy_(0, rows.flatten(), altered.flatten(0, 1).to(inputs.dtype))
-
-    def _prediction(self, places: Tensor) -> Prediction:
+    def prediction(self, places: Tensor) -> Prediction:
         read = self._head.predictions.index_select(1, places.flatten()).unflatten(1, places.shape)
         prediction = Prediction(*read[:2].long(), *read[2:])
         if top_k := self.policy.wants_top_k:
@@ -238,19 +251,35 @@ class PolicyRunner:
             prediction.top_tokens = tokens.long()
         return prediction
 
-    def _step(self, block: Block, options: Options, slots: Tensor, places: Tensor) -> Tensor:
-        """Returns the fields of `Blocks`, and then those of `Remarks`."""
-        policy, prediction = self.policy, self._prediction(places)
-        candidate = prediction.candidate
-        policy.step(block, prediction, options)
+    def take_step(
+        self,
+        block: Block,
+        prediction: Prediction,
+        options: Options,
+        targets: Tensor,
+        skips: Tensor | None = None,
+    ) -> Tensor:
+        """Returns the fields of `Blocks`. The state of the windows in `skips` stays as it was."""
+        policy, rows = self.policy, targets[:, 0]
+        before = {} if skips is None else {k: v.clone() for k, v in vars(block.state).items()}
+        policy.step(block, replace(prediction), options)
         for name, field in policy.fields.items():
-            stored, value = self._state[name], getattr(block.state, name)
-            stored[:, : value.size(1)].index_copy_(0, slots, value.to(field.dtype))
-
+            value = getattr(block.state, name).to(field.dtype)
+            if skips is not None:
+                value = before[name].where(skips, value)
+            self._state[name][:, : value.size(1)].index_copy_(0, rows, value)
         reads = policy.reads(block) & block.answer
-        planes = [block.tokens, block.masked, block.pending, block.answer, block.span, reads]
-        none = torch.zeros_like(candidate)
-        planes += [candidate, none + policy.phase(block) if policy.phases else none]
+        flags = torch.stack([block.masked, block.pending, block.answer, block.span, reads])
+        return torch.cat([block.tokens[None], flags]).long()
+
+    def remember(self, slots: Tensor, rows: Tensor) -> None:
+        if self._verifies:
+            self._head.remember(slots[:, 0], rows)
+
+    def remarks(self, block: Block, prediction: Prediction, missed: Tensor | int = 0) -> Tensor:
+        policy, none = self.policy, torch.zeros_like(prediction.candidate)
+        planes = [prediction.candidate, none + policy.phase(block) if policy.phases else none]
+        planes.append(none + missed)
         if self._tracing:
             marks = policy.marks(block)
             self.mark_names = list(marks)

@@ -1,6 +1,6 @@
 """Expand a pass's windows into its rows, segment by segment."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from vllm_dllm.scheduler import geometry
 from vllm_dllm.scheduler.geometry import Kind, Role
 
 _SIGHT_FIELDS = len(Sight._fields)
+_OWN_KEY, _VISIBLE_END, _HOLE_START, _HOLE_END, _RUN_START, _RUN_END = range(_SIGHT_FIELDS)
 
 
 class Rows(NamedTuple):
@@ -60,16 +61,34 @@ def lay_out(windows: np.ndarray) -> Rows:
         window.first_row, window.rows = row, geometry.count_rows(window)
         row += window.rows
     rows = Rows(np.empty(row, np.int64), np.zeros((_SIGHT_FIELDS, row), np.int64))
-    own_key, visible_end = rows.sight[0], rows.sight[1]
+    sight = rows.sight
     for window in windows:
         row = window.first_row
         for segment in geometry.segments(window):
+            is_kept = segment.role == Role.STORE or (
+                segment.role != Role.PROBE and not window.scratch
+            )
             for position in range(segment.start, segment.end):
                 rows.position[row] = position
-                own_key[row] = SCRATCH if segment.role == Role.PROBE else position
-                visible_end[row] = geometry.visible_end(segment, position)
+                sight[_OWN_KEY, row] = position if is_kept else SCRATCH
+                sight[_VISIBLE_END, row] = geometry.visible_end(segment, position)
+                if window.scratch and segment.role != Role.STORE:
+                    _see_scratch(sight[:, row], window)
                 row += 1
     return rows
+
+
+@compiled
+def _see_scratch(sight: np.ndarray, window: Any) -> None:
+    """The window's own rows stand in for the cache at their positions."""
+    first, end = window.store_end, max(window.end, window.peek_end)
+    sight[_RUN_START] = window.first_row + first - window.start
+    sight[_RUN_END] = window.first_row + min(sight[_VISIBLE_END], end) - window.start
+    if sight[_VISIBLE_END] > end:
+        sight[_HOLE_START] = first
+        sight[_HOLE_END] = end
+    else:
+        sight[_VISIBLE_END] = first
 
 
 @compiled
@@ -84,7 +103,7 @@ def input_ids(
         for segment in geometry.segments(window):
             for position in range(segment.start, segment.end):
                 in_block = window.sub_start <= position < window.sub_end
-                if segment.role == Role.PROBE:
+                if segment.role in (Role.PROBE, Role.PEEK):
                     ids[row] = mask_id
                 elif in_block and window.kind != Kind.WRITE:
                     ids[row] = tokens[index, position - window.sub_start]

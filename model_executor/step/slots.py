@@ -7,6 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vllm_dllm.scheduler.limits import AHEAD
+
+MAX_LANES = 512
+
 UsedBy = Callable[[int], Any]
 
 
@@ -15,27 +19,42 @@ def _every_request(slot: int) -> bool:
 
 
 class Slots:
-    """A running request has one row of every table. A preempted one waits on the CPU."""
+    """A running request has one row of every table. A preempted one waits on the CPU.
+
+    Some tables go on after the spare row, with a row for each *lane*. A lane holds one guess.
+    """
 
     def __init__(self, capacity: int, device: torch.device) -> None:
         self.capacity, self.device = capacity, device
         self.spare = capacity
         """The row that padding reads and writes."""
+        self.lanes = min(MAX_LANES, capacity * (AHEAD + 1))
         self.of: dict[str, int] = {}
         self._free = list(reversed(range(capacity)))
         self._tables: list[tuple[Any, UsedBy]] = []
         self._suspended: dict[str, list[tuple[Any, Any]]] = {}
 
-    def array(self, *shape: int, dtype: Any, used_by: UsedBy = _every_request) -> np.ndarray:
-        array = np.zeros((self.capacity + 1, *shape), dtype)
+    def array(
+        self, *shape: int, dtype: Any, used_by: UsedBy = _every_request, lanes: bool = False
+    ) -> np.ndarray:
+        array = np.zeros((self.capacity + 1 + lanes * self.lanes, *shape), dtype)
         self._tables.append((array, used_by))
         return array
 
     def tensor(
-        self, *shape: int, dtype: torch.dtype, used_by: UsedBy, device: str | None = None
+        self,
+        *shape: int,
+        dtype: torch.dtype,
+        used_by: UsedBy,
+        device: str | None = None,
+        lanes: bool = False,
     ) -> Tensor:
         """Only the spare row is set, so that rows which no request uses cost a CPU no memory."""
-        tensor = torch.empty(self.capacity + 1, *shape, dtype=dtype, device=device or self.device)
+        rows = self.capacity + 1 + lanes * self.lanes
+        tensor = torch.empty(rows, *shape, dtype=dtype, device=device or self.device)
+        return self.adopt(tensor, used_by)
+
+    def adopt(self, tensor: Tensor, used_by: UsedBy) -> Tensor:
         tensor[self.spare] = 0
         self._tables.append((tensor, used_by))
         return tensor

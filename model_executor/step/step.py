@@ -1,4 +1,4 @@
-"""One denoising step of a batch, as the CPU sees it: its plan, and then its outcome."""
+"""One pass of a batch, as the CPU sees it: its plan, and then its outcome."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from vllm_dllm.model_executor.step.windows import by_column
 
 
 class Blocks(NamedTuple):
-    """The open blocks. Every field is [requests, width], and all but `tokens` are 0 or 1."""
+    """The open blocks. Every field is [windows, width], and all but `tokens` are 0 or 1."""
 
     tokens: np.ndarray
     masked: np.ndarray
@@ -25,6 +25,7 @@ class Remarks(NamedTuple):
 
     candidate: np.ndarray
     phase: np.ndarray
+    missed: np.ndarray  # the window was a guess, and a wrong one
     marks: np.ndarray | None = None  # one bit for each of the policy's marks
     confidence: np.ndarray | None = None  # the bits of a float32
 
@@ -32,30 +33,34 @@ class Remarks(NamedTuple):
 class Reads(NamedTuple):
     """The positions that need logits. Every field is [positions]."""
 
-    request: np.ndarray
-    column: np.ndarray
+    window: np.ndarray
+    column: np.ndarray  # past the block's length if the window only peeks at it
     row: np.ndarray  # of the hidden states
 
 
 class Group(NamedTuple):
-    """Requests whose policy runs as one program."""
+    """Windows whose policy runs as one program."""
 
     policy: int
-    members: np.ndarray  # their places in the batch
+    members: np.ndarray  # their places in the pass
     width: int
+    chained: bool  # their requests look ahead
 
 
 @dataclass
 class Outcome:
     blocks: Blocks
     remarks: Remarks
-    written: np.ndarray  # [requests, width]: committed, or edited
-    emitted: np.ndarray  # [requests, width]: newly final
+    taken: np.ndarray  # [windows]: the request took this step. The others count for nothing
+    written: np.ndarray  # [windows, width]: committed, or edited
+    emitted: np.ndarray  # [windows, width]: newly final
     tokens: np.ndarray  # the emitted tokens, request after request
 
 
 @dataclass
 class Step:
+    """A request's windows stand together, with the real one first."""
+
     records: np.ndarray  # of the windows. Every array below has an entry for each, or for each row
     rows: Rows
     input_ids: np.ndarray
@@ -73,3 +78,10 @@ class Step:
     @property
     def pass_rows(self) -> PassRows:
         return PassRows.of(self.records, self.rows, self.input_ids)
+
+    @property
+    def real_rows(self) -> np.ndarray:
+        """Those of each window that the pass would have without lookahead."""
+        windows = self.windows
+        peeking = np.maximum(windows.peek_end - windows.end, 0)
+        return (windows.rows - peeking) * (windows.depth == 0)

@@ -87,7 +87,10 @@ class Generation:
         self, llm: Any, prompts: Sequence[Prompt], setting: Setting, first_index: int = 0
     ) -> tuple[list[Answer], float]:
         """Returns the answers, and the seconds that they took."""
+        from vllm_dllm.offline.engine import defaults_of
+
         encoded = [self.encode(llm, prompt) for prompt in prompts]
+        setting = defaults_of(llm).with_plain_passes(setting)
         params = [self.params(setting, first_index + i) for i in range(len(prompts))]
         lora = self.adapter.request() if self.adapter else None
         started = time.perf_counter()

@@ -73,6 +73,7 @@ def check_names(settings: Iterable[Setting]) -> None:
     from vllm_dllm.policies.registry import policy_class, policy_names
 
     shared = decoding.ENGINE_OPTIONS | decoding.CANVAS_OPTIONS | decoding.CONFIDENCE_OPTIONS
+    shared |= decoding.SPEED_OPTIONS
     for options in map(canonical, settings):
         if (name := options.pop("decoding", None)) is None:
             continue

@@ -47,7 +47,11 @@ def _steps(
     end_ids = defaults_of(llm).model.end_ids
     canvases = [Canvas(name, length, generation.max_tokens, end_ids, decode) for name in settings]
     for index, setting in enumerate(settings.values()):
-        engine.add_request(str(index), dict(encoded), generation.params(setting))
+        engine.add_request(
+            str(index),
+            dict(encoded),
+            generation.params(defaults_of(llm).with_plain_passes(setting)),
+        )
     while engine.has_unfinished_requests():
         for output in engine.step():
             canvas, answer = canvases[int(output.request_id)], output.outputs[0]

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 from vllm_dllm.config.presets import normalise
 from vllm_dllm.config.traits import ModelTraits
@@ -13,6 +13,8 @@ from vllm_dllm.policies.registry import loadable_policies, policy_class, policy_
 from vllm_dllm.scheduler.bounds import Bounds
 from vllm_dllm.scheduler.geometry import floor
 from vllm_dllm.scheduler.layout import Layout
+from vllm_dllm.scheduler.limits import AUTO, MAX_GUESSES
+from vllm_dllm.scheduler.params import DecodingParams
 
 MAX_BLOCK_LENGTH = 1024
 UNLIMITED_ROWS = 10**15
@@ -25,6 +27,14 @@ class _BlockLength(Integer):
 
     def describe(self) -> str:
         return f"{super().describe()}, or {WHOLE}"
+
+
+class _Lookahead(Integer):
+    def parse(self, value: Any) -> Any:
+        return Choice("auto").parse(value) or super().parse(value)
+
+    def describe(self) -> str:
+        return f"{super().describe()}, or auto"
 
 
 class _PolicyNames(Option):
@@ -75,6 +85,13 @@ ENGINE_OPTIONS: dict[str, Option] = {
     "sub_block": Integer(MAX_BLOCK_LENGTH, 1, MAX_BLOCK_LENGTH),
     "report": Flag(False),
 }
+# So do these. An outside policy, or an application, that uses one of their names keeps it.
+SPEED_OPTIONS: dict[str, Option] = {
+    "lookahead": _Lookahead(cast(int, "auto"), 0, MAX_GUESSES),
+    "prompt_drafts": Flag(True),
+}
+PLAIN_PASSES = {"lookahead": 0, "prompt_drafts": False}
+"""With these, a request takes the passes that its policy's paper counts."""
 CANVAS_OPTIONS: dict[str, Option] = {
     "block_length": _BlockLength(32, 1, MAX_BLOCK_LENGTH),
     "cache": Choice("dual", "prefix", "none"),
@@ -161,6 +178,7 @@ class DecodingDefaults:
         policy = policy_class(name)(self.model)
 
         engine = ENGINE_OPTIONS | (CANVAS_OPTIONS if self.model.bidirectional else {})
+        engine |= {key: SPEED_OPTIONS[key] for key in SPEED_OPTIONS.keys() - policy.options.keys()}
         stated = set(request).union(*(keys for _, keys in self._layers))
         if misplaced := stated & CANVAS_OPTIONS.keys() - engine.keys():
             raise ValueError(
@@ -228,6 +246,28 @@ class DecodingDefaults:
             causal_cache=passes.causal_cache,
             causal_draft=passes.causal_draft,
         )
+
+    def params(
+        self, values: Mapping[str, Any], layout: Layout, prediction: Sequence[int] = (), **rest: Any
+    ) -> DecodingParams:
+        policy = self.policy(values)
+        speed = PLAIN_PASSES | {k: values[k] for k in PLAIN_PASSES if k not in policy.options}
+        is_causal = policy.passes(values).causal_output
+        return DecodingParams(
+            layout,
+            values,
+            lookahead=AUTO if speed["lookahead"] == "auto" else speed["lookahead"],
+            prediction=prediction,
+            follows_text=is_causal and bool(prediction or speed["prompt_drafts"]),
+            repeats_prompt=is_causal and bool(speed["prompt_drafts"]),
+            **rest,
+        )
+
+    def with_plain_passes(self, request: Mapping[str, Any]) -> dict[str, Any]:
+        """`request`, with lookahead off unless it or the server's keys say otherwise."""
+        taken = set(normalise(request)).union(*(keys for _, keys in self._layers))
+        taken |= self.policy(self.resolve(request)).options.keys()
+        return {**request, **{key: off for key, off in PLAIN_PASSES.items() if key not in taken}}
 
     def most_steps(
         self, values: Mapping[str, Any], layout: Layout, constrained: bool = False

@@ -17,11 +17,11 @@ from vllm_dllm.config.presets import normalise
 from vllm_dllm.config.sampling import Sampling, is_constrained
 from vllm_dllm.config.traits import ModelTraits
 from vllm_dllm.frontend.origin import ORIGIN_KEY, Origin
+from vllm_dllm.frontend.prediction import PREDICTION, predicted_text
 from vllm_dllm.frontend.sampling_fields import refused_fields
 from vllm_dllm.frontend.scoring import admit_copy, is_copy, prompt_scoring, salted
 from vllm_dllm.scheduler.bounds import Bounds
 from vllm_dllm.scheduler.layout import Layout
-from vllm_dllm.scheduler.params import DecodingParams
 
 _VLLM_KEYS = {"kv_cache_report_mode", "session_id"}
 # Without a connector vLLM ignores these, unless they are malformed.
@@ -40,6 +40,7 @@ class Checked(NamedTuple):
     defaults: DecodingDefaults  # with the alias's keys
     values: dict[str, Any]
     suffix: list[int]
+    prediction: list[int]
 
 
 def refuse(instead: Mapping[str, str]) -> None:
@@ -49,46 +50,67 @@ def refuse(instead: Mapping[str, str]) -> None:
         raise RequestError(f"This diffusion model does not take {listed}.", next(iter(instead)))
 
 
-def check_params(params: SamplingParams, defaults: DecodingDefaults, tokenizer: Any) -> Checked:
+def check_params(
+    params: SamplingParams, defaults: DecodingDefaults, tokenizer: Any, context: int
+) -> Checked:
     """All that can be checked without the prompt."""
     origin = Origin.of_params(params)
     defaults = defaults.aliases[origin.alias] if origin.alias else defaults
     copy = is_copy(params)  # it asks for prompt_logprobs on any kind of model
     refuse(refused_fields(params, origin.sent, defaults.model.bidirectional and not copy))
     if copy:
-        return Checked(origin, defaults, {}, [])
+        return Checked(origin, defaults, {}, [], [])
     if not all(map(math.isfinite, (params.logit_bias or {}).values())):
         raise RequestError("logit_bias must hold finite numbers.", parameter="logit_bias")
     not_ours = {*_VLLM_KEYS, *_DROPPED_KEYS, *defaults.operator["application_keys"]}
     keys = {k: v for k, v in normalise(params.extra_args or {}).items() if k not in not_ours}
-    suffix = _suffix_tokens(keys.pop("suffix", ""), defaults, tokenizer)
     try:
+        suffix, prediction = keys.pop("suffix", ""), origin.prediction
+        if not _is_own_option(PREDICTION, keys, defaults) and PREDICTION in keys:
+            prediction = keys.pop(PREDICTION)
         values = defaults.resolve(keys, params.max_tokens)
+        predicted = "" if prediction is None else predicted_text(prediction)
     except ValueError as error:
         raise RequestError(str(error)) from None
-    return Checked(origin, defaults, values, suffix)
-
-
-def _suffix_tokens(text: Any, defaults: DecodingDefaults, tokenizer: Any) -> list[int]:
-    if text == "":
-        return []
-    if not defaults.model.bidirectional:
+    if suffix != "" and not defaults.model.bidirectional:
         raise RequestError(
             "suffix needs a bidirectional model. This one is block-causal, and cannot see "
             "what follows a block.",
             parameter="suffix",
         )
+    texts = {"suffix": suffix, PREDICTION: predicted}
+    tokens = (_tokens_of(name, text, tokenizer, context) for name, text in texts.items())
+    return Checked(origin, defaults, values, *tokens)
+
+
+def _is_own_option(key: str, keys: dict[str, Any], defaults: DecodingDefaults) -> bool:
+    """Whether the request's policy is an outside one with an option of this name."""
+    if key not in keys:
+        return False
+    chosen = {name: value for name, value in keys.items() if name != key}
+    return key in defaults.policy(defaults.resolve(chosen)).options
+
+
+def _tokens_of(name: str, text: Any, tokenizer: Any, context: int) -> list[int]:
+    """Text that cannot fit is refused before it is tokenized."""
+    if text == "":
+        return []
     try:
-        return tokenizer.encode(text.encode().decode(), add_special_tokens=False)
+        text.encode()
     except (AttributeError, UnicodeError):
-        raise RequestError("suffix must be text.", parameter="suffix") from None
+        raise RequestError(f"{name} must be text.", parameter=name) from None
+    if len(text) <= context * tokenizer.max_chars_per_token:
+        tokens = tokenizer.encode(text, add_special_tokens=False)
+        if len(tokens) <= context:
+            return tokens
+    raise RequestError(f"{name} is longer than the context of {context} tokens.", parameter=name)
 
 
 def admit(request: EngineCoreRequest, checked: Checked, config: VllmConfig) -> None:
     """Give the request its decoding, its family's stop tokens and its place in the prefix cache."""
     if request.resumable or request.prompt_embeds is not None:
         raise RequestError("Diffusion models do not support streaming input or prompt_embeds.")
-    params, (origin, defaults, values, suffix) = request.sampling_params, checked
+    params, (origin, defaults, values, suffix, prediction) = request.sampling_params, checked
     customer = origin.customer or random_uuid()
     if is_copy(params):
         admit_copy(request, config, defaults, customer, origin.alias)
@@ -104,7 +126,16 @@ def admit(request: EngineCoreRequest, checked: Checked, config: VllmConfig) -> N
         )
     params.max_tokens = layout.max_tokens
     params.top_k = min(params.top_k, defaults.model.vocab_size)  # the worker's are 32-bit
-    decoding = DecodingParams(layout, values, suffix, customer, origin.alias, scoring)
+    decoding = defaults.params(
+        values | {"report": True} if prediction else values,  # the report carries its counts
+        layout,
+        prediction,
+        suffix=suffix,
+        customer=customer,
+        alias=origin.alias,
+        scoring=scoring,
+        constrained=is_constrained(params),
+    )
     kept = {k: v for k, v in (params.extra_args or {}).items() if k not in _DROPPED_KEYS}
     params.extra_args = kept | decoding.as_extra_args()
 
@@ -135,7 +166,7 @@ def _fit(
     asked: Layout, params: SamplingParams, checked: Checked, config: VllmConfig, scored_rows: int
 ) -> Layout:
     """Refuse what could never be served. An answer with no limit is cut to what can be."""
-    (origin, defaults, values, suffix), suffix_length = checked, len(checked.suffix)
+    (origin, defaults, values, suffix, _), suffix_length = checked, len(checked.suffix)
     answers, constrained = params.n, is_constrained(params)
     cache, scheduler = config.cache_config, config.scheduler_config
     budget = scheduler.max_num_scheduled_tokens or scheduler.max_num_batched_tokens

@@ -8,13 +8,16 @@ from vllm_dllm.scheduler.stats import PHASE
 
 EVENTS = {
     "forward_passes": "Forward passes, counted once for each request in them.",
-    "rows": "Rows of those passes.",
+    "rows": "Rows of the real windows in those passes.",
     "tokens": "Tokens that the engine sent out.",
     "uncaptured_passes": "Those of the forward passes in which part of the step had no graph.",
     "remasks": "Tokens that a policy masked again.",
     "verifications": "Passes that verified drafts.",
     "drafts": "Draft tokens under verification.",
     "accepted_drafts": "Draft tokens that verification kept.",
+    "guesses": "Later steps that lookahead ran early.",
+    "accepted_guesses": "Guesses that proved right, and so cost no pass.",
+    "lookahead_rows": "Rows for guesses and for drafts from text, beside the other rows.",
 }
 
 

@@ -2,8 +2,10 @@
 
 from collections.abc import Mapping
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
+
+from vllm_dllm.frontend.prediction import PREDICTION
 
 ORIGIN_KEY = "vllm_dllm_origin"
 # The Messages route fills the first two with its `max_tokens`. Chat prefers the second.
@@ -23,6 +25,8 @@ class Origin:
     """The names of the request's fields that ask for something."""
     customer: str = ""
     """Set if the request's many parts must share one turn at the passes."""
+    prediction: Any = None
+    """OpenAI's field, which vLLM does not know."""
 
     @classmethod
     def of_http(cls, request: Any, alias: str, renamed: Mapping[str, str]) -> "Origin":
@@ -33,14 +37,16 @@ class Origin:
             for name in request.model_fields_set & fields.keys()
             if fields[name] is not False and fields[name] not in _ASKS_FOR_NOTHING
         )
+        origin = cls(None, alias=alias, prediction=(request.model_extra or {}).get(PREDICTION))
         if "sampling_params" in fields:  # the route that takes token ids
             given = request.is_sampling_param_provided("max_tokens")
-            return cls(request.sampling_params.max_tokens if given else None, alias=alias)
+            return replace(origin, max_tokens=request.sampling_params.max_tokens if given else None)
         limits = {name: fields[name] for name in _LIMITS if fields.get(name) is not None}
         if not limits:
-            return cls(None, alias=alias, sent=sent)
+            return replace(origin, sent=sent)
         limit = limits.get("max_completion_tokens", next(iter(limits.values())))
-        return cls(limit, next(name for name in limits if limits[name] == limit), alias, sent)
+        name = next(name for name in limits if limits[name] == limit)
+        return replace(origin, max_tokens=limit, max_tokens_name=name, sent=sent)
 
     @classmethod
     def of_params(cls, params: Any) -> "Origin":

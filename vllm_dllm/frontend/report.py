@@ -20,8 +20,33 @@ class Report:
     accepted_drafts: int = 0
     remasks: int = 0
     """How often a filled position was masked again."""
+    guesses: int = 0
+    """Later steps that lookahead ran early."""
+    accepted_guesses: int = 0
+    """Those of them that proved right, and so cost no pass."""
     acceptance_histogram: list[int] = field(default_factory=list)
     """Entry j counts the verifications that accepted j drafts."""
+    prediction_length: int = 0
+    predicted: list[bool] = field(default_factory=list)
+    """With a prediction: for each token of the answer, whether it was in that."""
+
+    @property
+    def accepted_prediction_tokens(self) -> int:
+        return sum(self.predicted)
+
+    @property
+    def rejected_prediction_tokens(self) -> int:
+        return self.prediction_length - self.accepted_prediction_tokens
+
+    @property
+    def prediction_usage(self) -> dict[str, int]:
+        """Under OpenAI's names, if there was a prediction."""
+        if not self.prediction_length:
+            return {}
+        return {
+            "accepted_prediction_tokens": self.accepted_prediction_tokens,
+            "rejected_prediction_tokens": self.rejected_prediction_tokens,
+        }
 
     @property
     def verifications(self) -> int:
@@ -30,10 +55,15 @@ class Report:
     def extend(self, news: Mapping[str, Any], answer_length: int) -> None:
         self.forward_passes = news["forward_passes"]
         self.fixed_at += news.get("fixed_at", [])
-        del self.fixed_at[answer_length:]  # a stop can fall inside a step's tokens
+        self.predicted += news.get("predicted", [])
+        self.prediction_length = news.get("prediction_length", 0)
+        # A stop can fall inside a step's tokens.
+        del self.fixed_at[answer_length:], self.predicted[answer_length:]
         self.frames += news.get("frames", [])
         for step in news.get("events", []):
             self.remasks += step["remasks"]
+            self.guesses += step["guesses"]
+            self.accepted_guesses += step["accepted_guesses"]
             if step["verifications"]:
                 self._count_verification(step["drafts"], step["accepted_drafts"])
 
@@ -52,6 +82,9 @@ class Report:
             "drafts": self.drafts,
             "accepted_drafts": self.accepted_drafts,
             "remasks": self.remasks,
+            "guesses": self.guesses,
+            "accepted_guesses": self.accepted_guesses,
+            **self.prediction_usage,
         }
 
     def to_dict(self) -> dict[str, Any]:

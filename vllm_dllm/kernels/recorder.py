@@ -5,6 +5,7 @@ it recorded. Whatever would break a real capture raises `NotCapturable` here.
 """
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import wraps
 from typing import Any, NamedTuple, ParamSpec, TypeVar
@@ -59,16 +60,21 @@ class Recording:
 _active: ContextVar[Recording | None] = ContextVar("recording", default=None)
 
 
-def record(program: Callable[[], object]) -> Recording:
-    """Runs `program` once."""
-    recording = Recording()
-    token = _active.set(recording)
+@contextmanager
+def recording() -> Iterator[Recording]:
+    token = _active.set(made := Recording())
     try:
-        with _ForbidReads(recording), _RecordCalls(recording):
-            program()
+        with _ForbidReads(made), _RecordCalls(made):
+            yield made
     finally:
         _active.reset(token)
-    return recording
+
+
+def record(program: Callable[[], object]) -> Recording:
+    """Runs `program` once."""
+    with recording() as made:
+        program()
+    return made
 
 
 def one_launch(kernel: Callable[P, T]) -> Callable[P, T]:
@@ -76,14 +82,14 @@ def one_launch(kernel: Callable[P, T]) -> Callable[P, T]:
 
     @wraps(kernel)
     def launch(*args: P.args, **kwargs: P.kwargs) -> T:
-        recording = _active.get()
-        if recording is None or recording.in_kernel:
+        active = _active.get()
+        if active is None or active.in_kernel:
             return kernel(*args, **kwargs)
-        recording.in_kernel = True
+        active.in_kernel = True
         try:
-            return recording.run(kernel, args, kwargs, mutates=True)
+            return active.run(kernel, args, kwargs, mutates=True)
         finally:
-            recording.in_kernel = False
+            active.in_kernel = False
 
     return launch
 

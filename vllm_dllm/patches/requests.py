@@ -33,7 +33,9 @@ def _check_requests() -> None:
         defaults = decoding_defaults(self.vllm_config)
         if defaults is None:
             return process_inputs(self, request_id, prompt, params, *args, **kwargs)
-        checked = admission.check_params(params, defaults, self.tokenizer)
+        checked = admission.check_params(
+            params, defaults, self.tokenizer, self.model_config.max_model_len
+        )
         request = process_inputs(self, request_id, prompt, params, *args, **kwargs)
         admission.admit(request, checked, self.vllm_config)
         return request

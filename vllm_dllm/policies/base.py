@@ -92,6 +92,7 @@ class Passes:
     resamples_greedy: bool = False  # verify by rejection sampling at temperature 0 too
     causal_cache: bool = False
     causal_draft: bool = False
+    causal_output: bool = False  # the answer is the causal model's own, whatever is drafted
 
 
 class Policy(ABC):

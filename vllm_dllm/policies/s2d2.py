@@ -161,7 +161,10 @@ class S2D2(Threshold):
         return length + super().max_steps(values, length)
 
     def passes(self, values: Mapping[str, Any]) -> Passes:
+        exact = {"router": "always", "causal_cache": True, "greedy_accept": "match"}
+        exact |= {"tokens_per_step": 1, "tempering": 1, "edit_threshold": 1}
         return Passes(
+            causal_output=all(values[name] == value for name, value in exact.items()),
             verifies=True,
             resamples_greedy=values["greedy_accept"] == "ratio",
             causal_cache=values["causal_cache"],

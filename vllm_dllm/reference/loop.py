@@ -15,7 +15,7 @@ from vllm_dllm.reference.dico import DiCo
 from vllm_dllm.reference.guess import Guesser
 from vllm_dllm.reference.passes import Backbone, BidirectionalPasses, BlockCausalPasses
 from vllm_dllm.reference.repair import Grammar, Repair
-from vllm_dllm.reference.s2d2 import S2D2
+from vllm_dllm.reference.s2d2 import S2D2, Texts
 
 POLICIES: dict[str, type[ReferencePolicy]] = {
     "fixed": Fixed,
@@ -50,6 +50,7 @@ def generate(
     context: int = 1 << 30,
     suffix: Sequence[int] = (),
     grammar: Grammar | None = None,
+    texts: Texts | None = None,
 ) -> Decoded:
     """`options` has a value for every option, as `DecodingDefaults.resolve` gives them."""
     sampling = replace(sampling, ends_at=tuple(stop_ids))
@@ -62,8 +63,12 @@ def generate(
     decoder = _Decoder(network, guesser, options, len(prompt) + max_tokens, context, suffix)
     answer: list[int] = []
     steps = []
+
+    def in_order() -> bool:
+        return bool(texts and not repair.begun and texts.are_repeated_by(answer))
+
     while not repair.has_ended(answer):
-        for snapshot in decoder.sub_block_after(prompt + answer):
+        for snapshot in decoder.sub_block_after(prompt + answer, in_order()):
             steps.append(snapshot)
             guesser.step += 1
             final = [t for t in snapshot.tokens[len(prompt) : snapshot.final] if t is not None]
@@ -72,7 +77,7 @@ def generate(
                 break
             if repair.begun:
                 guesser.frontier = len(prompt) + len(answer), repair.allowed(answer)
-            if answer != final:  # the sub-block starts again from here
+            if answer != final or in_order():  # the sub-block starts again from here
                 break
     return Decoded(answer, steps)
 
@@ -100,7 +105,7 @@ class _Decoder:
     def _floor(self, position: int, size: int) -> int:
         return position - (position - self.origin) % size
 
-    def sub_block_after(self, known: list[int]) -> Iterator[Snapshot]:
+    def sub_block_after(self, known: list[int], in_order: bool) -> Iterator[Snapshot]:
         passes, guesser, size = self.passes, self.guesser, self.options["block_length"]
         start = self._floor(len(known), size)
         end = min(start + size, self.end)
@@ -110,10 +115,12 @@ class _Decoder:
         if start != self.block_start:
             self.block_start = start
             passes.begin_block(known, start, canvas.stop)
-        if isinstance(passes, BlockCausalPasses) and self.model.shifted and len(known) == start:
-            logits = passes.network.lm_head(passes.last_written)
-            first = guesser.guess(logits, start, known[len(guesser.prompt) :]).candidate
-            yield Snapshot([*known, first], start + 1)
+        opens_block = self.model.shifted and len(known) == start
+        if isinstance(passes, BlockCausalPasses) and (opens_block or in_order):
+            hidden = passes.last_written if opens_block else passes.next_token(known)
+            said = known[len(guesser.prompt) :]
+            token = guesser.guess(passes.network.lm_head(hidden), len(known), said).candidate
+            yield Snapshot([*known, token], len(known) + 1)
             return
 
         sub_start = self._floor(len(known), self.options["sub_block"])

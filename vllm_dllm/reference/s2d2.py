@@ -2,15 +2,34 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 from vllm_dllm.kernels.noise import Purpose, uniform
 from vllm_dllm.reference.baselines import Threshold
 from vllm_dllm.reference.block import Block, Guesses
 
 Context = tuple[int, ...]
+
+
+class Texts(NamedTuple):
+    """While an answer repeats one of these, each step draws one token from left to right.
+    The engine takes many such steps in a pass, with the text as their drafts."""
+
+    prediction: Sequence[int]
+    prompt: Sequence[int]
+
+    def are_repeated_by(self, answer: list[int]) -> bool:
+        if len(answer) < len(self.prediction) and answer == list(self.prediction[: len(answer)]):
+            return True
+        return _goes_on(self.prediction, answer, 2) or _goes_on(self.prompt, answer, 4)
+
+
+def _goes_on(text: Sequence[int], answer: list[int], count: int) -> bool:
+    """Whether the answer's last `count` tokens stand in `text`, with another after them."""
+    runs = (list(text[end - count : end]) for end in range(count, len(text)))
+    return answer[-count:] in runs
 
 
 class S2D2(Threshold):

@@ -4,6 +4,7 @@ import itertools
 import random
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from vllm_dllm.config.decoding import DecodingDefaults
@@ -18,8 +19,8 @@ def check_policy(name: str, seed: int = 0, requests: int = 6) -> None:
     """Raise AssertionError unless the installed policy `name` keeps its contract.
 
     It must end within its `max_steps`, leave no mask, never touch the prompt or a streamed
-    token, and give a request the same tokens alone and in a batch. A CUDA graph must be able
-    to hold its step, so it must not read a tensor's value into Python.
+    token, and give a request the same steps alone, in a batch and with lookahead. A CUDA graph
+    must be able to hold its step, so it must not read a tensor's value into Python.
     """
     rng, checked = random.Random(seed), 0
     for bidirectional, shifted in itertools.product((True, False), repeat=2):
@@ -29,20 +30,28 @@ def check_policy(name: str, seed: int = 0, requests: int = 6) -> None:
         if not jobs:  # the policy refuses this kind of model
             continue
         checked += len(jobs)
-        _check_capturable(name, defaults, jobs)
-        for job, batched in zip(jobs, simulate(defaults, jobs), strict=True):
-            assert defaults.model.mask_id not in batched, f"left a mask, with {job.values}"
+        _check_capturable(defaults, jobs)
+        ahead = simulate(defaults, [_with_lookahead(job, rng.randint(1, 16)) for job in jobs])
+        for job, batched, early in zip(jobs, simulate(defaults, jobs), ahead, strict=True):
+            assert defaults.model.mask_id not in batched.tokens, f"left a mask, with {job.values}"
             assert [batched] == simulate(defaults, [job]), (
                 f"gave other tokens in a batch than alone, with {job.values}"
             )
+            assert early == batched, f"took other steps with lookahead, with {job.values}"
     assert checked, "refused every model and every option that was tried"
 
 
-def _check_capturable(name: str, defaults: DecodingDefaults, jobs: list[Job]) -> None:
-    runner = made_up_denoiser(defaults.model, requests=2, width=8).runner(name)
+def _with_lookahead(job: Job, guesses: int) -> Job:
+    if "lookahead" in policy_class(job.values["decoding"]).options:
+        return job
+    return replace(job, values={**job.values, "lookahead": guesses})
+
+
+def _check_capturable(defaults: DecodingDefaults, jobs: list[Job]) -> None:
+    denoiser = made_up_denoiser(defaults.model, requests=2, width=8)
     for job in jobs:
         try:
-            runner.check_capturable(job.values, width=8)
+            denoiser.check_capturable(job.values)
         except NotCapturable as reason:
             message = f"{reason}, which a CUDA graph cannot hold, with {job.values}"
             raise AssertionError(message) from reason

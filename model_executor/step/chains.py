@@ -1,0 +1,167 @@
+"""A policy's two programs for requests that look ahead. Each is replayed once for each depth.
+
+`check` takes the policy's true step in one window, if the last step gave what that window assumed.
+Afterwards `guess` takes further steps on copies of the state, with the newest predictions that
+there are. Its outcomes are the next pass's assumptions.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vllm_dllm.model_executor.step import policy_plans
+from vllm_dllm.model_executor.step.blocks import MASKED, PENDING, PLANES, READS, SPAN, TOKENS
+from vllm_dllm.model_executor.step.head import CERTAIN, UNREAD
+from vllm_dllm.model_executor.step.launcher import Launch
+from vllm_dllm.model_executor.step.policy_plans import Header, PassPlan, Upcoming
+from vllm_dllm.model_executor.step.policy_runner import PolicyRunner, Program
+from vllm_dllm.model_executor.step.slots import Slots
+from vllm_dllm.model_executor.step.step import Group
+from vllm_dllm.policies.base import Block, Prediction
+from vllm_dllm.policies.options import Options
+from vllm_dllm.scheduler.geometry import NONE
+
+_MARKS = 2  # before a chain's latest block: its place among the upcoming blocks, and its depth
+
+
+class Lanes:
+    """What one link of a chain leaves for the next, on the device. It lasts for one pass.
+
+    A request has a lane for each depth. The first one, its *seat*, stands for the request.
+    """
+
+    def __init__(self, slots: Slots, width: int) -> None:
+        def table(*shape: int, dtype: torch.dtype = torch.long) -> Tensor:
+            return torch.zeros(slots.lanes + 1, *shape, dtype=dtype, device=slots.device)
+
+        self.spare = slots.lanes
+        self.on_track = table(1, dtype=torch.bool)
+        self.latest = table(_MARKS + PLANES * width)  # by seat; the planes are interleaved
+        self.forecasts = table(policy_plans.horizon(width))
+
+
+class ChainRunner:
+    def __init__(self, runner: PolicyRunner, lanes: Lanes) -> None:
+        self._runner, self._lanes, model = runner, lanes, runner.policy.model
+        self._opens_blocks = model.shifted and not model.bidirectional
+        self._check_program = Program(self._check, result_planes=runner.result_planes)
+        self._guess_program = Program(self._guess, result_planes=PLANES + 1)
+
+    def plan_check(self, plan: PassPlan, group: Group) -> Launch:
+        forecasts = plan.forecasts[:, : policy_plans.horizon(group.width)]
+        parts = plan.headers, plan.cells_to_check, forecasts
+        return self._runner.launch(self._check_program, group.members, group.width, *parts)
+
+    def plan_guesses(self, plan: PassPlan, group: Group) -> Iterator[tuple[np.ndarray, Launch]]:
+        """For a group of real windows: the members and the launch of each depth."""
+        quotas, cells = plan.step.windows.quota[group.members], plan.cells[:0]
+        for depth in range(1, quotas.max() + 1):
+            members = group.members[quotas >= depth]
+            parts = plan.headers_to_guess(depth), cells, plan.upcoming
+            yield members, self._runner.launch(self._guess_program, members, group.width, *parts)
+
+    def idle_launches(
+        self, count: int, width: int, settings: Sequence[Mapping[str, Any]], captured: bool = False
+    ) -> Iterator[Launch]:
+        header, cells = policy_plans.idle(self._runner.slots, width)
+        forecast = np.full((1, policy_plans.horizon(width)), UNREAD)
+        checking = self._check_program, np.concatenate([cells, cells[:PLANES]]), forecast
+        guessing = self._guess_program, cells[:0], policy_plans.idle_upcoming(width)
+        for program, *parts in (checking, guessing):
+            yield self._runner.idle_launch(
+                program, count, width, settings, captured, header, *parts
+            )
+
+    def _check(self, cells: Tensor, header: Header, options: Options, forecast: Tensor) -> Tensor:
+        runner, lanes = self._runner, self._lanes
+        *planes, places, rows = cells[:-PLANES]
+        in_block = torch.arange(cells.size(2), device=cells.device) < header.length
+        holds = lanes.on_track.index_select(0, header.seat[:, 0])
+        if runner.alters_embeddings:
+            sources = header.slot, header.state_row
+            true, assumed = (runner.embedded(planes, header, options, row) for row in sources)
+            holds &= ((true == assumed).all(2) | ~in_block).all(1, keepdim=True)
+        taken = holds | (header.depth == 0)
+
+        block, prediction = runner.block(planes, header, header.slot), runner.prediction(places)
+        target = header.target.where(taken, runner.slots.spare)
+        outcome = self._take_step(block, prediction, options, header, target, in_block)
+        runner.remember(target, rows)
+        as_assumed = (outcome == cells[-PLANES:]).all(0).all(1, keepdim=True)
+        lanes.on_track.index_copy_(0, header.target_seat[:, 0], taken & as_assumed)
+        self._keep(
+            header.target_seat.where(taken, lanes.spare), header.upcoming, header.depth, outcome
+        )
+        lanes.forecasts[:, : forecast.size(1)].index_copy_(0, header.lane[:, 0], forecast)
+        return torch.cat([outcome, runner.remarks(block, prediction, missed=~taken)])
+
+    def _guess(self, cells: Tensor, header: Header, options: Options, upcoming: Tensor) -> Tensor:
+        runner, (_, count, width) = self._runner, cells.shape
+        latest = self._lanes.latest[:, : _MARKS + PLANES * width].index_select(0, header.seat[:, 0])
+        place, depth, last = latest.split([1, 1, PLANES * width], dim=1)
+        planes = last.view(count, width, PLANES).permute(2, 0, 1)
+
+        # A finished block gives way to the next, whose shape the host has worked out.
+        fresh = (planes[MASKED] + planes[PENDING]).sum(1, keepdim=True) == 0
+        place = place + fresh
+        shapes = upcoming.view(count, -1, len(Upcoming._fields))
+        shape = Upcoming(*shapes.take_along_dim(place[..., None], dim=1).unbind(2))
+        columns = torch.arange(width, device=cells.device)
+        in_block = columns < shape.length
+        masks = fresh & in_block & (columns >= shape.first_mask)
+        tokens = planes[TOKENS].masked_fill(masks, runner.policy.model.mask_id)
+        masked, pending, answer, span, reads = (planes[TOKENS + 1 :] * ~fresh).unbind()
+        planes = [tokens, masked | masks, pending, answer | masks, span]
+
+        header = header._replace(fresh=fresh, step=header.step + depth, **shape.of_header())
+        block = runner.block(planes, header, header.state_row)
+        # A wrong guess of the same step has its noise, and nearly its input. It is the best guide.
+        lane = header.seat + (depth + header.depth).minimum(header.last_depth)
+        at = (shape.offset + columns).clamp(max=policy_plans.horizon(width) - 1)
+        places = self._lanes.forecasts[lane, at]
+        # The likeliest outcome of a verification is that every draft passes.
+        places = torch.where(block.span, policy_plans.certain(block.tokens), places)
+        wanted = (reads | masks) > 0
+        is_blind = (wanted & (places == UNREAD)).any(1, keepdim=True)
+
+        prediction = self._forecast(places * wanted)
+        outcome = self._take_step(block, prediction, options, header, header.target, in_block)
+        self._keep(header.target_seat, place, depth, outcome)
+        return torch.cat(
+            [outcome, header.start.masked_fill(is_blind, NONE).expand(1, count, width)]
+        )
+
+    def _forecast(self, places: Tensor) -> Prediction:
+        """A negative place stands for a token that is taken to be certain."""
+        is_given = places < 0
+        prediction = self._runner.prediction(places.masked_fill(is_given, CERTAIN))
+        given = policy_plans.certain(places)
+        prediction.top = given.where(is_given, prediction.top)
+        prediction.candidate = given.where(is_given, prediction.candidate)
+        return prediction
+
+    def _take_step(
+        self,
+        block: Block,
+        prediction: Prediction,
+        options: Options,
+        header: Header,
+        target: Tensor,
+        in_block: Tensor,
+    ) -> Tensor:
+        """[planes, windows, width], in the one form in which outcomes can be compared."""
+        opens, candidate = header.opens > 0 if self._opens_blocks else None, prediction.candidate
+        outcome = self._runner.take_step(block, prediction, options, target, skips=opens)
+        mask_id = self._runner.policy.model.mask_id
+        outcome[TOKENS].masked_fill_(outcome[MASKED] > outcome[SPAN], mask_id)
+        if opens is not None:  # the block's first token is final at once, with no policy
+            outcome[TOKENS] = candidate.where(opens, outcome[TOKENS])
+            outcome[TOKENS + 1 : READS + 1] *= ~opens
+        return outcome * in_block
+
+    def _keep(self, seats: Tensor, place: Tensor, depth: Tensor, outcome: Tensor) -> None:
+        latest = torch.cat([place, depth, outcome.permute(1, 2, 0).flatten(1)], dim=1)
+        self._lanes.latest[:, : latest.size(1)].index_copy_(0, seats[:, 0], latest)

@@ -1,0 +1,179 @@
+"""Fill a pass's spare rows with the windows that each request will probably need next.
+
+A *guess* is what the policy made of stale predictions at the end of the last pass. A *draft* comes
+from text. Either is the assumed outcome of one window, from which the next window follows as a real
+one would. Nothing here can change a token: a window counts only if its assumption held.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from vllm_dllm.model_executor.compiled import compiled
+from vllm_dllm.model_executor.step import blocks, quotas, texts
+from vllm_dllm.model_executor.step.slots import Slots
+from vllm_dllm.model_executor.step.step import Outcome, Step
+from vllm_dllm.model_executor.step.windows import WINDOW, Cursors, next_windows, place
+from vllm_dllm.scheduler import geometry
+from vllm_dllm.scheduler.geometry import Kind
+from vllm_dllm.scheduler.limits import AHEAD
+
+# By row of the table of blocks. For a slot, these say where its guesses are.
+GUESS = np.dtype([(name, np.int64) for name in ("first_row", "count", "sub_start")])
+_NO_LIMIT = 1 << 40
+
+
+class Lookahead:
+    def __init__(self, cursors: Cursors, slots: Slots, table: np.ndarray) -> None:
+        """`table` holds the open blocks: each slot's, and then each lane's guess."""
+        self._cursors, self._slots, self._table = cursors, slots, table
+        self._guesses = np.zeros(len(table), GUESS)
+        self.quotas = quotas.Quotas(slots)
+
+    def forget(self, slots: np.ndarray | int) -> None:
+        self._guesses["count"][slots] = 0
+
+    def extend(self, real: np.ndarray, capacities: np.ndarray, budget: int) -> np.ndarray:
+        """`real`, each followed by its guesses or drafts. `capacities` is by request."""
+        allowed, rows = self.quotas.share(self._cursors, real, budget)
+        if not rows:
+            return real
+        paces, tables = self.quotas.records["pace"], (self._cursors, self._table, self._guesses)
+        return _extend(*tables, real, allowed, paces, capacities, rows, True)
+
+    def take_in(self, step: Step, outcome: Outcome, made: Iterable[tuple[np.ndarray, ...]]) -> None:
+        """`made` holds the members and the result of each launch that guessed, depth by depth."""
+        self.quotas.learn(self._cursors, step.records, outcome, self._guesses["count"])
+        self._guesses["count"] = 0  # the lanes of a request that sat this pass out are taken
+        for members, result in made:
+            _store(self._table, self._guesses, step.records, members, result, self._slots.spare)
+
+    def assumed_tokens(self, slot: int) -> list[int]:
+        """The most that the request's next pass could assume, for its grammar to approve."""
+        real, limits = next_windows(self._cursors, np.array([slot])), np.array([_NO_LIMIT])
+        real["quota"] = (
+            0 if self._cursors.progress[slot]["in_order"] else self._guesses[slot]["count"]
+        )
+        tables = self._cursors, self._table, self._guesses
+        paces = self.quotas.records["pace"]
+        windows = _extend(*tables, real, np.array([AHEAD]), paces, limits, _NO_LIMIT, False)
+        return self._cursors.history[slot, real[0]["known"] : windows[-1]["known"]].tolist()
+
+
+@compiled
+def _store(
+    table: np.ndarray,
+    guesses: np.ndarray,
+    windows: np.ndarray,
+    members: np.ndarray,
+    result: np.ndarray,
+    spare: int,
+) -> None:
+    """The last plane of `result` holds where each guessed block starts, or NONE if the step had
+    no prediction to go by."""
+    for member, index in enumerate(members):
+        own = guesses[windows[index].slot]
+        own.first_row = spare + 2 + windows[index].lane
+        row = own.first_row + own.count
+        own.count += 1
+        guesses[row].sub_start = result[blocks.PLANES, member, 0]
+        for plane in range(blocks.PLANES):
+            for column in range(result.shape[2]):
+                table[row, plane, column] = result[plane, member, column]
+
+
+@compiled
+def _extend(
+    cursors: Cursors,
+    table: np.ndarray,
+    guesses: np.ndarray,
+    real: np.ndarray,
+    allowed: np.ndarray,
+    paces: np.ndarray,
+    capacities: np.ndarray,
+    spare_rows: int,
+    needs_approval: bool,
+) -> np.ndarray:
+    """Each real window gets at most its `allowed` count of windows after it."""
+    windows, count = np.zeros(len(real) + allowed.sum(), WINDOW), 0
+    for index, first in enumerate(real):
+        slot, request = first.slot, cursors.requests[first.slot]
+        at = cursors.progress[slot : slot + 1].copy()[0]
+        limit = at.approved_end if needs_approval and request.constrained else _NO_LIMIT
+        drafts = cursors.history[slot, :0]
+        if at.in_order:
+            drafts = texts.continuation(cursors, slot, at.known)
+        windows[count] = first
+        last = windows[count]
+        count += 1
+        spare_rows -= _peek(last, cursors, paces[slot], spare_rows)
+        for depth in range(1, allowed[index] + 1):
+            row = guesses[slot].first_row + depth - 1
+            if not first.quota:
+                if depth >= len(drafts) or not _assume_draft(cursors, at, last, drafts[depth - 1]):
+                    break
+            elif depth <= guesses[slot].count and guesses[row].sub_start == last.sub_start:
+                blocks.follow(cursors, at, last, table[row])
+                if at.ended or at.in_order:
+                    break
+            else:
+                break
+            window = windows[count]
+            _place_after(window, first, cursors, at, depth, row)
+            fits = _has_pages(window, first, request, capacities[first.request])
+            if not fits or window.rows > spare_rows or window.known > max(limit, first.known):
+                windows[count : count + 1] = np.zeros(1, WINDOW)
+                break
+            if window.store_end > first.store_end:  # its stored rows take the real block's cells
+                windows[count - depth].scratch = True
+            spare_rows -= window.rows
+            spare_rows -= _peek(window, cursors, paces[slot], spare_rows)
+            last, count = window, count + 1
+    return windows[:count]
+
+
+@compiled
+def _assume_draft(cursors: Cursors, at: Any, window: Any, token: int) -> bool:
+    """Returns whether the answer would go on."""
+    cursors.history[window.slot, at.known] = token
+    at.kept, at.known, at.steps_taken = at.known, at.known + 1, at.steps_taken + 1
+    has_room = at.known < cursors.requests[window.slot].answer_end
+    return has_room and not cursors.ends_at[window.slot, token]
+
+
+@compiled
+def _place_after(window: Any, first: Any, cursors: Cursors, at: Any, depth: int, row: int) -> None:
+    place(window, cursors, at, first.request, first.slot)
+    window.depth, window.quota, window.scratch = depth, first.quota, True
+    if first.quota:
+        window.state_row, window.lane = row, first.lane + depth
+
+
+@compiled
+def _has_pages(window: Any, first: Any, request: Any, capacity: int) -> bool:
+    """Under overlap the next pass's pages are granted before this one ends. So a window in a later
+    block needs those of the block after it too, or success would cost the request a pass."""
+    if window.sub_start - first.sub_start > AHEAD:
+        return False
+    if window.block_start == first.block_start:
+        return True
+    if request.keeps_prefix:  # the first step of a canvas's block rewrites the whole cache
+        return False
+    return min(window.canvas_end + request.block, request.end) + request.suffix_length <= capacity
+
+
+@compiled
+def _peek(window: Any, cursors: Cursors, pace: float, spare_rows: int) -> int:
+    """Also predict the positions that the next guesses will reach. Returns the rows added."""
+    request, rows = cursors.requests[window.slot], window.rows
+    if not window.quota or window.kind != Kind.DENOISE:
+        return 0
+    if request.predicted and len(texts.continuation(cursors, window.slot, window.known)):
+        return 0  # the prediction says what follows
+    geometry.peek(window, request, quotas.peek_length(window.quota, pace) + window.known)
+    if geometry.count_rows(window) - rows > spare_rows:
+        window.peek_end = 0
+    window.rows = geometry.count_rows(window)
+    window.scratch |= window.rows > rows
+    return window.rows - rows

@@ -1,0 +1,254 @@
+"""What the policies' programs need to know of a pass, worked out on the host."""
+
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+from torch import Tensor
+
+from vllm_dllm.model_executor.compiled import compiled
+from vllm_dllm.model_executor.step import texts
+from vllm_dllm.model_executor.step.blocks import ANSWER, MASKED, PLANES, READS
+from vllm_dllm.model_executor.step.head import FIRST_READ, UNREAD, Head
+from vllm_dllm.model_executor.step.slots import Slots
+from vllm_dllm.model_executor.step.step import Reads, Step
+from vllm_dllm.model_executor.step.windows import WINDOW, Cursors, length, place
+from vllm_dllm.scheduler.geometry import Kind
+from vllm_dllm.scheduler.limits import AHEAD, MAX_GUESSES
+
+T = TypeVar("T", int, Tensor)
+
+
+class Header(NamedTuple):
+    """One [windows, 1] tensor for each field. Padding has spare rows for the first three."""
+
+    target: Tensor  # the row that takes the policy's new state
+    target_seat: Tensor
+    lane: Tensor
+    seat: Tensor
+    slot: Tensor
+    state_row: Tensor
+    step: Tensor
+    depth: Tensor
+    last_depth: Tensor
+    upcoming: Tensor  # its block's place among the upcoming ones
+    greedy: Tensor
+    seed: Tensor
+    fresh: Tensor
+    start: Tensor
+    length: Tensor
+    filled_before: Tensor
+    canvas_length: Tensor
+    opens: Tensor
+
+
+class Upcoming(NamedTuple):
+    """A block that a request will come to, whatever its tokens. The first is its open one."""
+
+    start: Tensor
+    length: Tensor
+    filled_before: Tensor
+    canvas_length: Tensor
+    opens: Tensor
+    first_mask: Tensor
+    offset: Tensor  # of its start in a forecast
+
+    def of_header(self) -> dict[str, Tensor]:
+        return {name: getattr(self, name) for name in Header._fields[-_SHAPE_FIELDS:]}
+
+
+_HEADER_FIELDS, _UPCOMING_FIELDS, _SHAPE_FIELDS = len(Header._fields), len(Upcoming._fields), 5
+_UPCOMING = 2 * MAX_GUESSES + 1  # each true step of a pass, and each guessed one, may end a block
+_TARGET, _TARGET_SEAT, _LANE, _SEAT, SLOT, _STATE_ROW, _STEP, _DEPTH, _LAST_DEPTH = range(9)
+
+
+def horizon(width: int) -> int:
+    """Positions in a forecast, from the real block's start. The last is never read."""
+    return width + 2 * AHEAD
+
+
+def certain(tokens: T) -> T:
+    """A token's place in a forecast, or the other way round."""
+    return -1 - tokens
+
+
+class PassPlan:
+    """Each part is worked out for all the windows of `step`, when a program first needs it."""
+
+    def __init__(self, step: Step, cursors: Cursors, head: Head, table: np.ndarray) -> None:
+        self.step, self._cursors, self._table = step, cursors, table
+        self.headers = _headers(step.records, head.greedy, head.seeds)
+        self.cells = _cells(step.records, step.planes, step.reads)
+        """The blocks less their `reads`, then each position's prediction and its hidden state."""
+        self._spare = len(cursors.progress) - 1
+
+    def cells_to_embed(self, spare_row: int) -> np.ndarray:
+        rows = np.where(self.step.shown_at < 0, spare_row, self.step.shown_at)
+        return np.concatenate([self.cells[:READS], rows[None]], dtype=np.int32)
+
+    @cached_property
+    def cells_to_check(self) -> np.ndarray:
+        """`cells`, and then the outcome that the next window assumes."""
+        return np.concatenate([self.cells, _assumed(self.step.records, self._table, self.cells)])
+
+    @cached_property
+    def forecasts(self) -> np.ndarray:
+        step = self.step
+        return _forecasts(self._cursors, step.records, step.reads, horizon(step.planes.shape[2]))
+
+    @cached_property
+    def upcoming(self) -> np.ndarray:
+        return _upcoming(self._cursors, self.step.records)
+
+    def headers_to_guess(self, depth: int) -> np.ndarray:
+        return _headers_to_guess(self.headers, depth, self._spare)
+
+
+def idle(slots: Slots, width: int) -> tuple[np.ndarray, np.ndarray]:
+    """The header and the cells of one window of padding."""
+    header = dict.fromkeys(Header._fields, 0) | {"greedy": 1, "fresh": 1}
+    header |= dict.fromkeys(("target", "slot", "state_row"), slots.spare)
+    header |= dict.fromkeys(("target_seat", "lane", "seat"), slots.lanes)
+    header |= dict.fromkeys(("length", "canvas_length"), width)
+    cells = np.zeros((READS + 2, 1, width), np.int32)
+    cells[[MASKED, ANSWER]] = 1
+    return np.array([list(header.values())]), cells
+
+
+def idle_upcoming(width: int) -> np.ndarray:
+    return np.array([[0, width, 0, width, 0, 0, 0] * _UPCOMING])
+
+
+@compiled
+def pack(
+    members: np.ndarray,
+    count: int,
+    width: int,
+    headers: np.ndarray,
+    cells: np.ndarray,
+    extra: np.ndarray,
+    options: np.ndarray,
+    spares: np.ndarray,
+) -> np.ndarray:
+    """One launch's plan: [planes, count, width] of `cells`, [fields, count] of `headers`, and a
+    row each of `options` and of `extra`. Padding repeats the members, but writes to `spares`."""
+    first_header = len(cells) * count * width
+    first_option = first_header + _HEADER_FIELDS * count
+    first_extra = first_option + count * options.shape[1]
+    plan = np.empty(first_extra + count * extra.shape[1], np.int64)
+    for member in range(count):
+        index = members[member % len(members)]
+        for plane in range(len(cells)):
+            source, target = cells[plane, index], plan[(plane * count + member) * width :]
+            for column in range(width):
+                target[column] = source[column]
+        for field in range(_HEADER_FIELDS):
+            is_spare = member >= len(members) and field < len(spares)
+            value = spares[field] if is_spare else headers[index, field]
+            plan[first_header + field * count + member] = value
+        for column, value in enumerate(options[headers[index, SLOT]]):
+            plan[first_option + member * options.shape[1] + column] = value
+        for column in range(extra.shape[1]):
+            plan[first_extra + member * extra.shape[1] + column] = extra[index, column]
+    return plan
+
+
+@compiled
+def _shape(window: Any) -> tuple[int, ...]:
+    return (
+        window.sub_start,
+        length(window),
+        window.sub_start - window.canvas_start,
+        window.canvas_end - window.canvas_start,
+        int(window.kind == Kind.NEXT_TOKEN),
+    )
+
+
+@compiled
+def _headers(windows: np.ndarray, greedy: np.ndarray, seeds: np.ndarray) -> np.ndarray:
+    headers, upcoming = np.empty((len(windows), _HEADER_FIELDS), np.int64), 0
+    for index, window in enumerate(windows):
+        slot, depth = window.slot, window.depth
+        upcoming = upcoming + window.fresh if depth else 0
+        seat = window.lane - depth
+        rows = slot, seat, window.lane, seat, slot, window.state_row
+        own = window.step, depth, depth, upcoming, int(greedy[slot]), seeds[slot], window.fresh
+        for field, value in enumerate(rows + own + _shape(window)):
+            headers[index, field] = value
+        headers[index - depth, _LAST_DEPTH] = depth
+    return headers
+
+
+@compiled
+def _headers_to_guess(headers: np.ndarray, depth: int, spare: int) -> np.ndarray:
+    """A guess starts from the state of the one before it, and has a row of its own for its own."""
+    headers = headers.copy()
+    for header in headers:
+        header[_TARGET] = spare + 1 + header[_LANE] + depth
+        header[_STATE_ROW] = header[_TARGET] - 1 if depth > 1 else header[SLOT]
+        header[_STEP] += depth
+        header[_DEPTH] = depth
+    return headers
+
+
+@compiled
+def _cells(windows: np.ndarray, planes: np.ndarray, reads: Reads) -> np.ndarray:
+    cells = np.zeros((READS + 2, planes.shape[1], planes.shape[2]), np.int32)
+    target, source = cells.reshape(-1), planes.reshape(-1)
+    for cell in range(READS * planes[0].size):
+        target[cell] = source[cell]
+    for read, index in enumerate(reads.window):
+        if reads.column[read] < length(windows[index]):
+            cells[READS, index, reads.column[read]] = FIRST_READ + read
+            cells[READS + 1, index, reads.column[read]] = reads.row[read]
+    return cells
+
+
+@compiled
+def _assumed(windows: np.ndarray, table: np.ndarray, cells: np.ndarray) -> np.ndarray:
+    assumed = np.zeros((PLANES, cells.shape[1], cells.shape[2]), np.int32)
+    for index, window in enumerate(windows):
+        if window.depth and window.quota:
+            for plane in range(PLANES):
+                for column in range(length(windows[index - 1])):
+                    assumed[plane, index - 1, column] = table[window.state_row, plane, column]
+    return assumed
+
+
+@compiled
+def _forecasts(cursors: Cursors, windows: np.ndarray, reads: Reads, size: int) -> np.ndarray:
+    """[windows, positions]: where to find the best prediction of each position, for a guess that
+    goes by this window. That is its own, an earlier window's, or else the request's prediction."""
+    forecasts, read = np.zeros((len(windows), size), np.int64), 0
+    for index, window in enumerate(windows):
+        real, own = windows[index - window.depth], forecasts[index]
+        if window.quota and window.depth:
+            for offset in range(size):
+                own[offset] = forecasts[index - 1, offset]
+        elif window.quota and cursors.requests[window.slot].predicted:
+            for ahead, token in enumerate(texts.continuation(cursors, window.slot, window.known)):
+                own[window.known - window.sub_start + ahead] = -1 - token
+        while read < len(reads.window) and reads.window[read] == index:
+            if window.quota:
+                own[window.sub_start - real.sub_start + reads.column[read]] = FIRST_READ + read
+            read += 1
+        own[-1] = UNREAD
+    return forecasts
+
+
+@compiled
+def _upcoming(cursors: Cursors, windows: np.ndarray) -> np.ndarray:
+    upcoming = np.zeros((len(windows), _UPCOMING, _UPCOMING_FIELDS), np.int64)
+    for index, real in enumerate(windows):
+        if real.depth or not real.quota:
+            continue
+        at, window = cursors.progress[real.slot : real.slot + 1].copy()[0], real
+        for shape in upcoming[index, : 2 * real.quota + 1]:
+            rest = window.known - window.sub_start, window.sub_start - real.sub_start
+            for field, value in enumerate(_shape(window) + rest):
+                shape[field] = value
+            if window.sub_end < cursors.requests[real.slot].answer_end:
+                at.known, at.stepped_sub_block = window.sub_end, -1
+                window = np.zeros(1, WINDOW)[0]
+                place(window, cursors, at, 0, real.slot)
+    return upcoming.reshape(len(windows), -1)

@@ -1,0 +1,248 @@
+"""How many guesses and drafts each request gets in a pass.
+
+A number that a request asks for is honoured while there are rows. Under `auto`, guesses are added
+in the order of their expected gain for a row, as long as the steps a second would rise.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vllm_dllm.model_executor.compiled import compiled
+from vllm_dllm.model_executor.step import texts
+from vllm_dllm.model_executor.step.slots import Slots
+from vllm_dllm.model_executor.step.step import Outcome
+from vllm_dllm.model_executor.step.windows import WINDOW, Cursors, place
+from vllm_dllm.scheduler import geometry
+from vllm_dllm.scheduler.fairness import FREE_ROWS
+from vllm_dllm.scheduler.geometry import Kind
+from vllm_dllm.scheduler.limits import AUTO, MAX_GUESSES
+
+MAX_POLICIES = 64
+# Running averages over a request's last few passes. `pace` is its tokens a step.
+RECORD = np.dtype([(name, np.float64) for name in ("hits", "tries", "pace")])
+_MEMORY, _POLICY_MEMORY = 0.85, 0.99  # what is left of a count after a pass
+_USUAL_HIT_RATE, _PRIOR_TRIES = 0.7, 3.0
+_LEAST_GAIN = 1.1  # of steps a second. The costs are not known more closely
+# In a pass that others share, the most rows for guesses that were not chosen by their cost.
+_ROWS_BESIDE_OTHERS = 2 * FREE_ROWS
+
+
+class Costs(NamedTuple):
+    """In seconds, as measured on this device."""
+
+    rows: np.ndarray  # ascending sizes of a pass
+    of_pass: np.ndarray  # the backbone and the head, for each of those
+    of_guess: np.ndarray  # by policy: the two more runs of it that each depth of guesses takes
+
+    @classmethod
+    def of(cls, passes: dict[int, float], guesses: Sequence[float]) -> "Costs":
+        of_guess = np.full(MAX_POLICIES, np.inf)
+        of_guess[: len(guesses)] = guesses
+        rows = np.array(list(passes), np.float64)
+        seconds = np.maximum.accumulate(list(passes.values()))
+        # Past the last size, the time is taken to grow in proportion.
+        return cls(np.append(rows, 2 * rows[-1]), np.append(seconds, 2 * seconds[-1]), of_guess)
+
+
+class Quotas:
+    def __init__(self, slots: Slots) -> None:
+        self.records = slots.array(dtype=RECORD)
+        self._by_policy = np.zeros(MAX_POLICIES, RECORD)
+        self._lanes = slots.lanes
+        self.costs = Costs.of({1: 1.0}, [])
+        """Until they are measured, `auto` gives no guess."""
+
+    def add(self, slot: int) -> None:
+        self.records[slot] = 0, 0, 2
+
+    def share(self, cursors: Cursors, real: np.ndarray, budget: int) -> tuple[np.ndarray, int]:
+        """Sets each window's `quota` and `lane`. Returns how many windows may follow each, and
+        the rows that there are for all of those, or 0 if there is nothing to do."""
+        return _share(cursors, real, self.records, self._by_policy, self.costs, budget, self._lanes)
+
+    def learn(
+        self, cursors: Cursors, windows: np.ndarray, outcome: Outcome, offered: np.ndarray
+    ) -> None:
+        """`offered` is by slot: the guesses that had been made for this pass."""
+        _learn(cursors, windows, outcome.taken, offered, self.records, self._by_policy)
+
+
+@compiled
+def peek_length(quota: int, pace: float) -> int:
+    """How far past its known tokens a request gets in one step and then `quota` guessed ones."""
+    return int((quota + 1) * pace + 0.5)
+
+
+@compiled
+def _learn(
+    cursors: Cursors,
+    windows: np.ndarray,
+    taken: np.ndarray,
+    offered: np.ndarray,
+    records: np.ndarray,
+    by_policy: np.ndarray,
+) -> None:
+    for usual in by_policy:
+        usual.hits *= _POLICY_MEMORY
+        usual.tries *= _POLICY_MEMORY
+    for first, window in enumerate(windows):
+        if window.depth or not taken[first]:
+            continue
+        steps, at = 1, cursors.progress[window.slot]
+        while (
+            first + steps < len(windows) and windows[first + steps].depth and taken[first + steps]
+        ):
+            steps += 1
+        own, usual = records[window.slot], by_policy[cursors.requests[window.slot].policy]
+        own.pace += (1 - _MEMORY) * ((at.known - window.known) / steps - own.pace)
+        own.hits *= _MEMORY
+        own.tries *= _MEMORY
+        if window.quota:
+            # A guess that could not be run was made in vain too, unless the answer is over.
+            missed = steps <= min(offered[window.slot], window.quota) and not at.ended
+            for counts in (own, usual):
+                counts.hits += steps - 1
+                counts.tries += steps - 1 + missed
+
+
+@compiled
+def _hit_rate(own: Any, usual: Any) -> float:
+    """With no recent tries a request goes by its policy's rate, so it gets another chance."""
+    prior = (usual.hits + _PRIOR_TRIES * _USUAL_HIT_RATE) / (usual.tries + _PRIOR_TRIES)
+    return (own.hits + _PRIOR_TRIES * prior) / (own.tries + _PRIOR_TRIES)
+
+
+@compiled
+def _seconds(costs: Costs, rows: float) -> float:
+    """Between the measured sizes it interpolates, and past them it keeps the last slope."""
+    above = 1
+    while above < len(costs.rows) - 1 and costs.rows[above] < rows:
+        above += 1
+    low, high = costs.of_pass[above - 1], costs.of_pass[above]
+    share = (rows - costs.rows[above - 1]) / (costs.rows[above] - costs.rows[above - 1])
+    return low + max(0.0, share) * (high - low)
+
+
+@compiled
+def _usual_rows(cursors: Cursors, window: Any, pace: float) -> float:
+    """Of one of the request's steps, leaving a prefill and a canvas's first pass aside."""
+    request = cursors.requests[window.slot]
+    if not request.bidirectional:
+        return request.block + pace
+    at, later = cursors.progress[window.slot : window.slot + 1].copy()[0], np.zeros(1, WINDOW)[0]
+    geometry.advance(at, request, window)
+    place(later, cursors, at, 0, window.slot)
+    return later.rows
+
+
+@compiled
+def _share(
+    cursors: Cursors,
+    real: np.ndarray,
+    records: np.ndarray,
+    by_policy: np.ndarray,
+    costs: Costs,
+    budget: int,
+    lanes: int,
+) -> tuple[np.ndarray, int]:
+    asked, rows = np.zeros(len(real), np.int64), np.zeros(len(real))
+    hit_rates, bystanders = np.zeros(len(real)), 0
+    for index, window in enumerate(real):
+        request, at = cursors.requests[window.slot], cursors.progress[window.slot]
+        budget -= window.rows
+        rows[index] = _usual_rows(cursors, window, records[window.slot].pace)
+        if window.kind == Kind.WRITE or at.under_repair:
+            pass
+        elif at.in_order:
+            asked[index] = len(texts.continuation(cursors, window.slot, at.known)) - 1
+            rows[index] = 2 - request.shifted
+        elif request.lookahead == AUTO:
+            hit_rates[index] = _hit_rate(records[window.slot], by_policy[request.policy])
+        else:
+            asked[index] = request.lookahead
+        bystanders += not asked[index]
+
+    allowed = np.zeros(len(real), np.int64)
+    most_rows = min(budget, _ROWS_BESIDE_OTHERS) if bystanders else budget
+    used = _in_turns(allowed, asked, rows, most_rows, lanes)
+    lanes -= allowed.sum() + np.count_nonzero(allowed)
+    paying = _by_gain(cursors, real, records, allowed, hit_rates, rows, costs, budget - used, lanes)
+    if not allowed.any():
+        return allowed, 0
+
+    lane = 0
+    for index, window in enumerate(real):
+        if allowed[index] and not cursors.progress[window.slot].in_order:
+            window.quota, window.lane = allowed[index], lane
+            lane += allowed[index] + 1
+    # Peeks are only estimated above, so they may take any row that is left.
+    return allowed, budget if paying else most_rows
+
+
+@compiled
+def _in_turns(
+    allowed: np.ndarray, asked: np.ndarray, rows: np.ndarray, budget: int, lanes: int
+) -> float:
+    """Give each request one more of what it `asked`, in turn. Returns the rows that this takes."""
+    used = 0.0
+    for depth in range(asked.max()):
+        for index in range(len(asked)):
+            needed = 1 if depth else 2  # the real window takes a lane too
+            fits = used + rows[index] <= budget and needed <= lanes
+            if allowed[index] == depth < asked[index] and fits:
+                allowed[index] += 1
+                used, lanes = used + rows[index], lanes - needed
+    return used
+
+
+@compiled
+def _by_gain(
+    cursors: Cursors,
+    real: np.ndarray,
+    records: np.ndarray,
+    allowed: np.ndarray,
+    hit_rates: np.ndarray,
+    rows: np.ndarray,
+    costs: Costs,
+    budget: float,
+    lanes: int,
+) -> bool:
+    """Add to `allowed` the guesses that give the most steps a second. Returns whether any does."""
+    trial, depths, gains = allowed.copy(), np.zeros(MAX_POLICIES, np.int64), hit_rates.copy()
+    steps, plain_rows = float(len(real)), (rows * (1 + allowed)).sum()
+    added_rows = guessing = 0.0
+    best, found = _LEAST_GAIN * steps / _seconds(costs, plain_rows), False
+    while True:
+        index = (gains / rows).argmax()
+        window, depth = real[index], trial[index] + 1
+        request, pace = cursors.requests[window.slot], records[window.slot].pace
+        added_rows += rows[index] + _peeking_rows(request, depth, pace)
+        added_rows -= _peeking_rows(request, depth - 1, pace)
+        lanes -= 1 if depth > 1 else 2
+        if not gains[index] or added_rows > budget or lanes < 0:
+            return found
+        if depth > depths[request.policy]:
+            depths[request.policy] = depth
+            guessing += costs.of_guess[request.policy]
+        trial[index] = depth
+        steps += gains[index]
+        gains[index] *= hit_rates[index] * (depth < MAX_GUESSES)
+        seconds = _seconds(costs, plain_rows + added_rows) + guessing
+        if steps / seconds > best:
+            best, found = steps / seconds, True
+            allowed[:] = trial
+        # Later guesses gain no more for a row, so stop if a row's own cost outweighs that.
+        row_cost = _seconds(costs, plain_rows + added_rows + 1) + guessing - seconds
+        if (gains / rows).max() < best * row_cost:
+            return found
+
+
+@compiled
+def _peeking_rows(request: Any, quota: int, pace: float) -> float:
+    """Of a real window and `quota` guesses."""
+    if request.bidirectional or not quota:
+        return 0.0
+    beyond = peek_length(quota, pace) - request.block / 2
+    return (quota + 1) * min(max(0.0, beyond), geometry.PEEK // request.block * request.block)

@@ -1,0 +1,55 @@
+"""Find where an answer is repeating a text: the request's prediction, or its own prompt.
+
+Whether it is depends on the answer's last tokens alone, so a repeat is found again after an
+insertion or a deletion, and nothing depends on how the answer was cut into passes.
+"""
+
+import numpy as np
+
+from vllm_dllm.model_executor.compiled import compiled
+from vllm_dllm.model_executor.step.windows import Cursors
+from vllm_dllm.scheduler.limits import AHEAD, PREDICTION_MATCH, PROMPT_MATCH
+
+_LONGEST_MATCH = 32
+
+
+@compiled
+def continuation(cursors: Cursors, slot: int, known: int) -> np.ndarray:
+    """What the texts say comes after `known` tokens. A longer match is trusted further."""
+    request = cursors.requests[slot]
+    prompt = cursors.history[slot, : request.prompt_length]
+    answer = cursors.history[slot, request.prompt_length : known]
+    prediction = cursors.predictions[slot, : request.predicted]
+    place, matched = _best_match(prediction, answer, True)
+    if matched >= PREDICTION_MATCH:
+        return prediction[place : place + min(4 * matched, AHEAD) + 1]
+    if request.repeats_prompt:
+        place, matched = _best_match(prompt, answer, False)
+        if matched >= PROMPT_MATCH:
+            return prompt[place : place + 2 * matched + 1]
+    return prediction[:0]
+
+
+@compiled
+def goes_in_order(cursors: Cursors, slot: int, known: int) -> bool:
+    """Whether the step after `known` tokens predicts one token, left to right."""
+    if not cursors.requests[slot].follows_text or cursors.progress[slot].under_repair:
+        return False
+    return len(continuation(cursors, slot, known)) > 0
+
+
+@compiled
+def _best_match(text: np.ndarray, answer: np.ndarray, begins_answer: bool) -> tuple[int, int]:
+    """The place in `text` that follows the most of the answer's last tokens, and their count.
+    Of equal ones it is the nearest to the answer's own length."""
+    best = longest = 0
+    for place in range(len(text)):
+        matched, most = 0, min(place, len(answer), _LONGEST_MATCH)
+        while matched < most and text[place - 1 - matched] == answer[len(answer) - 1 - matched]:
+            matched += 1
+        if begins_answer and matched == place == len(answer):
+            matched = _LONGEST_MATCH
+        nearer = abs(place - len(answer)) < abs(best - len(answer))
+        if matched > longest or (matched == longest and nearer):
+            best, longest = place, matched
+    return best, longest
