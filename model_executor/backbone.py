@@ -80,10 +80,9 @@ class Backbone:
     def _inputs(
         self, rows: int, batch: Batch, slots: np.ndarray, ids: np.ndarray, positions: np.ndarray
     ) -> Launch:
-        by_row = np.zeros((_ROW_FIELDS, rows), np.int64)
+        plan = self.attention.plan(batch, slots, self._pages, rows, room=_ROW_FIELDS * rows)
+        by_row = plan[: _ROW_FIELDS * rows].reshape(_ROW_FIELDS, rows)
         by_row[0, : len(ids)], by_row[1, : len(ids)], by_row[2, len(ids) :] = ids, positions, 1
-        attention = self.attention.plan(batch, slots, self._pages, rows)
-        plan = np.concatenate([by_row, attention], axis=None)
         return Launch(("inputs", rows), partial(self._load, rows), plan)
 
     def _load(self, rows: int, plan: Tensor) -> None:

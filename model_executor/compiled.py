@@ -8,6 +8,7 @@ import hashlib
 import inspect
 from collections.abc import Callable
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -26,7 +27,8 @@ for _, _function in inspect.getmembers(geometry, inspect.isfunction):
 
 # The modules whose functions and constants end up inside another's machine code.
 _SOURCES = [
-    Path(geometry.__file__),
+    Path(__file__),
+    *sorted(Path(geometry.__file__).parent.glob("*.py")),
     *sorted(Path(attention.__file__).parent.glob("attention*.py")),
     *sorted(Path(__file__).parent.glob("attention/*.py")),
     *sorted(Path(__file__).parent.glob("step/*.py")),
@@ -34,13 +36,36 @@ _SOURCES = [
 _DIGEST = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()[:12]
 
 
-def compiled(function: F) -> F:
+def compiled(function: F, checks_bounds: bool = True) -> F:
     # Numba's cache notices edits to a function's own file only, so its name covers the others.
     function.__qualname__ += f"_{_DIGEST}"
-    return numba.njit(function, cache=True, boundscheck=True)
+    return numba.njit(
+        function, cache=True, boundscheck=checks_bounds, forceinline=not checks_bounds
+    )
 
 
 def record_type(of: Any, *more: str) -> np.dtype:
     """A record of integers, with the fields of the dataclass `of` and then `more`."""
     names = [*(field.name for field in fields(of)), *more]
     return np.dtype([(name, np.int64) for name in names])
+
+
+@partial(compiled, checks_bounds=False)  # or it would copy one number at a time
+def copy(source: np.ndarray, target: np.ndarray) -> None:
+    """Into the start of `target`. Numba is slow to compile the assignment of a slice."""
+    if len(source) > len(target):
+        raise IndexError("The target is too short.")
+    for index in range(len(source)):
+        target[index] = source[index]
+
+
+@partial(compiled, checks_bounds=False)
+def copy_row(
+    source: np.ndarray, at: tuple[int, int], target: np.ndarray, to: tuple[int, int], count: int
+) -> None:
+    """`count` numbers between arrays of three dimensions. Slicing them would cost more."""
+    fits = at[0] < len(source) and at[1] < source.shape[1] and count <= source.shape[2]
+    if not (fits and to[0] < len(target) and to[1] < target.shape[1] and count <= target.shape[2]):
+        raise IndexError("The row is out of bounds.")
+    for index in range(count):
+        target[to[0], to[1], index] = source[at[0], at[1], index]

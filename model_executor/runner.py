@@ -14,6 +14,7 @@ import torch
 from vllm.compilation.cudagraph_pool import capture_pool
 from vllm.config import CUDAGraphMode
 from vllm.distributed.parallel_state import graph_capture
+from vllm.logger import init_logger
 from vllm.utils.gc_utils import freeze_gc_for_cudagraph_capture
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
@@ -29,9 +30,12 @@ from vllm_dllm.model_executor.scorer import Scored, Scorer
 from vllm_dllm.model_executor.startup import StepBuilder
 from vllm_dllm.model_executor.step.launcher import GraphLauncher, Replay
 from vllm_dllm.model_executor.step.policy_runner import Embeddings
+from vllm_dllm.model_executor.step.rehearsal import rehearse
 from vllm_dllm.model_executor.step.step import Step
 from vllm_dllm.scheduler.messages import DenoisedOutput, Guidance
 from vllm_dllm.scheduler.params import DecodingParams
+
+logger = init_logger("vllm.dllm")
 
 
 class DiffusionModelRunner(GPUModelRunner):
@@ -60,6 +64,8 @@ class DiffusionModelRunner(GPUModelRunner):
         self.denoiser = self.builder.denoiser
         self._reporter, self._logprobs = Reporter(self.denoiser), LogprobKeeper(self.denoiser)
         self.scorer = Scorer(self.denoiser.head)
+        logger.info("Preparing the step. At the very first start, this compiles for half a minute.")
+        rehearse(self.denoiser)
 
     def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
         super().initialize_kv_cache(*args, **kwargs)

@@ -90,7 +90,7 @@ def test_the_gpu_suite_runs_on_small_shapes(tmp_path):
     shapes = json.loads((tmp_path / "bench.json").read_bytes())["gpu"]
     assert [list(shape["failures"]) for shape in shapes] == [["vLLM diffusion"]] * 2 + [[]]
     assert "need a GPU" in shapes[0]["failures"]["vLLM diffusion"]
-    assert [len(shape["ratios"]) for shape in shapes] == [7, 6, 7]
+    assert [len(shape["ratios"]) for shape in shapes] == [8, 7, 8]
     for shape in shapes:
         causal = [row for row in shape["rows"] if row["runner"] == "vLLM causal"]
         assert [row["rows_per_pass"] for row in causal] == [1, 2, 1, 2]

@@ -159,7 +159,7 @@ def test_a_capture_that_only_measures_returns_its_memory_and_keeps_no_graph(smal
 
 def test_vllms_dummy_passes_see_the_ids_that_it_drew(small_copy):
     with engine_on(small_copy(SDAR)) as engine, torch.inference_mode():
-        engine.runner._dummy_run(32, skip_attn=True, randomize_inputs=True)
+        engine.runner._dummy_run(32, skip_attn=True, is_profile=True, randomize_inputs=True)
         assert len(engine.model_state.inputs_embeds[:32].unique(dim=0)) > 16
 
 

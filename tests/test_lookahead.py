@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -158,8 +159,7 @@ class TestTinySdar(Toy):
     def test_s2d2_verifies_one_round_and_drafts_the_next_in_one_pass(self, engine):
         (answer,) = engine.run(with_keys(self.cases(engine, "s2d2", 1), lookahead=1))
         frames = answer.spec_decode_metrics.frames
-        pairs = [(a["phase"], b["phase"]) for a, b in zip(frames, frames[1:], strict=False)]
-        shared = [pair for pair, b in zip(pairs, frames[1:], strict=True) if b["shares_pass"]]
+        shared = [(a["phase"], b["phase"]) for a, b in pairwise(frames) if b["shares_pass"]]
         assert ("verify", "") in shared and len(shared) > len(frames) / 3
 
     def test_guesses_go_on_while_a_grammar_approves_and_never_past_a_refusal(self, engine):

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -284,3 +286,26 @@ def test_an_outside_policy_is_checked_for_host_reads_when_it_loads(outside_polic
         totals = engine.scheduler.decoding_stats.totals
     assert tokens[0] == tokens[1] and len(tokens[0]) == 8
     assert totals["sound"]["uncaptured_passes"] == 0 < totals["reads"]["uncaptured_passes"]
+
+
+def test_no_request_waits_for_the_compiler_of_the_hosts_loops(small_copy):
+    """In a new process, since this one has compiled them all already."""
+    script = f"""
+import gc
+from tests.engines import Case, engine_on
+from tests.grammars import constrained
+
+def loaded():
+    every = (each for each in gc.get_objects() if type(each).__name__ == "CPUDispatcher")
+    return {{(each.py_func.__name__, str(each.signatures)) for each in every}}
+
+with engine_on({str(small_copy(SDAR))!r}) as engine:
+    gc.unfreeze()
+    before, cases = loaded(), engine.random_cases(15, seed=0)
+    for case in cases[::2]:
+        case.sampling |= {{"logprobs": 1, "prompt_logprobs": 1, "presence_penalty": 1.0}}
+    exact = {{"decoding": "s2d2", "prediction": "abc"}}
+    engine.run([*cases, Case([3], 9, exact, constrained({{"regex": "[a-z]+"}}))])
+    assert len(before) > 20 and loaded() == before, loaded() - before
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -40,11 +40,14 @@ class WindowAttentionBuilder(AttentionMetadataBuilder):
         """A request starts from `pages`, which the prefix cache had. It writes all its others."""
 
     @abstractmethod
-    def plan(self, batch: Batch, slots: np.ndarray, pages: np.ndarray, rows: int) -> np.ndarray:
+    def plan(
+        self, batch: Batch, slots: np.ndarray, pages: np.ndarray, rows: int, room: int = 0
+    ) -> np.ndarray:
         """What `load` needs, as flat int64 whose length depends on `rows` alone. No torch call.
 
         `slots` is [requests], `pages` is [slots, pages], and `rows` is the padded row count.
         A batch of no request gives a plan that touches only the null page.
+        The plan comes after `room` zeros, for the caller to fill.
         """
 
     def load(self, plan: Tensor, rows: int) -> None:

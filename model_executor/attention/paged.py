@@ -77,10 +77,13 @@ class PagedAttention:
             start += size + -size % 4
         return Plan(*sections)
 
-    def plan(self, batch: Batch, slots: np.ndarray, pages: np.ndarray, rows: int) -> np.ndarray:
+    def plan(
+        self, batch: Batch, slots: np.ndarray, pages: np.ndarray, rows: int, room: int = 0
+    ) -> np.ndarray:
         sections = self._sections(rows)
-        flat = np.zeros(sections[-1].stop, np.int64)
-        plan = Plan(*(flat[section] for section in sections))
+        flat = np.zeros(room + sections[-1].stop, np.int64)
+        own = flat[room:]
+        plan = Plan(*(own[section] for section in sections))
         tiling.place_keys(plan, *batch, slots, pages, self.shape.page_size, self._table_shape)
         tiling.share_out(plan, batch.row_counts, slots, self.max_requests, self._tile_rows)
         return flat

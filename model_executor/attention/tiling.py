@@ -4,10 +4,18 @@ from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from vllm_dllm.kernels.attention import SCRATCH, Sight
+from vllm_dllm.kernels.attention import (
+    HOLE_END,
+    HOLE_START,
+    OWN_KEY,
+    RUN_END,
+    RUN_START,
+    SCRATCH,
+    VISIBLE_END,
+)
 from vllm_dllm.kernels.attention_triton import TILE_FIELDS
 from vllm_dllm.model_executor.attention.flash import SEQUENCE_ROWS
-from vllm_dllm.model_executor.compiled import compiled
+from vllm_dllm.model_executor.compiled import compiled, copy
 
 T = TypeVar("T")
 
@@ -39,17 +47,21 @@ def place_keys(
     """Padding and scratch rows write the null page, and enter it in the table's last row."""
     rows, (table_rows, table_width) = len(plan.cell), table_shape
     for field in range(len(sight)):
-        for row in range(sight.shape[1]):
-            plan.sight[field * rows + row] = sight[field, row]
+        copy(sight[field], plan.sight[field * rows :])
     plan.entry.fill((table_rows - 1) * table_width)
     first = 0
     for request, slot in enumerate(slots):
+        own_pages = pages[slot]
+        index = page_start = 0
         for row in range(first, first + row_counts[request]):
-            key = sight[0, row]
+            key = sight[OWN_KEY, row]
             if key != SCRATCH:
-                plan.page[row] = pages[slot, key // page_size]
-                plan.cell[row] = plan.page[row] * page_size + key % page_size
-                plan.entry[row] = slot * table_width + key // page_size
+                if not page_start <= key < page_start + page_size:  # division is slow
+                    index = key // page_size
+                    page_start = index * page_size
+                plan.page[row] = own_pages[index]
+                plan.cell[row] = own_pages[index] * page_size + key - page_start
+                plan.entry[row] = slot * table_width + index
         first += row_counts[request]
 
 
@@ -60,8 +72,7 @@ def share_out(
     """FlashAttention takes a request's rows as sequences, while it has enough left to cover the
     rest of the pass. That rest, and the padding, become sequences whose result is ignored."""
     rows, most = len(plan.cell), len(plan.seqused_k)
-    fields = plan.sight.reshape(-1, rows)
-    sight = Sight(fields[0], fields[1], fields[2], fields[3], fields[4], fields[5])
+    sight, tiles, count = plan.sight.reshape(-1, rows), plan.tiles.reshape(-1, TILE_FIELDS), 0
     plan.cu_seqlens_q.fill(rows)
     plan.sequence_slot.fill(spare)
     first = covered = sequences = 0
@@ -77,10 +88,13 @@ def share_out(
                 plan.seqused_k[sequences] = max(shared, 1)
                 sequences, covered = sequences + 1, stop
             for tile in range(start, stop, tile_rows):
-                _add_tile(plan, sight, tile, min(tile + tile_rows, stop), slot, shared)
+                count += _add_tile(
+                    tiles, count, sight, tile, min(tile + tile_rows, stop), slot, shared
+                )
         first = end
     for tile in range(first, rows, tile_rows):
-        _add_tile(plan, sight, tile, min(tile + tile_rows, rows), spare, 0)
+        count += _add_tile(tiles, count, sight, tile, min(tile + tile_rows, rows), spare, 0)
+    plan.tile_count[0] = count
     for start in range(covered, rows if most else 0, SEQUENCE_ROWS):
         plan.cu_seqlens_q[sequences], plan.seqused_k[sequences] = start, 1
         sequences += 1
@@ -92,30 +106,32 @@ def _runs(rows: int) -> int:
 
 
 @compiled
-def _shared_keys(sight: Sight, first: int, end: int) -> int:
-    shared = sight.visible_end[first]
+def _shared_keys(sight: np.ndarray, first: int, end: int) -> int:
+    shared = sight[VISIBLE_END, first]
     for row in range(first, end):
-        shared = min(shared, sight.visible_end[row])
-        if sight.hole_start[row] < sight.hole_end[row]:
-            shared = min(shared, sight.hole_start[row])
+        has_hole = sight[HOLE_START, row] < sight[HOLE_END, row]
+        shared = min(
+            shared, sight[VISIBLE_END, row], sight[HOLE_START, row] if has_hole else shared
+        )
     return shared
 
 
 @compiled
 def _add_tile(
-    plan: Plan[np.ndarray], sight: Sight, first: int, end: int, slot: int, first_key: int
-) -> None:
-    """Unless FlashAttention has left these rows nothing to attend to."""
-    last_key, first_scratch, last_scratch = 0, len(plan.cell), 0
+    tiles: np.ndarray, at: int, sight: np.ndarray, first: int, end: int, slot: int, first_key: int
+) -> bool:
+    """Returns False if FlashAttention has left these rows nothing to attend to."""
+    last_key, first_scratch, last_scratch = 0, sight.shape[1], 0
     for row in range(first, end):
-        last_key = max(last_key, sight.visible_end[row])
-        if sight.own_key[row] == SCRATCH:
+        last_key = max(last_key, sight[VISIBLE_END, row])
+        if sight[OWN_KEY, row] == SCRATCH:
             first_scratch, last_scratch = min(first_scratch, row), max(last_scratch, row + 1)
-        if sight.run_start[row] < sight.run_end[row]:
-            first_scratch = min(first_scratch, sight.run_start[row])
-            last_scratch = max(last_scratch, sight.run_end[row])
-    if first_key == 0 or first_key < last_key or last_scratch:
-        tile = first, end - first, slot, first_key, last_key, first_scratch, last_scratch
-        for field, value in enumerate(tile):
-            plan.tiles[plan.tile_count[0] * TILE_FIELDS + field] = value
-        plan.tile_count[0] += 1
+            if sight[RUN_START, row] < sight[RUN_END, row]:
+                first_scratch = min(first_scratch, sight[RUN_START, row])
+                last_scratch = max(last_scratch, sight[RUN_END, row])
+    if 0 < last_key <= first_key and not last_scratch:
+        return False
+    tile = first, end - first, slot, first_key, last_key, first_scratch, last_scratch
+    for field, value in enumerate(tile):
+        tiles[at, field] = value
+    return True

@@ -5,16 +5,27 @@ from typing import Any
 
 import numpy as np
 
-from vllm_dllm.model_executor.compiled import compiled
+from vllm_dllm.model_executor.compiled import compiled, copy_row
 from vllm_dllm.model_executor.step import texts
-from vllm_dllm.model_executor.step.step import Blocks, Reads, Step
+from vllm_dllm.model_executor.step.step import (
+    ANSWER,
+    ASSUMED,
+    FIRST_READ,
+    MASKED,
+    PENDING,
+    PLACE,
+    PLANES,
+    PREDICTING_ROW,
+    READS,
+    SPAN,
+    TOKENS,
+    Blocks,
+    Reads,
+    Step,
+)
 from vllm_dllm.model_executor.step.windows import Cursors, length
 from vllm_dllm.scheduler import geometry
 from vllm_dllm.scheduler.geometry import NONE, Kind
-
-# The fields of `Blocks`, as planes of one array.
-PLANES = len(Blocks._fields)
-TOKENS, MASKED, PENDING, ANSWER, SPAN, READS = range(PLANES)
 
 
 @compiled
@@ -22,35 +33,45 @@ def gather(
     windows: np.ndarray, table: np.ndarray, history: np.ndarray, width: int, mask_id: int
 ) -> np.ndarray:
     """[planes, windows, width]. A new block is masked past what is known."""
-    blocks = np.zeros((PLANES, len(windows), width), np.int32)
+    count = ASSUMED + (PLANES if windows["quota"].any() else 0)
+    blocks = np.zeros((count, len(windows), width), np.int32)
     for index, window in enumerate(windows):
-        block = blocks[:, index]
+        for plane in range(PLANES if window.depth and window.quota else 0):
+            to = ASSUMED + plane, index - 1
+            copy_row(table, (window.state_row, plane), blocks, to, length(windows[index - 1]))
+        if not window.fresh:
+            for plane in range(PLANES):
+                copy_row(table, (window.state_row, plane), blocks, (plane, index), length(window))
+            continue
         for column in range(length(window)):
-            if not window.fresh:
-                for plane in range(PLANES):
-                    block[plane, column] = table[window.state_row, plane, column]
-            elif window.sub_start + column < window.known:
-                block[TOKENS, column] = history[window.slot, window.sub_start + column]
+            if window.sub_start + column < window.known:
+                blocks[TOKENS, index, column] = history[window.slot, window.sub_start + column]
             else:
-                block[TOKENS, column] = mask_id
-                block[MASKED, column] = block[ANSWER, column] = block[READS, column] = 1
+                blocks[TOKENS, index, column] = mask_id
+                for plane in (MASKED, ANSWER, READS):
+                    blocks[plane, index, column] = 1
     return blocks
 
 
 @compiled
-def find_reads(windows: np.ndarray, wanted: np.ndarray) -> Reads:
-    """The positions that the policies want, and those that a window peeks at."""
+def find_reads(windows: np.ndarray, blocks: np.ndarray) -> Reads:
+    """The positions that the policies want, and those that a window peeks at. It also tells
+    `blocks` where the first kind will be predicted."""
     most = 0
     for window in windows:
         most += max(length(window), window.peek_end - window.sub_start)
     reads, count = np.empty((3, most), np.int64), 0
     for index, window in enumerate(windows):
         for column in range(max(length(window), window.peek_end - window.sub_start)):
-            if column >= length(window) or wanted[index, column]:
-                row = geometry.predicting_row(window, window.sub_start + column)
+            is_peek = column >= length(window)
+            if is_peek or blocks[READS, index, column]:
+                row = window.first_row + geometry.predicting_row(window, window.sub_start + column)
+                if not is_peek:
+                    blocks[PLACE, index, column] = FIRST_READ + count
+                    blocks[PREDICTING_ROW, index, column] = row
                 reads[0, count] = index
                 reads[1, count] = column
-                reads[2, count] = window.first_row + row
+                reads[2, count] = row
                 count += 1
     return Reads(reads[0, :count], reads[1, :count], reads[2, :count])
 
@@ -60,9 +81,7 @@ def scatter(planes: np.ndarray, members: np.ndarray, result: np.ndarray) -> None
     """Put one launch's `result` where its members are among the pass's windows."""
     for plane in range(len(result)):
         for member, index in enumerate(members):
-            source, target = result[plane, member], planes[plane, index]
-            for column in range(len(source)):
-                target[column] = source[column]
+            copy_row(result, (plane, member), planes, (plane, index), result.shape[2])
 
 
 @compiled
@@ -121,8 +140,8 @@ def take_in(
                 new[TOKENS, column] = mask_id
             is_new = old[MASKED, column] or new[TOKENS, column] != old[TOKENS, column]
             written[index, column] = is_new and not new[MASKED, column]
-            for plane in range(PLANES):
-                table[slot, plane, column] = new[plane, column]
+        for plane in range(PLANES):
+            copy_row(after, (plane, index), table, (slot, plane), length(window))
         draft_held = new[TOKENS, 0] == cursors.history[slot, window.sub_start]
         follow(cursors, at, window, new)
         at.approved_end = at.known

@@ -13,13 +13,23 @@ import torch
 from torch import Tensor
 
 from vllm_dllm.model_executor.step import policy_plans
-from vllm_dllm.model_executor.step.blocks import MASKED, PENDING, PLANES, READS, SPAN, TOKENS
-from vllm_dllm.model_executor.step.head import CERTAIN, UNREAD
 from vllm_dllm.model_executor.step.launcher import Launch
 from vllm_dllm.model_executor.step.policy_plans import Header, PassPlan, Upcoming
 from vllm_dllm.model_executor.step.policy_runner import PolicyRunner, Program
 from vllm_dllm.model_executor.step.slots import Slots
-from vllm_dllm.model_executor.step.step import Group
+from vllm_dllm.model_executor.step.step import (
+    ANSWER,
+    ASSUMED,
+    CERTAIN,
+    MASKED,
+    PENDING,
+    PLANES,
+    READS,
+    SPAN,
+    TOKENS,
+    UNREAD,
+    Group,
+)
 from vllm_dllm.policies.base import Block, Prediction
 from vllm_dllm.policies.options import Options
 from vllm_dllm.scheduler.geometry import NONE
@@ -47,49 +57,50 @@ class ChainRunner:
     def __init__(self, runner: PolicyRunner, lanes: Lanes) -> None:
         self._runner, self._lanes, model = runner, lanes, runner.policy.model
         self._opens_blocks = model.shifted and not model.bidirectional
-        self._check_program = Program(self._check, result_planes=runner.result_planes)
-        self._guess_program = Program(self._guess, result_planes=PLANES + 1)
+        planes = np.append(runner.step_planes, ASSUMED + np.arange(PLANES))
+        self._check_program = Program(
+            self._check, planes, runner.result_planes, policy_plans.horizon
+        )
+        self._guess_program = Program(
+            self._guess, planes[:0], PLANES + 1, lambda _: policy_plans.UPCOMING_SIZE
+        )
 
     def plan_check(self, plan: PassPlan, group: Group) -> Launch:
-        forecasts = plan.forecasts[:, : policy_plans.horizon(group.width)]
-        parts = plan.headers, plan.cells_to_check, forecasts
-        return self._runner.launch(self._check_program, group.members, group.width, *parts)
+        return self._runner.launch(self._check_program, plan, group, plan.forecasts)
 
     def plan_guesses(self, plan: PassPlan, group: Group) -> Iterator[tuple[np.ndarray, Launch]]:
         """For a group of real windows: the members and the launch of each depth."""
-        quotas, cells = plan.step.windows.quota[group.members], plan.cells[:0]
+        quotas = plan.step.windows.quota[group.members]
         for depth in range(1, quotas.max() + 1):
-            members = group.members[quotas >= depth]
-            parts = plan.headers_to_guess(depth), cells, plan.upcoming
-            yield members, self._runner.launch(self._guess_program, members, group.width, *parts)
+            deep = group._replace(members=group.members[quotas >= depth])
+            parts = plan.upcoming, plan.headers_to_guess(depth)
+            yield deep.members, self._runner.launch(self._guess_program, plan, deep, *parts)
 
     def idle_launches(
         self, count: int, width: int, settings: Sequence[Mapping[str, Any]], captured: bool = False
     ) -> Iterator[Launch]:
-        header, cells = policy_plans.idle(self._runner.slots, width)
+        usual = count, width, settings, captured
         forecast = np.full((1, policy_plans.horizon(width)), UNREAD)
-        checking = self._check_program, np.concatenate([cells, cells[:PLANES]]), forecast
-        guessing = self._guess_program, cells[:0], policy_plans.idle_upcoming(width)
-        for program, *parts in (checking, guessing):
-            yield self._runner.idle_launch(
-                program, count, width, settings, captured, header, *parts
-            )
+        yield self._runner.idle_launch(self._check_program, *usual, forecast)
+        yield self._runner.idle_launch(
+            self._guess_program, *usual, policy_plans.idle_upcoming(width)
+        )
 
     def _check(self, cells: Tensor, header: Header, options: Options, forecast: Tensor) -> Tensor:
         runner, lanes = self._runner, self._lanes
-        *planes, places, rows = cells[:-PLANES]
         in_block = torch.arange(cells.size(2), device=cells.device) < header.length
         holds = lanes.on_track.index_select(0, header.seat[:, 0])
         if runner.alters_embeddings:
             sources = header.slot, header.state_row
-            true, assumed = (runner.embedded(planes, header, options, row) for row in sources)
+            true, assumed = (runner.embedded(cells, header, options, row) for row in sources)
             holds &= ((true == assumed).all(2) | ~in_block).all(1, keepdim=True)
         taken = holds | (header.depth == 0)
 
-        block, prediction = runner.block(planes, header, header.slot), runner.prediction(places)
+        block = runner.block(cells, header, header.slot)
+        prediction = runner.prediction(cells[READS])
         target = header.target.where(taken, runner.slots.spare)
         outcome = self._take_step(block, prediction, options, header, target, in_block)
-        runner.remember(target, rows)
+        runner.remember(target, cells)
         as_assumed = (outcome == cells[-PLANES:]).all(0).all(1, keepdim=True)
         lanes.on_track.index_copy_(0, header.target_seat[:, 0], taken & as_assumed)
         self._keep(
@@ -112,9 +123,11 @@ class ChainRunner:
         columns = torch.arange(width, device=cells.device)
         in_block = columns < shape.length
         masks = fresh & in_block & (columns >= shape.first_mask)
-        tokens = planes[TOKENS].masked_fill(masks, runner.policy.model.mask_id)
-        masked, pending, answer, span, reads = (planes[TOKENS + 1 :] * ~fresh).unbind()
-        planes = [tokens, masked | masks, pending, answer | masks, span]
+        planes = planes.contiguous()
+        planes[TOKENS].masked_fill_(masks, runner.policy.model.mask_id)
+        planes[MASKED:] *= ~fresh
+        for plane in (MASKED, ANSWER, READS):
+            planes[plane] |= masks
 
         header = header._replace(fresh=fresh, step=header.step + depth, **shape.of_header())
         block = runner.block(planes, header, header.state_row)
@@ -124,7 +137,7 @@ class ChainRunner:
         places = self._lanes.forecasts[lane, at]
         # The likeliest outcome of a verification is that every draft passes.
         places = torch.where(block.span, policy_plans.certain(block.tokens), places)
-        wanted = (reads | masks) > 0
+        wanted = planes[READS] > 0
         is_blind = (wanted & (places == UNREAD)).any(1, keepdim=True)
 
         prediction = self._forecast(places * wanted)

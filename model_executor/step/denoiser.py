@@ -25,7 +25,15 @@ from vllm_dllm.model_executor.step.lookahead import Lookahead
 from vllm_dllm.model_executor.step.policy_plans import PassPlan
 from vllm_dllm.model_executor.step.policy_runner import Embeddings, NextToken, PolicyRunner
 from vllm_dllm.model_executor.step.slots import Slots
-from vllm_dllm.model_executor.step.step import Blocks, Outcome, Remarks, Step
+from vllm_dllm.model_executor.step.step import (
+    INPUT_ROW,
+    PLANES,
+    TOKENS,
+    Blocks,
+    Outcome,
+    Remarks,
+    Step,
+)
 from vllm_dllm.policies.base import Policy
 from vllm_dllm.policies.registry import policy_class
 from vllm_dllm.scheduler.params import DecodingParams
@@ -49,7 +57,7 @@ class Denoiser:
         self.slots = slots = Slots(buckets.max_requests, embeddings.inputs.device)
         self.head = Head(model, compute_logits, embeddings.inputs[:-1], slots, buckets, width)
         self.cursors = windows.Cursors.create(slots, context, model.vocab_size)
-        self._blocks = slots.array(blocks.PLANES, width, dtype=np.int32, lanes=True)
+        self._blocks = slots.array(PLANES, width, dtype=np.int32, lanes=True)
         self.lookahead = Lookahead(self.cursors, slots, self._blocks)
         self._lanes = Lanes(slots, width)
         self._guessers: list[np.ndarray] = []  # the members of each launch that is guessing
@@ -172,13 +180,14 @@ class Denoiser:
         planes = blocks.gather(chosen, self._blocks, cursors.history, width, mask_id)
         by_window = blocks.read_frontiers(planes, chosen, bitmasks)
         laid_out = rows.lay_out(chosen)
-        ids, shown_at = rows.input_ids(chosen, planes[blocks.TOKENS], cursors.history, mask_id)
-        reads = blocks.find_reads(chosen, planes[blocks.READS])
-        return Step(chosen, laid_out, ids, planes, shown_at, reads, grouped, by_window)
+        planes[INPUT_ROW] = len(self.embeddings.inputs) - 1  # a position with no row has the spare
+        ids = rows.input_ids(chosen, planes[TOKENS], planes[INPUT_ROW], cursors.history, mask_id)
+        reads = blocks.find_reads(chosen, planes)
+        return Step(chosen, laid_out, ids, planes, reads, grouped, by_window)
 
     def launch(self, step: Step, inputs: Launch, backbone: Callable[[], Tensor]) -> None:
         """`inputs` fills `embeddings.inputs`, and `backbone` gives the hidden states for them."""
-        plan = PassPlan(step, self.cursors, self.head, self._blocks)
+        plan = PassPlan(step, self.cursors, self.head)
         before = [inputs, *self._plan_embeddings(plan)]
         after = [*self.head.plan(step, self.cursors), *self._plan_policies(plan)]
         self.run(before, backbone, after)
@@ -200,10 +209,7 @@ class Denoiser:
     def _plan_embeddings(self, plan: PassPlan) -> list[Launch]:
         runners = self.runners
         altering = [group for group in plan.step.groups if runners[group.policy].alters_embeddings]
-        if not altering:
-            return []
-        cells = plan.cells_to_embed(spare_row=len(self.embeddings.inputs) - 1)
-        return [runners[group.policy].plan_embedding(plan, group, cells) for group in altering]
+        return [runners[group.policy].plan_embedding(plan, group) for group in altering]
 
     def _plan_policies(self, plan: PassPlan) -> list[Launch]:
         """Every check comes before any guess, which overwrites the state that they compare with."""
@@ -224,7 +230,7 @@ class Denoiser:
         planes = np.zeros((self.runners[0].result_planes, *step.planes.shape[1:]), np.int32)
         for group, result in zip(step.groups, results, strict=False):
             blocks.scatter(planes, group.members, result)
-        after, remarks = Blocks(*planes[: blocks.PLANES]), Remarks(*planes[blocks.PLANES :])
+        after, remarks = Blocks(*planes[:PLANES]), Remarks(*planes[PLANES:])
         if step.bitmasks:
             blocks.commit_frontiers(step, after, remarks.candidate)
         taken, mask_id = remarks.missed[:, 0] == 0, self.model.mask_id

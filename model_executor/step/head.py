@@ -19,7 +19,7 @@ from vllm_dllm.model_executor.step.adjustments import Adjustments, Edits
 from vllm_dllm.model_executor.step.buckets import Buckets
 from vllm_dllm.model_executor.step.launcher import Launch, float_bits, floats
 from vllm_dllm.model_executor.step.slots import Slots
-from vllm_dllm.model_executor.step.step import Reads, Step
+from vllm_dllm.model_executor.step.step import CERTAIN, FIRST_READ, PADDING, TOKENS, Reads, Step
 from vllm_dllm.model_executor.step.windows import Cursors, length
 from vllm_dllm.scheduler import geometry
 from vllm_dllm.scheduler.geometry import Kind
@@ -31,7 +31,6 @@ PAIRED_CHUNK_BYTES = {"cpu": 48 << 20, "cuda": 320 << 20}
 # Work done in torch takes a slice of the chunk. About ten float32 tensors of its size live at once.
 SLICE_LOGITS = {"cpu": 1 << 21, "cuda": 1 << 24}
 PREDICTION_FIELDS = 7
-UNREAD, PADDING, CERTAIN, FIRST_READ = range(4)  # places in the table of predictions
 _CERTAINTY = 0, 0, 1, 0, 1, 20, 1  # the fields of a prediction that leaves no doubt
 
 # What a row needs. Rows with equal needs share a launch, and pay for nothing else.
@@ -155,7 +154,7 @@ class Head:
         if needs & SAMPLED:
             window = step.reads.window.take(index)
             tables = self.seeds, self._filters, len(self.hidden), self._width
-            parts.append(_plan_draws(step.records, step.planes[0], step.reads, index, *tables))
+            parts.append(_plan_draws(step.records, step.planes[TOKENS], step.reads, index, *tables))
         if needs & ADJUSTED:
             parts.append(self.adjustments.plan_edits(step, index))
             needs |= PENALISED if self.adjustments.penalised[step.slots[window]].any() else 0

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from vllm_dllm.model_executor.compiled import compiled
+from vllm_dllm.model_executor.compiled import compiled, copy_row
 from vllm_dllm.model_executor.step import blocks, quotas, texts
 from vllm_dllm.model_executor.step.slots import Slots
-from vllm_dllm.model_executor.step.step import Outcome, Step
+from vllm_dllm.model_executor.step.step import PLANES, Outcome, Step
 from vllm_dllm.model_executor.step.windows import WINDOW, Cursors, next_windows, place
 from vllm_dllm.scheduler import geometry
 from vllm_dllm.scheduler.geometry import Kind
@@ -77,10 +77,9 @@ def _store(
         own.first_row = spare + 2 + windows[index].lane
         row = own.first_row + own.count
         own.count += 1
-        guesses[row].sub_start = result[blocks.PLANES, member, 0]
-        for plane in range(blocks.PLANES):
-            for column in range(result.shape[2]):
-                table[row, plane, column] = result[plane, member, column]
+        guesses[row].sub_start = result[PLANES, member, 0]
+        for plane in range(PLANES):
+            copy_row(result, (plane, member), table, (row, plane), result.shape[2])
 
 
 @compiled

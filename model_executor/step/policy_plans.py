@@ -6,12 +6,20 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from torch import Tensor
 
-from vllm_dllm.model_executor.compiled import compiled
+from vllm_dllm.model_executor.compiled import compiled, copy, copy_row
 from vllm_dllm.model_executor.step import texts
-from vllm_dllm.model_executor.step.blocks import ANSWER, MASKED, PLANES, READS
-from vllm_dllm.model_executor.step.head import FIRST_READ, UNREAD, Head
+from vllm_dllm.model_executor.step.head import Head
 from vllm_dllm.model_executor.step.slots import Slots
-from vllm_dllm.model_executor.step.step import Reads, Step
+from vllm_dllm.model_executor.step.step import (
+    ANSWER,
+    ASSUMED,
+    FIRST_READ,
+    INPUT_ROW,
+    MASKED,
+    PLANES,
+    Reads,
+    Step,
+)
 from vllm_dllm.model_executor.step.windows import WINDOW, Cursors, length, place
 from vllm_dllm.scheduler.geometry import Kind
 from vllm_dllm.scheduler.limits import AHEAD, MAX_GUESSES
@@ -59,11 +67,12 @@ class Upcoming(NamedTuple):
 
 _HEADER_FIELDS, _UPCOMING_FIELDS, _SHAPE_FIELDS = len(Header._fields), len(Upcoming._fields), 5
 _UPCOMING = 2 * MAX_GUESSES + 1  # each true step of a pass, and each guessed one, may end a block
+UPCOMING_SIZE = _UPCOMING * _UPCOMING_FIELDS
 _TARGET, _TARGET_SEAT, _LANE, _SEAT, SLOT, _STATE_ROW, _STEP, _DEPTH, _LAST_DEPTH = range(9)
 
 
 def horizon(width: int) -> int:
-    """Positions in a forecast, from the real block's start. The last is never read."""
+    """Positions in a forecast, from the real block's start."""
     return width + 2 * AHEAD
 
 
@@ -75,21 +84,9 @@ def certain(tokens: T) -> T:
 class PassPlan:
     """Each part is worked out for all the windows of `step`, when a program first needs it."""
 
-    def __init__(self, step: Step, cursors: Cursors, head: Head, table: np.ndarray) -> None:
-        self.step, self._cursors, self._table = step, cursors, table
+    def __init__(self, step: Step, cursors: Cursors, head: Head) -> None:
+        self.step, self._cursors, self._spare = step, cursors, len(cursors.progress) - 1
         self.headers = _headers(step.records, head.greedy, head.seeds)
-        self.cells = _cells(step.records, step.planes, step.reads)
-        """The blocks less their `reads`, then each position's prediction and its hidden state."""
-        self._spare = len(cursors.progress) - 1
-
-    def cells_to_embed(self, spare_row: int) -> np.ndarray:
-        rows = np.where(self.step.shown_at < 0, spare_row, self.step.shown_at)
-        return np.concatenate([self.cells[:READS], rows[None]], dtype=np.int32)
-
-    @cached_property
-    def cells_to_check(self) -> np.ndarray:
-        """`cells`, and then the outcome that the next window assumes."""
-        return np.concatenate([self.cells, _assumed(self.step.records, self._table, self.cells)])
 
     @cached_property
     def forecasts(self) -> np.ndarray:
@@ -104,14 +101,14 @@ class PassPlan:
         return _headers_to_guess(self.headers, depth, self._spare)
 
 
-def idle(slots: Slots, width: int) -> tuple[np.ndarray, np.ndarray]:
+def idle(slots: Slots, width: int, spare_row: int) -> tuple[np.ndarray, np.ndarray]:
     """The header and the cells of one window of padding."""
     header = dict.fromkeys(Header._fields, 0) | {"greedy": 1, "fresh": 1}
     header |= dict.fromkeys(("target", "slot", "state_row"), slots.spare)
     header |= dict.fromkeys(("target_seat", "lane", "seat"), slots.lanes)
     header |= dict.fromkeys(("length", "canvas_length"), width)
-    cells = np.zeros((READS + 2, 1, width), np.int32)
-    cells[[MASKED, ANSWER]] = 1
+    cells = np.zeros((ASSUMED + PLANES, 1, width), np.int32)
+    cells[[MASKED, ANSWER]], cells[INPUT_ROW] = 1, spare_row
     return np.array([list(header.values())]), cells
 
 
@@ -126,30 +123,30 @@ def pack(
     width: int,
     headers: np.ndarray,
     cells: np.ndarray,
+    planes: np.ndarray,
     extra: np.ndarray,
+    extra_width: int,
     options: np.ndarray,
     spares: np.ndarray,
 ) -> np.ndarray:
     """One launch's plan: [planes, count, width] of `cells`, [fields, count] of `headers`, and a
     row each of `options` and of `extra`. Padding repeats the members, but writes to `spares`."""
-    first_header = len(cells) * count * width
+    first_header = len(planes) * count * width
     first_option = first_header + _HEADER_FIELDS * count
     first_extra = first_option + count * options.shape[1]
-    plan = np.empty(first_extra + count * extra.shape[1], np.int64)
+    plan = np.empty(first_extra + count * extra_width, np.int64)
+    packed = plan[:first_header].reshape(len(planes), count, width)
     for member in range(count):
         index = members[member % len(members)]
-        for plane in range(len(cells)):
-            source, target = cells[plane, index], plan[(plane * count + member) * width :]
-            for column in range(width):
-                target[column] = source[column]
+        for at, plane in enumerate(planes):
+            copy_row(cells, (plane, index), packed, (at, member), width)
         for field in range(_HEADER_FIELDS):
             is_spare = member >= len(members) and field < len(spares)
             value = spares[field] if is_spare else headers[index, field]
             plan[first_header + field * count + member] = value
-        for column, value in enumerate(options[headers[index, SLOT]]):
-            plan[first_option + member * options.shape[1] + column] = value
-        for column in range(extra.shape[1]):
-            plan[first_extra + member * extra.shape[1] + column] = extra[index, column]
+        copy(options[headers[index, SLOT]], plan[first_option + member * options.shape[1] :])
+        if extra_width:
+            copy(extra[index, :extra_width], plan[first_extra + member * extra_width :])
     return plan
 
 
@@ -192,30 +189,6 @@ def _headers_to_guess(headers: np.ndarray, depth: int, spare: int) -> np.ndarray
 
 
 @compiled
-def _cells(windows: np.ndarray, planes: np.ndarray, reads: Reads) -> np.ndarray:
-    cells = np.zeros((READS + 2, planes.shape[1], planes.shape[2]), np.int32)
-    target, source = cells.reshape(-1), planes.reshape(-1)
-    for cell in range(READS * planes[0].size):
-        target[cell] = source[cell]
-    for read, index in enumerate(reads.window):
-        if reads.column[read] < length(windows[index]):
-            cells[READS, index, reads.column[read]] = FIRST_READ + read
-            cells[READS + 1, index, reads.column[read]] = reads.row[read]
-    return cells
-
-
-@compiled
-def _assumed(windows: np.ndarray, table: np.ndarray, cells: np.ndarray) -> np.ndarray:
-    assumed = np.zeros((PLANES, cells.shape[1], cells.shape[2]), np.int32)
-    for index, window in enumerate(windows):
-        if window.depth and window.quota:
-            for plane in range(PLANES):
-                for column in range(length(windows[index - 1])):
-                    assumed[plane, index - 1, column] = table[window.state_row, plane, column]
-    return assumed
-
-
-@compiled
 def _forecasts(cursors: Cursors, windows: np.ndarray, reads: Reads, size: int) -> np.ndarray:
     """[windows, positions]: where to find the best prediction of each position, for a guess that
     goes by this window. That is its own, an earlier window's, or else the request's prediction."""
@@ -223,8 +196,7 @@ def _forecasts(cursors: Cursors, windows: np.ndarray, reads: Reads, size: int) -
     for index, window in enumerate(windows):
         real, own = windows[index - window.depth], forecasts[index]
         if window.quota and window.depth:
-            for offset in range(size):
-                own[offset] = forecasts[index - 1, offset]
+            copy(forecasts[index - 1], own)
         elif window.quota and cursors.requests[window.slot].predicted:
             for ahead, token in enumerate(texts.continuation(cursors, window.slot, window.known)):
                 own[window.known - window.sub_start + ahead] = -1 - token
@@ -232,7 +204,6 @@ def _forecasts(cursors: Cursors, windows: np.ndarray, reads: Reads, size: int) -
             if window.quota:
                 own[window.sub_start - real.sub_start + reads.column[read]] = FIRST_READ + read
             read += 1
-        own[-1] = UNREAD
     return forecasts
 
 

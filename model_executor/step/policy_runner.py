@@ -11,13 +11,20 @@ import torch
 from torch import Tensor
 
 from vllm_dllm.model_executor.step import policy_plans
-from vllm_dllm.model_executor.step.blocks import PLANES, READS
 from vllm_dllm.model_executor.step.buckets import Buckets
 from vllm_dllm.model_executor.step.head import Head
 from vllm_dllm.model_executor.step.launcher import Launch, float_bits, floats
 from vllm_dllm.model_executor.step.policy_plans import Header, PassPlan
 from vllm_dllm.model_executor.step.slots import Slots
-from vllm_dllm.model_executor.step.step import Group, Remarks
+from vllm_dllm.model_executor.step.step import (
+    INPUT_ROW,
+    PLACE,
+    PLANES,
+    PREDICTING_ROW,
+    READS,
+    Group,
+    Remarks,
+)
 from vllm_dllm.policies.base import Block, Policy, Prediction
 from vllm_dllm.policies.options import Choice, Flag, Integer, Number, Options, largest_value
 
@@ -41,7 +48,9 @@ class Embeddings(NamedTuple):
 
 class Program(NamedTuple):
     run: Callable[[Tensor, Header, Options, Tensor], Tensor | None]  # on the parts of a plan
+    planes: np.ndarray  # which of the pass's it takes
     result_planes: int = 0
+    extra_width: Callable[[int], int] = lambda width: 0  # of its plan's last part, for each window
 
 
 class PolicyRunner:
@@ -63,8 +72,9 @@ class PolicyRunner:
         self._verifies = type(policy).passes is not Policy.passes and not policy.model.bidirectional
         untraced = 0 if tracing else len(Remarks._field_defaults)
         self.result_planes = PLANES + len(Remarks._fields) - untraced
-        self._embed_program = Program(self._embed)
-        self._step_program = Program(self._step, self.result_planes)
+        self._embed_program = Program(self._embed, np.array([*range(READS), INPUT_ROW]))
+        self.step_planes = np.array([*range(READS), PLACE, *[PREDICTING_ROW] * self._verifies])
+        self._step_program = Program(self._step, self.step_planes, self.result_planes)
         self.mark_names: list[str] = []
         self.chosen = slots.array(dtype=np.bool_)
         chosen = self.chosen.__getitem__
@@ -89,25 +99,24 @@ class PolicyRunner:
         return [option.encode(values[name]) for name, option in self.policy.options.items()]
 
     def plan(self, plan: PassPlan, group: Group) -> Launch:
-        return self.launch(self._step_program, group.members, group.width, plan.headers, plan.cells)
+        return self.launch(self._step_program, plan, group)
 
-    def plan_embedding(self, plan: PassPlan, group: Group, cells: np.ndarray) -> Launch:
-        return self.launch(self._embed_program, group.members, group.width, plan.headers, cells)
+    def plan_embedding(self, plan: PassPlan, group: Group) -> Launch:
+        return self.launch(self._embed_program, plan, group)
 
     def launch(
         self,
         program: Program,
-        members: np.ndarray,
-        width: int,
-        headers: np.ndarray,
-        cells: np.ndarray,
+        plan: PassPlan,
+        group: Group,
         extra: np.ndarray = _NO_EXTRA,
+        headers: np.ndarray | None = None,
     ) -> Launch:
-        """`headers`, `cells` and `extra` have an entry for each window of the pass."""
-        count, parts = self.buckets.count(len(members), width), (headers, cells, extra)
-        plan = policy_plans.pack(members, count, width, *parts, self._option_bits, self._spares)
-        options = self._options.take(headers[:, policy_plans.SLOT].take(members), axis=0)
-        launch = self._launch(program, (len(cells), count, width), plan, options, {})
+        """`extra` and `headers` have an entry for each window of the pass."""
+        members, count = group.members, self.buckets.count(len(group.members), group.width)
+        options = self._options.take(plan.step.slots.take(members), axis=0)
+        parts = plan.headers if headers is None else headers, plan.step.planes, extra
+        launch = self._launch(program, members, count, group.width, *parts, options, {})
         return launch if self._suits_graphs(options) else launch._replace(key=None)
 
     def _suits_graphs(self, options: np.ndarray) -> bool:
@@ -118,11 +127,18 @@ class PolicyRunner:
     def _launch(
         self,
         program: Program,
-        shape: tuple[int, int, int],
-        plan: np.ndarray,
+        members: np.ndarray,
+        count: int,
+        width: int,
+        headers: np.ndarray,
+        cells: np.ndarray,
+        extra: np.ndarray,
         known_options: np.ndarray,
         answers: Answers,
     ) -> Launch:
+        parts = headers, cells, program.planes, extra, program.extra_width(width)
+        plan = policy_plans.pack(members, count, width, *parts, self._option_bits, self._spares)
+        shape = len(program.planes), count, width
         result = (program.result_planes, *shape[1:]) if program.result_planes else None
         run = partial(self._run, program, shape, known_options, answers)
         return Launch((program.run, shape), run, plan, result)
@@ -150,13 +166,9 @@ class PolicyRunner:
         self, count: int, width: int, settings: Sequence[Mapping[str, Any]], captured: bool = False
     ) -> Iterator[Launch]:
         """For a batch that holds all of `settings`, with plans that are all padding."""
-        header, cells = policy_plans.idle(self.slots, width)
-        usual = count, width, settings, captured, header
         if self.alters_embeddings:
-            to_embed = cells[: READS + 1].copy()
-            to_embed[READS] = len(self._embeddings.inputs) - 1
-            yield self.idle_launch(self._embed_program, *usual, to_embed)
-        yield self.idle_launch(self._step_program, *usual, cells)
+            yield self.idle_launch(self._embed_program, count, width, settings, captured)
+        yield self.idle_launch(self._step_program, count, width, settings, captured)
 
     def idle_launch(
         self,
@@ -165,16 +177,13 @@ class PolicyRunner:
         width: int,
         settings: Sequence[Mapping[str, Any]],
         captured: bool,
-        header: np.ndarray,
-        cells: np.ndarray,
         extra: np.ndarray = _NO_EXTRA,
     ) -> Launch:
         known = np.array([self._encode(values) for values in settings], np.float32)
         self._option_bits[self.slots.spare] = float_bits(known[0])
-        parts = header, cells, extra, self._option_bits, self._spares
-        plan = policy_plans.pack(np.zeros(1, np.int64), count, width, *parts)
-        answers = self._assumed if captured else {}
-        return self._launch(program, (len(cells), count, width), plan, known, answers)
+        parts = policy_plans.idle(self.slots, width, spare_row=len(self._embeddings.inputs) - 1)
+        answers, members = self._assumed if captured else {}, np.zeros(1, np.int64)
+        return self._launch(program, members, count, width, *parts, extra, known, answers)
 
     def costliest_settings(self, usual: Mapping[str, Any]) -> list[Mapping[str, Any]]:
         """A batch of these takes every branch that `any_chose` and `largest` decide."""
@@ -191,20 +200,19 @@ class PolicyRunner:
         return settings
 
     def _embed(self, cells: Tensor, header: Header, options: Options, _: Tensor) -> None:
-        *planes, rows = cells
-        altered = self.embedded(planes, header, options, header.state_row)
-        self._embeddings.inputs.index_copy_(0, rows.flatten(), altered.flatten(0, 1))
+        altered = self.embedded(cells, header, options, header.state_row)
+        self._embeddings.inputs.index_copy_(0, cells[READS].flatten(), altered.flatten(0, 1))
 
     def _step(self, cells: Tensor, header: Header, options: Options, _: Tensor) -> Tensor:
         """Returns the fields of `Blocks`, and then those of `Remarks`."""
-        *planes, places, rows = cells
-        block, prediction = self.block(planes, header, header.slot), self.prediction(places)
+        block, prediction = self.block(cells, header, header.slot), self.prediction(cells[READS])
         outcome = self.take_step(block, prediction, options, header.target)
-        self.remember(header.target, rows)
+        self.remember(header.target, cells)
         return torch.cat([outcome, self.remarks(block, prediction)])
 
-    def block(self, planes: Sequence[Tensor], header: Header, state_rows: Tensor) -> Block:
-        tokens, masked, pending, answer, span = planes
+    def block(self, planes: Tensor, header: Header, state_rows: Tensor) -> Block:
+        """`planes` starts with the fields of `Blocks`, up to `reads`."""
+        tokens, (masked, pending, answer, span) = planes[0], planes[1:READS] > 0
         width, fresh, rows = tokens.size(1), header.fresh > 0, state_rows[:, 0]
         state = {
             name: self._state[name][:, : field.size or width].index_select(0, rows)
@@ -217,10 +225,10 @@ class PolicyRunner:
                 state[name].masked_fill_(fresh if field.size else unset, field.initial)
         return Block(
             tokens=tokens,
-            masked=masked > 0,
-            pending=pending > 0,
-            answer=answer > 0,
-            span=span > 0,
+            masked=masked,
+            pending=pending,
+            answer=answer,
+            span=span,
             state=SimpleNamespace(**state),
             start=header.start,
             length=header.length,
@@ -232,7 +240,7 @@ class PolicyRunner:
         )
 
     def embedded(
-        self, planes: Sequence[Tensor], header: Header, options: Options, state_rows: Tensor
+        self, planes: Tensor, header: Header, options: Options, state_rows: Tensor
     ) -> Tensor:
         block = self.block(planes, header, state_rows)
         altered = self.policy.embed(block, self._lookup(block.tokens), self._lookup, options)
@@ -272,9 +280,9 @@ class PolicyRunner:
         flags = torch.stack([block.masked, block.pending, block.answer, block.span, reads])
         return torch.cat([block.tokens[None], flags]).long()
 
-    def remember(self, slots: Tensor, rows: Tensor) -> None:
+    def remember(self, slots: Tensor, cells: Tensor) -> None:
         if self._verifies:
-            self._head.remember(slots[:, 0], rows)
+            self._head.remember(slots[:, 0], cells[READS + 1])
 
     def remarks(self, block: Block, prediction: Prediction, missed: Tensor | int = 0) -> Tensor:
         policy, none = self.policy, torch.zeros_like(prediction.candidate)

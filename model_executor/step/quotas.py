@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vllm_dllm.model_executor.compiled import compiled
+from vllm_dllm.model_executor.compiled import compiled, copy
 from vllm_dllm.model_executor.step import texts
 from vllm_dllm.model_executor.step.slots import Slots
 from vllm_dllm.model_executor.step.step import Outcome
@@ -167,7 +167,8 @@ def _share(
     allowed = np.zeros(len(real), np.int64)
     most_rows = min(budget, _ROWS_BESIDE_OTHERS) if bystanders else budget
     used = _in_turns(allowed, asked, rows, most_rows, lanes)
-    lanes -= allowed.sum() + np.count_nonzero(allowed)
+    for count in allowed:
+        lanes -= int(count) + (1 if count else 0)
     paying = _by_gain(cursors, real, records, allowed, hit_rates, rows, costs, budget - used, lanes)
     if not allowed.any():
         return allowed, 0
@@ -232,7 +233,7 @@ def _by_gain(
         seconds = _seconds(costs, plain_rows + added_rows) + guessing
         if steps / seconds > best:
             best, found = steps / seconds, True
-            allowed[:] = trial
+            copy(trial, allowed)
         # Later guesses gain no more for a row, so stop if a row's own cost outweighs that.
         row_cost = _seconds(costs, plain_rows + added_rows + 1) + guessing - seconds
         if (gains / rows).max() < best * row_cost:

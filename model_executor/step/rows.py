@@ -4,13 +4,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vllm_dllm.kernels.attention import SCRATCH, Sight
+from vllm_dllm.kernels.attention import (
+    HOLE_END,
+    HOLE_START,
+    OWN_KEY,
+    RUN_END,
+    RUN_START,
+    SCRATCH,
+    VISIBLE_END,
+    Sight,
+)
 from vllm_dllm.model_executor.compiled import compiled
 from vllm_dllm.scheduler import geometry
 from vllm_dllm.scheduler.geometry import Kind, Role
 
 _SIGHT_FIELDS = len(Sight._fields)
-_OWN_KEY, _VISIBLE_END, _HOLE_START, _HOLE_END, _RUN_START, _RUN_END = range(_SIGHT_FIELDS)
 
 
 class Rows(NamedTuple):
@@ -70,8 +78,8 @@ def lay_out(windows: np.ndarray) -> Rows:
             )
             for position in range(segment.start, segment.end):
                 rows.position[row] = position
-                sight[_OWN_KEY, row] = position if is_kept else SCRATCH
-                sight[_VISIBLE_END, row] = geometry.visible_end(segment, position)
+                sight[OWN_KEY, row] = position if is_kept else SCRATCH
+                sight[VISIBLE_END, row] = geometry.visible_end(segment, position)
                 if window.scratch and segment.role != Role.STORE:
                     _see_scratch(sight[:, row], window)
                 row += 1
@@ -82,22 +90,21 @@ def lay_out(windows: np.ndarray) -> Rows:
 def _see_scratch(sight: np.ndarray, window: Any) -> None:
     """The window's own rows stand in for the cache at their positions."""
     first, end = window.store_end, max(window.end, window.peek_end)
-    sight[_RUN_START] = window.first_row + first - window.start
-    sight[_RUN_END] = window.first_row + min(sight[_VISIBLE_END], end) - window.start
-    if sight[_VISIBLE_END] > end:
-        sight[_HOLE_START] = first
-        sight[_HOLE_END] = end
+    sight[RUN_START] = window.first_row + first - window.start
+    sight[RUN_END] = window.first_row + min(sight[VISIBLE_END], end) - window.start
+    if sight[VISIBLE_END] > end:
+        sight[HOLE_START] = first
+        sight[HOLE_END] = end
     else:
-        sight[_VISIBLE_END] = first
+        sight[VISIBLE_END] = first
 
 
 @compiled
 def input_ids(
-    windows: np.ndarray, tokens: np.ndarray, history: np.ndarray, mask_id: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """`tokens` is [windows, width], of the open blocks. Also returns each one's row, or -1."""
+    windows: np.ndarray, tokens: np.ndarray, shown_at: np.ndarray, history: np.ndarray, mask_id: int
+) -> np.ndarray:
+    """`tokens` is [windows, width], of the open blocks. `shown_at` takes the row of each."""
     ids = np.empty(windows[-1].first_row + windows[-1].rows, np.int64)
-    shown_at = np.full(tokens.shape, -1, np.int64)
     for index, window in enumerate(windows):
         row = window.first_row
         for segment in geometry.segments(window):
@@ -113,7 +120,7 @@ def input_ids(
                 else:
                     ids[row] = mask_id
                 row += 1
-    return ids, shown_at
+    return ids
 
 
 @compiled

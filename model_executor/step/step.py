@@ -20,6 +20,15 @@ class Blocks(NamedTuple):
     reads: np.ndarray  # the step needs this position's logits
 
 
+# A pass's blocks are one array of [planes, windows, width], which starts with those fields.
+PLANES = len(Blocks._fields)
+TOKENS, MASKED, PENDING, ANSWER, SPAN, READS = range(PLANES)
+# Then come each position's prediction, the row that predicts it, and the row that holds it.
+PLACE, PREDICTING_ROW, INPUT_ROW = range(PLANES, PLANES + 3)
+ASSUMED = PLANES + 3  # from here, in a pass with guesses: the outcome that the next window assumes
+UNREAD, PADDING, CERTAIN, FIRST_READ = range(4)  # places in the head's table of predictions
+
+
 class Remarks(NamedTuple):
     """What a policy's step reads back beside its blocks. The last two come only in a trace."""
 
@@ -64,15 +73,14 @@ class Step:
     records: np.ndarray  # of the windows. Every array below has an entry for each, or for each row
     rows: Rows
     input_ids: np.ndarray
-    planes: np.ndarray  # [fields of Blocks, windows, width]
-    shown_at: np.ndarray  # [windows, width]: the row that holds each position, or -1
+    planes: np.ndarray
     reads: Reads
     groups: list[Group]
     bitmasks: dict[int, np.ndarray]
     """For each window under repair: the tokens allowed at its first open position."""
 
     def __post_init__(self) -> None:
-        self.windows, self.blocks = by_column(self.records), Blocks(*self.planes)
+        self.windows, self.blocks = by_column(self.records), Blocks(*self.planes[:PLANES])
         self.slots: np.ndarray = self.windows.slot
 
     @property

@@ -1,11 +1,11 @@
 """Measure this engine, and its limit: the same matrix products with nothing around them."""
 
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from time import perf_counter
 from typing import Any
 
@@ -58,6 +58,24 @@ def _serve(llm: Any, workload: Workload) -> tuple[int, float, float]:
     return tokens, now() - started, waited / len(workload.prompts)
 
 
+def measure_lookahead(llm: Any, workload: Workload) -> list[Result]:
+    """`auto`, no guess, and for one client seven. They take turns, since a machine drifts."""
+    stats = llm.llm_engine.engine_core.engine_core.scheduler.decoding_stats
+    totals, runs = stats.totals[workload.keys["decoding"]], defaultdict[Any, list[Result]](list)
+    alone = (workload.clients or len(workload.prompts)) == 1
+    turns = ["auto", 0, *[7] * alone]
+    for lookahead in chain(*(turns[:: (-1) ** turn] for turn in range(workload.repeats))):
+        before, keys = totals.copy(), workload.keys | {"lookahead": lookahead}
+        measured = _serve(llm, replace(workload, keys=keys))
+        added, runner = (
+            totals - before,
+            "vllm-dllm" if lookahead == "auto" else f"lookahead={lookahead}",
+        )
+        counts = added["forward_passes"], added["rows"] + added["lookahead_rows"]
+        runs[lookahead].append(Result(workload.name, runner, *measured, *counts))
+    return [sorted(own, key=lambda r: r.seconds)[len(own) // 2] for own in runs.values()]
+
+
 def measure_engine(llm: Any, workload: Workload) -> list[Result]:
     """Returns the engine's result, then the limit's."""
     runner, watch = model_runner(llm), Stopwatch()
@@ -71,7 +89,8 @@ def measure_engine(llm: Any, workload: Workload) -> list[Result]:
         tokens, seconds, first_token = _serve(llm, workload)
     shares = {part: watch.seconds(part) / seconds for part in ("model", "logits", "policy")}
     shares["host"] = 1 - sum(shares.values())
-    passes, rows = (totals[name] - before[name] for name in ("forward_passes", "rows"))
+    added = totals - before
+    passes, rows = added["forward_passes"], added["rows"] + added["lookahead_rows"]
     ours = Result(
         workload.name, "vllm-dllm", tokens, seconds, first_token, passes, rows, peak_mib(), shares
     )

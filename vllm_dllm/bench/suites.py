@@ -4,6 +4,7 @@ import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,12 @@ from vllm_dllm.config.hardware import torch_device
 from vllm_dllm.offline.engine import defaults_of, running_engine
 
 Loop = tuple[Workload, str, int, bool]  # and the runner's name, its batch size, whether cached
+_LIMITS: dict[str, Any] = {
+    "max_num_seqs": 160,
+    "max_num_batched_tokens": 8192,
+    "kv_cache_memory_bytes": 256 << 20,
+    "use_tqdm_on_load": False,
+}
 
 
 def _median(workload: Workload, measure: Callable[..., list[Result]], *args: Any) -> list[Result]:
@@ -31,10 +38,17 @@ def _engine(
 ) -> tuple[DecodingDefaults, list[Result]]:
     from vllm_dllm.bench.engine import measure_engine
 
-    limits: dict[str, Any] = {"max_num_seqs": 160, "max_num_batched_tokens": 8192}
-    limits["kv_cache_memory_bytes"] = 256 << 20
-    with running_engine(str(folder), dtype=dtype, use_tqdm_on_load=False, **limits) as llm:
+    with running_engine(str(folder), dtype=dtype, **_LIMITS) as llm:
         return defaults_of(llm), [r for w in workloads for r in _median(w, measure_engine, llm, w)]
+
+
+def _lookahead(
+    folder: Path, dtype: torch.dtype, block: int, workloads: list[Workload]
+) -> list[Result]:
+    from vllm_dllm.bench.engine import measure_lookahead
+
+    with running_engine(str(folder), {"block_length": block}, dtype=dtype, **_LIMITS) as llm:
+        return [result for workload in workloads for result in measure_lookahead(llm, workload)]
 
 
 def _loops(
@@ -78,6 +92,11 @@ def _reference(folder: Path, defaults: DecodingDefaults, workload: Workload) -> 
 def _random_prompts(requests: int, length: int) -> list[list[int]]:
     rng = random.Random(0)
     return [rng.choices(range(shapes.END), k=length) for _ in range(requests)]
+
+
+def _task_prompts(name: str) -> list[list[int]]:
+    tokenizer = Tokenizer.from_file(str(checkpoint_path(name) / "tokenizer.json"))
+    return [tokenizer.encode(problem.prompt).ids for problem in draw_problems(256)]
 
 
 def _first(count: int, workload: Workload) -> Workload:
@@ -143,8 +162,7 @@ class Suites:
         """Answers take from 2 to 64 passes, so clients keep sending, to keep the batch full."""
         for name in NAMES:
             folder, block = checkpoint_path(name), 32 if name == "tiny-llada" else 16
-            tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-            prompts = [tokenizer.encode(problem.prompt).ids for problem in draw_problems(256)]
+            prompts = _task_prompts(name)
             threshold, fixed, asrd = workloads = [
                 Workload(
                     f"{name}, {clients} clients, {keys['decoding']}",
@@ -166,6 +184,29 @@ class Suites:
             loops += [(_first(64, w), "padded batch", 64, False) for w in (threshold, fixed)]
             yield from results + in_own_process(_loops, folder, self.dtype, defaults, loops)
             yield in_own_process(_reference, folder, defaults, _first(64, asrd))
+
+    def lookahead(self) -> Iterator[Result]:
+        """The toys' guesses hit as a trained model's do. The real shape's rows cost as one's do."""
+        toys = ("tiny-sdar", 4, "fixed threshold s2d2"), ("tiny-llada", 32, "fixed")
+        for name, block, policies in toys:
+            prompts, workloads = _task_prompts(name), []
+            for policy, (clients, count) in product(policies.split(), ((1, 12), (64, 128))):
+                title, keys = f"{name}, {policy}, {clients} at once", {"decoding": policy}
+                workloads.append(Workload(title, prompts[:count], 64, keys, False, 3, clients))
+            yield from in_own_process(
+                _lookahead, checkpoint_path(name), self.dtype, block, workloads
+            )
+        workloads = [
+            Workload(
+                f"sdar shape, {policy}, {n} at once",
+                _random_prompts(n, 32),
+                32,
+                {"decoding": policy},
+                repeats=3,
+            )
+            for policy, n in (("fixed", 1), ("threshold", 1), ("s2d2", 1), ("fixed", 16))
+        ]
+        yield from in_own_process(_lookahead, self._real_shape("sdar"), self.dtype, 4, workloads)
 
     def scaling(self) -> Iterator[Result]:
         keys = {"decoding": "fixed", "tokens_per_step": 2}

@@ -24,6 +24,7 @@ SUITES = (
     "policies",
     "bidirectional",
     "block-causal",
+    "lookahead",
     "scaling",
     "scoring",
     "scratch",

@@ -44,6 +44,7 @@ def _shown_result(result: PassResult) -> dict[str, str]:
     return {
         "runner": result.runner,
         "policy": result.policy or "",
+        "guesses": str(result.lookahead or ""),
         "drawn": "top_p 0.95" if result.sampled else "greedy",
         "requests": str(result.requests),
         "tokens/s": f"{result.tokens_per_second:.0f}",
@@ -55,8 +56,8 @@ def _shown_result(result: PassResult) -> dict[str, str]:
 
 
 def _shown_ratio(ratio: Ratio, requests: Sequence[int], with_goal: bool) -> dict[str, str]:
-    shown = {"ratio, by requests": ratio.name}
-    shown |= {str(n): f"{value:.2f}" for n, value in zip(requests, ratio.values, strict=True)}
+    shown = {"ratio, by requests": ratio.name} | dict.fromkeys(map(str, requests), "")
+    shown |= {str(n): f"{value:.2f}" for n, value in zip(requests, ratio.values, strict=False)}
     if with_goal:
         goal = ratio.goal
         bound = f"at most {goal.at_most}" if goal.at_most else f"at least {goal.at_least}"

@@ -10,6 +10,7 @@ from importlib.metadata import version
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
+import torch
 from vllm import EngineArgs
 from vllm.config import CUDAGraphMode, VllmConfig, set_current_vllm_config
 
@@ -38,6 +39,7 @@ PROMPTS = (
     "Sort these numbers: 9 4 27 1 16 8.",
     "Write a Python function that reverses a string, and explain in two sentences how it works.",
 )
+GUESSES = 7
 PLAIN = {"enforce_eager": True, "async_scheduling": False}
 # What each of the engine's fast paths changes in those arguments, and the flag that prevents it.
 ENGINE_PATHS = {
@@ -49,13 +51,29 @@ ENGINE_PATHS = {
 class Outputs(NamedTuple):
     first_passes: list[FirstPass]
     answers: list[Answer]
+    with_lookahead: list[Answer] | Verdict  # or how it failed
 
 
 def _outputs(model: str, engine_args: Mapping[str, Any]) -> Outputs:
     with running_engine(model, **deepcopy(engine_args)) as llm:  # vLLM edits its arguments
         prompts = [Generation().encode(llm, prompt) for prompt in PROMPTS]
-        answers = answer_all(llm, prompts, usable_policies(defaults_of(llm)))
-        return Outputs([first_pass(llm, prompt) for prompt in PROMPTS], answers)
+        policies = usable_policies(defaults_of(llm))
+        answers = answer_all(llm, prompts, policies, lookahead=0)
+        first_passes = [first_pass(llm, prompt) for prompt in PROMPTS]
+        try:
+            return Outputs(first_passes, answers, answer_all(llm, prompts, policies, GUESSES))
+        except Exception as error:  # it must not be blamed on the engine's other paths
+            return Outputs(first_passes, answers, Verdict.crashed(error))
+
+
+def _check_lookahead(outputs: Outputs, dtype: torch.dtype) -> Verdict:
+    if isinstance(early := outputs.with_lookahead, Verdict):
+        return early
+    verdict = compare_answers(early, outputs.answers, dtype)
+    fewer, plain = (
+        sum(answer.forward_passes for answer in each) for each in (early, outputs.answers)
+    )
+    return verdict._replace(detail=f"{verdict.detail}; {fewer} passes in place of {plain}")
 
 
 def _subject(config: VllmConfig) -> Subject:
@@ -129,6 +147,8 @@ def run(args: argparse.Namespace) -> int:
     remedies |= {name: flag for name, (_, flag) in ENGINE_PATHS.items() if name in verdicts}
 
     if outputs:
+        verdicts["lookahead"] = _check_lookahead(outputs, subject.shape.dtype)
+        remedies["lookahead"] = """--decoding-config '{"lookahead": 0}'"""
         for policy in dict.fromkeys(answer.policy for answer in outputs.answers):
             own = [answer for answer in outputs.answers if answer.policy == policy]
             verdicts[f"policy {policy}"] = _check_policy(own, subject.model)

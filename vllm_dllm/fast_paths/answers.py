@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from vllm_dllm.fast_paths.verdicts import LOGPROB_TOLERANCE, Verdict
+from vllm_dllm.policies.registry import policy_class
 
 LOGPROBS = 5
 # A sampled token is then always among those whose logprobs are returned.
@@ -22,7 +23,9 @@ class Answer(NamedTuple):
     forward_passes: int
 
 
-def answer_all(llm: Any, prompts: Sequence[Any], policies: Sequence[str]) -> list[Answer]:
+def answer_all(
+    llm: Any, prompts: Sequence[Any], policies: Sequence[str], lookahead: int
+) -> list[Answer]:
     """Every policy answers every prompt, and samples for the last. The lengths differ."""
     from vllm import SamplingParams
 
@@ -32,7 +35,7 @@ def answer_all(llm: Any, prompts: Sequence[Any], policies: Sequence[str]) -> lis
             max_tokens=48 - 7 * index,
             seed=0,
             logprobs=LOGPROBS,
-            extra_args={"decoding": policy, "report": True},
+            extra_args={"decoding": policy, "report": True} | _looking_ahead(policy, lookahead),
             **(SAMPLED if index == len(prompts) - 1 else {"temperature": 0}),
         )
         for policy, index in cases
@@ -45,6 +48,10 @@ def answer_all(llm: Any, prompts: Sequence[Any], policies: Sequence[str]) -> lis
         ending = output.finish_reason, output.spec_decode_metrics.forward_passes
         answers.append(Answer(policy, list(output.token_ids), rows, output.text, *ending))
     return answers
+
+
+def _looking_ahead(policy: str, guesses: int) -> dict[str, int]:
+    return {} if "lookahead" in policy_class(policy).options else {"lookahead": guesses}
 
 
 def compare_answers(fast: Sequence[Answer], plain: Sequence[Answer], dtype: torch.dtype) -> Verdict:

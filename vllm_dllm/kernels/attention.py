@@ -18,7 +18,8 @@ BUCKET_KEYS = 1 << 13  # keys gathered at once: bounds the scratch memory, and s
 
 
 class Sight(NamedTuple):
-    """Every field is [rows]. A run counts the rows of the pass, and the rest a request's keys."""
+    """Every field is [rows]. A run counts the rows of the pass, and the rest a request's keys.
+    Only a scratch row has a hole or a run."""
 
     own_key: np.ndarray  # before `visible_end`, or SCRATCH
     visible_end: np.ndarray
@@ -26,6 +27,9 @@ class Sight(NamedTuple):
     hole_end: np.ndarray
     run_start: np.ndarray
     run_end: np.ndarray
+
+
+OWN_KEY, VISIBLE_END, HOLE_START, HOLE_END, RUN_START, RUN_END = range(len(Sight._fields))
 
 
 class Batch(NamedTuple):

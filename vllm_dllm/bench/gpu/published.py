@@ -61,7 +61,7 @@ class Shape:
         return {"diffusion_config": same_schedule}
 
     def keys(self, policy: str) -> dict[str, Any]:
-        keys = {"decoding": policy, "tokens_per_step": self.tokens_per_step}
+        keys = {"decoding": policy, "tokens_per_step": self.tokens_per_step, "lookahead": 0}
         if self.bidirectional:
             keys |= {"block_length": self.block_length, "cache": "dual"}
         return keys | ({"max_remasks": 1} if policy == "asrd" else {})

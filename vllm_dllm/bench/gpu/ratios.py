@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from vllm_dllm.bench.gpu.published import CAUSAL, OURS, UPSTREAM
-from vllm_dllm.bench.gpu.suite import PassResult
+from vllm_dllm.bench.gpu.suite import GUESSES, PassResult
 
 SHAPE_WITH_GOALS = "SDAR-4B"
 
@@ -34,10 +34,11 @@ class Ratio:
 def ratios_of(results: Sequence[PassResult]) -> Iterator[Ratio]:
     """A ratio is left out if one of its runners is."""
 
-    def column(field: str, runner: str, policy: str | None, sampled: bool = False) -> np.ndarray:
-        chosen = (
-            r for r in results if (r.runner, r.policy, r.sampled) == (runner, policy, sampled)
-        )
+    def column(
+        field: str, runner: str, policy: str | None, sampled: bool = False, lookahead: int = 0
+    ) -> np.ndarray:
+        wanted = runner, policy, sampled, lookahead
+        chosen = (r for r in results if (r.runner, r.policy, r.sampled, r.lookahead) == wanted)
         return np.array([getattr(result, field) for result in chosen])
 
     fixed = column("ms_per_pass", OURS, "fixed")
@@ -50,6 +51,12 @@ def ratios_of(results: Sequence[PassResult]) -> Iterator[Ratio]:
     yield Ratio("share of the time that the GPU is busy", busy.tolist(), Goal(at_least=0.9))
     sampled = column("ms_per_pass", OURS, "fixed", sampled=True)
     yield Ratio("a sampled pass over a greedy one", (sampled / fixed).tolist(), Goal(at_most=1.2))
+
+    if len(early := column("ms_per_pass", OURS, "fixed", lookahead=GUESSES)):
+        goal = Goal(at_most=1.25, one_request_only=True)
+        yield Ratio(
+            f"a pass with {GUESSES} guesses over one with none", [early[0] / fixed[0]], goal
+        )
 
     fixed_rows = column("rows_per_pass", OURS, "fixed")
     for policy in dict.fromkeys(r.policy for r in results if r.policy not in (None, "fixed")):

@@ -12,6 +12,8 @@ from vllm_dllm.bench.gpu.published import OURS, UPSTREAM, Shape
 from vllm_dllm.bench.shapes import write_without_weights
 from vllm_dllm.offline.engine import running_engine
 
+GUESSES = 7
+
 
 @dataclass(frozen=True)
 class Scale:
@@ -33,6 +35,7 @@ class PassResult:
     rows_per_pass: float
     share_of_limit: float
     busy_share: float | None = None
+    lookahead: int = 0
 
 
 def measure_runner(shape: Shape, runner: str, scale: Scale, dtype: torch.dtype) -> list[PassResult]:
@@ -74,14 +77,14 @@ def _measure_loads(llm: Any, shape: Shape, runner: str, scale: Scale) -> list[Pa
 
     rates = measure_rates(scale.matrix_side, model_runner(llm).device, llm.model_config.dtype)
     plain = "fixed" if runner == OURS else None
-    settings = [(plain, False), (plain, True)]
+    settings = [(plain, False, 0), (plain, True, 0)]
     if runner == OURS:
-        settings += [(policy, False) for policy in shape.policies]
+        settings += [(policy, False, 0) for policy in shape.policies] + [(plain, False, GUESSES)]
 
     results = []
-    for policy, sampled in settings:
-        for requests in scale.requests:
-            keys = shape.keys(policy) if policy else None
+    for policy, sampled, lookahead in settings:
+        for requests in scale.requests[:1] if lookahead else scale.requests:
+            keys = shape.keys(policy) | {"lookahead": lookahead} if policy else None
             load = Load(requests, scale.prompt_length, scale.new_tokens, sampled, keys)
             _warm_up, *runs = (run_load(llm, load) for _ in range(1 + scale.repeats))
             run = sorted(runs, key=lambda run: run.seconds)[len(runs) // 2]
@@ -96,6 +99,7 @@ def _measure_loads(llm: Any, shape: Shape, runner: str, scale: Scale) -> list[Pa
                 ms_per_pass=1000 * run.seconds_a_pass,
                 rows_per_pass=sum(size.body_rows for size in sizes) / len(sizes),
                 share_of_limit=limit / run.steady_seconds,
+                lookahead=lookahead,
             )
             results.append((load, result))
 
