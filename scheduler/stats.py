@@ -18,6 +18,7 @@ class _Account:
     unsent: dict[str, list[Any]] | None  # None unless the request wants a report
     prediction: PredictionTally | None
     passes: int = 0
+    rows: int = 0
 
 
 class DecodingStats:
@@ -39,6 +40,7 @@ class DecodingStats:
     def count_pass(self, req_id: str, rows: int, notes: Mapping[str, list[Any]] | None) -> None:
         account = self._stepped[req_id] = self._accounts[req_id]
         account.passes += 1
+        account.rows += rows
         account.counts["forward_passes"] += 1
         account.counts["rows"] += rows
         if notes and account.unsent is not None:
@@ -59,7 +61,11 @@ class DecodingStats:
             if account := stepped.get(output.request_id):
                 account.counts["tokens"] += len(output.new_token_ids)
                 if account.unsent is not None:
-                    news = {"forward_passes": account.passes, **account.unsent}
+                    news = {
+                        "forward_passes": account.passes,
+                        "rows": account.rows,
+                        **account.unsent,
+                    }
                     if tally := account.prediction:
                         news["predicted"] = list(map(tally.accepts, output.new_token_ids))
                         news["prediction_length"] = tally.length

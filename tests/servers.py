@@ -13,7 +13,12 @@ from vllm_dllm.checkpoints.tasks import draw_problems
 ARITHMETIC, SORT, RECORD, SHUFFLE = draw_problems(4)
 CONTEXT = 256
 ALIASES = {
-    "careful": {"decoding": "fixed", "order": "left_to_right", "application_keys": "user_id"},
+    "careful": {
+        "decoding": "fixed",
+        "order": "left_to_right",
+        "application_keys": "user_id",
+        "lookahead": 0,
+    },
     "quick": {"decoding": "threshold", "max_rows": 3000, "policies": ["threshold", "fixed"]},
 }
 POLICIES = {
@@ -52,7 +57,9 @@ class Api:
         return self.complete(*args, **kwargs).choices[0].text
 
     def report(self, *args, xargs=None, **kwargs):
-        reply = self.complete(*args, xargs={**(xargs or {}), "report": True}, **kwargs)
+        reply = self.complete(
+            *args, xargs={"lookahead": 0, **(xargs or {}), "report": True}, **kwargs
+        )
         return reply.metrics["speculative_decoding"]
 
 

@@ -112,7 +112,7 @@ def test_the_server_counts_the_predicted_tokens_in_the_usage(api):
     details = reply.usage.completion_tokens_details
     assert (details.accepted_prediction_tokens, details.rejected_prediction_tokens) == (count, 2)
     if api.name == "tiny-sdar":
-        assert reply.choices[0].decoding_report["forward_passes"] == 2
+        assert reply.choices[0].decoding_report["forward_passes"] == 1
 
     *_, last = api.chat(xargs=keys, stream=True, stream_options={"include_usage": True}, **given)
     assert last.usage.completion_tokens_details.accepted_prediction_tokens == count

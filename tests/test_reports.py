@@ -11,7 +11,7 @@ from tests.engines import engine_on
 from tests.servers import SHUFFLE, SORT
 
 SAMPLED = {"temperature": 1, "seed": 5, "max_tokens": 24}
-KEYS = {"report": True, "decoding": "threshold"}
+KEYS = {"report": True, "decoding": "threshold", "lookahead": 2}
 CHAT = [{"role": "user", "content": SHUFFLE.prompt}]
 
 

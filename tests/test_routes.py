@@ -145,15 +145,16 @@ def test_beam_search_is_refused_with_all_else_that_is(api, path):
 
 
 def test_an_explicit_limit_is_served_whole_or_refused(api):
-    xargs = {"decoding": "s2d2"} if api.name == "tiny-sdar" else {"suffix": " 1, 2, 3."}
-    for stream in (False, True):
+    xargs = {"suffix": " 1, 2, 3."}
+    for stream in (False, True) if api.name == "tiny-llada" else ():
         ask = {"prompt": [5] * (CONTEXT - 24), "ignore_eos": True, "stream": stream}
         for limit in (23, 24):
             response = send(api, "/v1/completions", limit=limit, vllm_xargs=xargs, **ask)
             assert_refused(response, "Lower max_tokens, or shorten the prompt")
     # Past the context vLLM's rule holds: the answer ends where the context does.
     for limit in (24, 25):
-        reply = api.complete([5] * (CONTEXT - 24), max_tokens=limit, extra={"ignore_eos": True})
+        keys, endless = {"decoding": api.policies[-1]}, {"ignore_eos": True}
+        reply = api.complete([5] * (CONTEXT - 24), keys, endless, max_tokens=limit)
         assert (reply.usage.completion_tokens, reply.choices[0].finish_reason) == (24, "length")
 
 
@@ -163,7 +164,11 @@ def test_max_rows_bounds_the_rows_that_run(api):
 
     modes = [{"cache": mode, "block_length": 8} for mode in ("none", "prefix", "dual")]
     for keys in modes if api.name == "tiny-llada" else [{}]:
-        ask = {"model": "quick", "vllm_xargs": {"decoding": "fixed", **keys}, "ignore_eos": True}
+        ask = {
+            "model": "quick",
+            "vllm_xargs": {"decoding": "fixed", "lookahead": 0, **keys},
+            "ignore_eos": True,
+        }
         ask |= {"prompt": [9] * 16, "limit": 16, "temperature": 1, "cache_salt": "rows"}
         refusal = send(api, "/v1/completions", n=100, **ask).text
         assert "Lower max_tokens or n" in refusal

@@ -255,10 +255,10 @@ def test_priority_holds_and_a_fast_request_does_not_wait_for_slow_ones(api):
 
 def test_cache_salt_keeps_tenants_apart(api):
     def cached(salt):
-        details = api.complete([7] * 40, max_tokens=1, extra={"cache_salt": salt}).usage
+        details = api.complete([7] * 80, max_tokens=1, extra={"cache_salt": salt}).usage
         return details.prompt_tokens_details.cached_tokens
 
-    hit = 32 if api.name == "tiny-sdar" else 0
+    hit = 64 if api.name == "tiny-sdar" else 0
     assert [cached("a"), cached("a"), cached("b")] == [0, hit, 0]
 
 

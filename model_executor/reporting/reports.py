@@ -84,7 +84,7 @@ class Reporter:
         kind, remarks = step.windows.kind[index], outcome.remarks
         policy = NEXT_TOKEN if kind == Kind.NEXT_TOKEN else entry.policies[index]
         runner = self._denoiser.runners[policy]
-        assert remarks.marks is not None and remarks.confidence is not None
+        assert not (remarks.marks is None or remarks.confidence is None or remarks.top is None)
         start = int(step.windows.sub_start[index])
         own = index, slice(step.windows.sub_end[index] - start)
         before, after, verified = step.blocks, outcome.blocks, kind == Kind.VERIFY
@@ -101,13 +101,18 @@ class Reporter:
         }
         phases = runner.policy.phases
         phase = phases[remarks.phase[index, 0]] if phases else ""
-        confidence = remarks.confidence[own].view(np.float32).tolist()
+
+        def where_read(values: np.ndarray) -> list[Any]:
+            return [v if was else None for v, was in zip(values.tolist(), read, strict=True)]
+
         return {
             "start": start,
             "phase": "verify" if verified else phase,
             "shares_pass": bool(step.windows.depth[index]),
             "tokens": after.tokens[own].tolist(),
-            "confidence": [c if was else None for c, was in zip(confidence, read, strict=True)],
+            "confidence": where_read(remarks.confidence[own].view(np.float32)),
+            "candidate": where_read(remarks.candidate[own]),
+            "top": where_read(remarks.top[own]),
             "marks": {name: np.flatnonzero(where).tolist() for name, where in flags.items()},
         }
 

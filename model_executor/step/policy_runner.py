@@ -292,5 +292,5 @@ class PolicyRunner:
             marks = policy.marks(block)
             self.mark_names = list(marks)
             bits = sum((where.long() << bit for bit, where in enumerate(marks.values())), none)
-            planes += [bits, prediction.confidence.view(torch.int32)]
+            planes += [bits, prediction.confidence.view(torch.int32), prediction.top]
         return torch.stack([plane.long() for plane in planes])

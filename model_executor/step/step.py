@@ -30,13 +30,14 @@ UNREAD, PADDING, CERTAIN, FIRST_READ = range(4)  # places in the head's table of
 
 
 class Remarks(NamedTuple):
-    """What a policy's step reads back beside its blocks. The last two come only in a trace."""
+    """What a policy's step reads back beside its blocks. The last three come only in a trace."""
 
     candidate: np.ndarray
     phase: np.ndarray
     missed: np.ndarray  # the window was a guess, and a wrong one
     marks: np.ndarray | None = None  # one bit for each of the policy's marks
     confidence: np.ndarray | None = None  # the bits of a float32
+    top: np.ndarray | None = None
 
 
 class Reads(NamedTuple):

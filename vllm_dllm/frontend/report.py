@@ -20,6 +20,8 @@ class Report:
     accepted_drafts: int = 0
     remasks: int = 0
     """How often a filled position was masked again."""
+    rows: int = 0
+    """Of its real windows in all those passes, which is what `max_rows` limits."""
     guesses: int = 0
     """Later steps that lookahead ran early."""
     accepted_guesses: int = 0
@@ -53,7 +55,7 @@ class Report:
         return sum(self.acceptance_histogram)
 
     def extend(self, news: Mapping[str, Any], answer_length: int) -> None:
-        self.forward_passes = news["forward_passes"]
+        self.forward_passes, self.rows = news["forward_passes"], news["rows"]
         self.fixed_at += news.get("fixed_at", [])
         self.predicted += news.get("predicted", [])
         self.prediction_length = news.get("prediction_length", 0)
@@ -82,6 +84,7 @@ class Report:
             "drafts": self.drafts,
             "accepted_drafts": self.accepted_drafts,
             "remasks": self.remasks,
+            "rows": self.rows,
             "guesses": self.guesses,
             "accepted_guesses": self.accepted_guesses,
             **self.prediction_usage,
