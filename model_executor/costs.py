@@ -46,8 +46,8 @@ def measure_costs(
 
 def _made_up_rows(count: int, vocab_size: int) -> PassRows:
     """Scratch rows need no page. Their tokens are random, to wake as many experts as text does."""
-    sight = np.zeros((len(Sight._fields), count), np.int64)
-    Sight(*sight).own_key[:], Sight(*sight).run_end[:] = SCRATCH, count
+    sight = np.zeros((len(Sight._fields), count), np.int32)
+    Sight(*sight).own_key[:], Sight(*sight).group_end[:] = SCRATCH, count
     ids, first = np.random.default_rng(0).integers(vocab_size, size=count), np.zeros(1, np.int64)
     return PassRows(first, first, first + count, ids, np.zeros(count, np.int64), sight)
 

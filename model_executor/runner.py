@@ -131,8 +131,7 @@ class DiffusionModelRunner(GPUModelRunner):
             self._in_flight.settle()
         with self._lock:
             for req_id in sorted(leaving):
-                slots = self.denoiser.slots
-                slots.release(req_id) if req_id in finished else slots.suspend(req_id)
+                self.denoiser.remove(req_id, preempted=req_id not in finished)
                 self.lora_state.remove_request(req_id)
                 if req_id in finished:
                     self.scorer.jobs.pop(req_id, None)

@@ -91,7 +91,7 @@ class Scorer:
         records = as_records(windows)
         records["request"] = first_place + np.arange(len(jobs))
         records["slot"] = [job.slot for job in jobs]
-        laid_out, input_ids = rows.lay_out(records), []
+        laid_out, input_ids = rows.lay_out(records, np.zeros((len(jobs), 0), np.int32)), []
         for index, (req_id, job, window) in enumerate(zip(grants, jobs, windows, strict=True)):
             reads = _reads(job, window)
             read = job.positions[reads]

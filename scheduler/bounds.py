@@ -22,13 +22,15 @@ class Bounds:
         """The first of the block after `known` tokens, and then the widest of each later kind."""
         layout = self.layout
         first = window_at(layout, at := Progress(known, kept))
+        shadowed = layout.sub_block * layout.shadows
         if layout.bidirectional:
             geometry.advance(at, layout, first)
+            at.stepped_sub_block, at.shadowed = first.sub_start, shadowed
             return [first, window_at(layout, at)]
         # With one sub-block, the drafts can reach from the first mask to the block's end.
         whole, start = replace(layout, sub_block=layout.block), first.block_start
         known = min(start + layout.shifted, layout.context - 1)
-        later = [Progress(known, kept)]
+        later = [Progress(known, kept, start, known, shadowed=shadowed)]
         if layout.verifies:
             later.append(Progress(known, kept, start, known, span_end=first.canvas_end))
         return [first, *(window_at(whole, at) for at in later)]

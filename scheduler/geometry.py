@@ -31,10 +31,12 @@ class Role(IntEnum):
     DENOISE = 1  # an open block, or a canvas
     PROBE = 2  # masks, each of which sees only the positions before its own. No key is kept
     PEEK = 3  # masks of later blocks, whose predictions serve only to guess
+    SHADOW = 4  # masks at filled positions, blind to the tokens there. No other row sees them
 
 
 class Segment(NamedTuple):
-    """One row for each position from `start` to `end`."""
+    """One row for each position from `start` to `end`. Shadows are only counted, from 0, since
+    their block says where they stand."""
 
     role: Role
     start: int
@@ -52,6 +54,7 @@ class Progress:
     stepped_sub_block: int = NONE
     first_mask: int = 0
     span_end: int = 0  # past first_mask if the policy wants its drafts verified
+    shadowed: int = 0  # how many positions the policy wants predicted from shadows
     in_order: int = 0  # 1 while the answer repeats a text, and goes one token a step
     # A bidirectional model's cache is that of the canvas at its block's first pass.
     begun_block: int = NONE
@@ -72,6 +75,8 @@ class Window:
     peek_end: int = 0  # before `end`, it adds no rows and only reads them
     probe_start: int = 0
     probe_end: int = 0
+    shadow_rows: int = 0
+    shadows_together: int = 0
     store_stride: int = 0
     peek_stride: int = 0
     visible_end: int = 0
@@ -97,6 +102,7 @@ def segments(window: Window) -> tuple[Segment, ...]:
         Segment(Role.DENOISE, causal_end, window.end, 0, window.visible_end),
         Segment(Role.PEEK, window.end, peek_end, window.peek_stride, peek_end),
         Segment(Role.PROBE, window.probe_start, window.probe_end, 1, window.end),
+        Segment(Role.SHADOW, 0, window.shadow_rows, 0, window.visible_end),
     )
 
 
@@ -145,6 +151,11 @@ def place(window: Window, layout: Layout, at: Progress) -> None:
         _place_on_canvas(window, layout, at, block_end)
     else:
         _place_after_cache(window, layout, at, block_end)
+    if at.shadowed and window.kind == Kind.DENOISE and not window.fresh:
+        # On a shifted model the row before a shadow predicts it, so that row has a shadow too.
+        window.shadow_rows = at.shadowed * (1 + window.shift)
+        if layout.shadows_together:
+            window.shadow_rows, window.shadows_together = window.sub_end - window.sub_start, True
 
 
 def _place_on_canvas(window: Window, layout: Layout, at: Progress, block_end: int) -> None:
@@ -202,7 +213,7 @@ def cut_prefill(window: Window, block: int, limit: int, behind: int) -> None:
     """If it has over `limit` rows, store only the whole blocks that fit, less `behind` blocks."""
     rows = min(limit, window.store_end - behind * block - window.start) // block * block
     if count_rows(window) > limit and rows > 0:
-        window.kind, window.probe_end = Kind.WRITE, window.probe_start
+        window.kind, window.probe_end, window.shadow_rows = Kind.WRITE, window.probe_start, 0
         window.store_end = window.causal_end = window.end = window.start + rows
         window.visible_end = window.end
 

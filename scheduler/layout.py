@@ -8,7 +8,7 @@ from typing import ClassVar
 class Layout:
     GEOMETRY: ClassVar[list[str]] = """prompt_length answer_end context end origin block sub_block
     canvas suffix_length store_stride bidirectional shifted keeps_prefix keeps_canvas causal_draft
-    """.split()
+    shadows shadows_together    """.split()
     """The attributes that a window depends on."""
 
     prompt_length: int
@@ -23,6 +23,8 @@ class Layout:
     verifies: bool = False
     causal_cache: bool = False
     causal_draft: bool = False
+    shadows: bool = False
+    shadows_together: bool = False
 
     @property
     def bidirectional(self) -> bool:

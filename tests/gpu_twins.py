@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from vllm_dllm.kernels import attention_triton
-from vllm_dllm.kernels.attention import SCRATCH, Sight
+from vllm_dllm.kernels.attention import Sight
 from vllm_dllm.kernels.recorder import one_launch
 from vllm_dllm.model_executor.attention import flash
 
@@ -144,7 +144,8 @@ def attend_in_tiles(query, key, value, cache, tiles, page_size, scale, output, s
         own = Sight(*tiles.sight[:, rows, None])
         in_cache = (at < own.visible_end) & ((at < own.hole_start) | (at >= own.hole_end))
         in_pass = (other >= own.run_start) & (other < own.run_end)
-        in_pass |= (other == first + torch.arange(height)[:, None]) & (own.own_key == SCRATCH)
+        in_pass &= (other < own.gap_start) | (other >= own.gap_end)
+        in_pass |= (other >= own.group_start) & (other < own.group_end)
         sees = torch.cat([in_cache, in_pass], 1)
         scores = _scores(query[rows], keys, scale).masked_fill(~sees, -torch.inf)
         if first_key == 0:

@@ -45,8 +45,8 @@ def random_windows(rng, rows):
         kept = rng.choice([count, rng.randint(1, count)])
         for row in range(kept, count):
             hole = sorted(rng.choices(range(start + count), k=2))
-            run = sorted(rng.choices(range(kept, count + 1), k=2))
-            (window[row],) = scratch(1, rng.randint(0, start + count), hole, run)
+            run, gap = (sorted(rng.choices(range(kept, count + 1), k=2)) for _ in range(2))
+            (window[row],) = scratch((row, row + 1), rng.randint(0, start + count), hole, run, gap)
         windows.append(window)
         rows -= count
     return windows
@@ -63,7 +63,8 @@ def test_the_cpus_attention_is_dense_attention_row_by_row():
         stored[sight.own_key[writing]] = entries[writing]
         own = Sight(*batch.sight[:, row])
         in_cache = {*range(own.visible_end)} - {*range(own.hole_start, own.hole_end)}
-        in_pass = {*range(own.run_start, own.run_end), *([row] if own.own_key == SCRATCH else [])}
+        in_pass = {*range(own.run_start, own.run_end)} - {*range(own.gap_start, own.gap_end)}
+        in_pass |= {*range(own.group_start, own.group_end)}
         seen = torch.cat([stored[list(in_cache)], entries[list(in_pass)]])
         keys, values = seen.transpose(0, 1).chunk(2, -1)
         dense = F.scaled_dot_product_attention(query[row, :, None], keys, values, enable_gqa=True)

@@ -211,3 +211,24 @@ def test_bad_options_raise_and_the_engine_lives_on(engine, keys, message):
     with pytest.raises(ValueError, match=message):
         engine.run([Case([1], 4, {}), Case([1], 4, keys)])
     engine.assert_idle()
+
+
+@pytest.mark.parametrize("name", KINDS.values(), ids=KINDS)
+def test_shadow_rows_match_the_reference_alone_in_a_batch_and_after_preemption(small_copy, name):
+    tiny_cache = {"num_gpu_blocks_override": 11, "max_model_len": 96, "disable_log_stats": False}
+    with engine_on(small_copy(name), decoding_for(name), block_size=16, **tiny_cache) as engine:
+        cases = [case for case in engine.random_cases(30, 8, 12) if case.keys["decoding"] == "asrd"]
+        for index, case in enumerate(cases):
+            case.keys |= {"verify_from": "mask", "verify": True, "max_remasks": 2, "window": 3}
+            case.max_tokens, case.sampling["ignore_eos"] = 36, True
+            if name not in BLOCK_CAUSAL:
+                cache = ("dual", "prefix", "none")[index % 3]
+                case.keys |= {"block_length": 8, "canvas": 12, "cache": cache}
+        expected = [engine.reference(case) for case in cases]
+        engine.assert_matches_reference(cases, expected)
+        engine.assert_matches_reference(cases[:1], expected[:1])
+        counters = {metric.name: metric for metric in engine.llm.get_metrics()}
+        assert counters["vllm:num_preemptions"].value > 0
+        frames = engine.run(cases[:1])[0].spec_decode_metrics.frames
+    judged = [(frame, column) for frame in frames for column in frame["marks"]["shadowed"]]
+    assert judged and all(0 <= frame["token_probability"][column] <= 1 for frame, column in judged)

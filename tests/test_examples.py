@@ -46,6 +46,8 @@ from vllm_dllm.cli.main import main
 from vllm_dllm.testing import check_policy
 assert vllm_dllm.__file__.startswith({str(site)!r})
 check_policy("entropy_bounded")
+flags = ["--decoding-config=asrd-mask", "--decoding=wino", "--decoding=saber", "--decoding=klass"]
+assert main(["eval", "tiny-sudoku", "--prompts=2", "--out={tmp_path}/all", *flags]) == 0
 flags = ["--decoding=entropy_bounded", "--decoding=entropy_bounded:entropy_bound=0"]
 flags += ["--decoding-config", '{{"block_length": 16}}']  # known only once the plugin is loaded
 assert main(["eval", "tiny-sdar", "--prompts=8", "--out={tmp_path}", *flags]) == 0

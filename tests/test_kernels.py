@@ -46,7 +46,7 @@ def test_the_attention_kernel_equals_its_twin(
         pytest.skip("this card has no FlashAttention 3 or 4")
     paged = paged_attention(shape, torch.device(device), flash_version, splits_keys)
     windows = list(WINDOWS.values())
-    lone = scratch(1, 0) + scratch(1, 150, hole=(20, 140), run=(0, 1))
+    lone = scratch((0, 1), 0) + scratch((1, 2), 150, hole=(20, 140), run=(0, 1))
     # The second pass must leave no tile behind. Its first row sees only its own key.
     passes = [(windows[1:6] + windows[7:9], 80), ([lone, windows[5]], 8)]
     if splits_keys and device == "cpu":

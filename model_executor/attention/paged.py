@@ -59,7 +59,7 @@ class PagedAttention:
         self._table_shape = max_requests + 1, max_pages
         self.pages = zeros(*self._table_shape)
         self.cells = zeros(max_rows).long()
-        self._loaded = zeros(self._sections(max_rows)[-1].stop)
+        self._loaded = zeros(self._sections(max_rows)[-1].stop + 1)
         self._block_table = zeros(self._sizes(max_rows).sequence_slot, max_pages)
 
     def _sizes(self, rows: int) -> Plan[int]:
@@ -81,8 +81,8 @@ class PagedAttention:
         self, batch: Batch, slots: np.ndarray, pages: np.ndarray, rows: int, room: int = 0
     ) -> np.ndarray:
         sections = self._sections(rows)
-        flat = np.zeros(room + sections[-1].stop, np.int64)
-        own = flat[room:]
+        flat = np.zeros(room + -(-sections[-1].stop // 2), np.int64)
+        own = flat[room:].view(np.int32)
         plan = Plan(*(own[section] for section in sections))
         tiling.place_keys(plan, *batch, slots, pages, self.shape.page_size, self._table_shape)
         tiling.share_out(plan, batch.row_counts, slots, self.max_requests, self._tile_rows)
@@ -94,14 +94,13 @@ class PagedAttention:
         return plan, Sequences(plan.cu_seqlens_q, plan.seqused_k, block_table)
 
     def load(self, plan: Tensor, rows: int) -> None:
-        sections, (loaded, sequences) = self._sections(rows), self._on_device(rows)
-        self._loaded[: len(plan)].copy_(plan)
-        self.cells[:rows].copy_(plan[sections.cell])
+        loaded, sequences = self._on_device(rows)
+        self._loaded[: 2 * len(plan)].copy_(plan.view(torch.int32))
+        self.cells[:rows].copy_(loaded.cell)
         # Every page that a request did not start with is written by one of its rows.
-        self.pages.view(-1).scatter_(0, plan[sections.entry], loaded.page)
+        self.pages.view(-1).scatter_(0, loaded.entry.long(), loaded.page)
         if self.flash:
-            slots = plan[sections.sequence_slot]
-            torch.index_select(self.pages, 0, slots, out=sequences.block_table)
+            torch.index_select(self.pages, 0, loaded.sequence_slot, out=sequences.block_table)
             self.flash.schedule(sequences, rows)
 
     def layer(self, rows: int) -> "Layer":

@@ -5,6 +5,8 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 
 from vllm_dllm.kernels.attention import (
+    GROUP_END,
+    GROUP_START,
     HOLE_END,
     HOLE_START,
     OWN_KEY,
@@ -125,7 +127,8 @@ def _add_tile(
     for row in range(first, end):
         last_key = max(last_key, sight[VISIBLE_END, row])
         if sight[OWN_KEY, row] == SCRATCH:
-            first_scratch, last_scratch = min(first_scratch, row), max(last_scratch, row + 1)
+            first_scratch = min(first_scratch, sight[GROUP_START, row])
+            last_scratch = max(last_scratch, sight[GROUP_END, row])
             if sight[RUN_START, row] < sight[RUN_END, row]:
                 first_scratch = min(first_scratch, sight[RUN_START, row])
                 last_scratch = max(last_scratch, sight[RUN_END, row])

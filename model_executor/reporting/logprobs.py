@@ -14,7 +14,7 @@ from torch import Tensor
 from vllm_dllm.kernels import statistics
 from vllm_dllm.model_executor.step import rows
 from vllm_dllm.model_executor.step.denoiser import Denoiser
-from vllm_dllm.model_executor.step.step import Outcome, Step
+from vllm_dllm.model_executor.step.step import PREDICTING_ROW, Outcome, Step
 from vllm_dllm.scheduler.geometry import Kind
 from vllm_dllm.scheduler.limits import AHEAD
 
@@ -82,6 +82,7 @@ class LogprobKeeper:
         window, column = np.nonzero(wanted & (drafted | (outcome.written & predicted)))
         position = step.windows.sub_start[window] + column
         row = rows.predicting_rows(step.records, window.copy(), position)
+        row = np.where(read[window, column], step.planes[PREDICTING_ROW, window, column], row)
         # Several steps of one pass can write a position, and the last one counts.
         cell = step.slots[window] * self._hidden.size(1) + position % self._hidden.size(1)
         cell, last = np.unique(cell[::-1], return_index=True)

@@ -84,7 +84,8 @@ class Reporter:
         kind, remarks = step.windows.kind[index], outcome.remarks
         policy = NEXT_TOKEN if kind == Kind.NEXT_TOKEN else entry.policies[index]
         runner = self._denoiser.runners[policy]
-        assert not (remarks.marks is None or remarks.confidence is None or remarks.top is None)
+        assert remarks.marks is not None and remarks.confidence is not None
+        assert remarks.top is not None and remarks.token_probability is not None
         start = int(step.windows.sub_start[index])
         own = index, slice(step.windows.sub_end[index] - start)
         before, after, verified = step.blocks, outcome.blocks, kind == Kind.VERIFY
@@ -95,6 +96,7 @@ class Reporter:
             "pending": after.pending[own],
             "written": outcome.written[own],
             "remasked": after.masked[own] > before.masked[own],
+            "shadowed": before.shadowed[own],
             "draft": after.span[own],
             "accepted": accepted,
             "rejected": verified & read & ~accepted,
@@ -102,7 +104,9 @@ class Reporter:
         phases = runner.policy.phases
         phase = phases[remarks.phase[index, 0]] if phases else ""
 
-        def where_read(values: np.ndarray) -> list[Any]:
+        judged = remarks.token_probability[own].view(np.float32)
+
+        def where_read(values: np.ndarray, read: np.ndarray = read) -> list[Any]:
             return [v if was else None for v, was in zip(values.tolist(), read, strict=True)]
 
         return {
@@ -113,6 +117,7 @@ class Reporter:
             "confidence": where_read(remarks.confidence[own].view(np.float32)),
             "candidate": where_read(remarks.candidate[own]),
             "top": where_read(remarks.top[own]),
+            "token_probability": where_read(judged, before.shadowed[own]),
             "marks": {name: np.flatnonzero(where).tolist() for name, where in flags.items()},
         }
 

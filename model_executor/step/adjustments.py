@@ -41,6 +41,8 @@ class Adjustments:
         self._slots, self._buckets = slots, buckets
         self.adjusted = slots.array(dtype=np.bool_)
         self.penalised = slots.array(dtype=np.bool_)
+        self.compares = slots.array(dtype=np.bool_)
+        """Every step also needs the logits of the one before, under that step's penalties."""
         self._penalties = slots.array(3, dtype=np.int64)
         self._penalties[slots.spare] = float_bits(np.array([0, 0, 1]))
         self._min_end = slots.array(dtype=np.int64)
@@ -121,7 +123,7 @@ class Adjustments:
         """Tell the device of the tokens that penalties now count. Usually no request has any."""
         if not self.penalised[step.slots].any():
             return []
-        tables = self.penalised, self._counted, self._drafted_beside
+        tables = self.penalised, self.compares, self._counted, self._drafted_beside
         sizes = self._seen.size(1), self._recent.size(1)
         counted, places, tokens = _find_counts(step.records, step.blocks, history, *tables, *sizes)
         launch = self.count_launch(self._buckets.read_rows(max(len(counted), len(places), 1), True))
@@ -154,6 +156,7 @@ def _find_counts(
     blocks: Blocks,
     history: np.ndarray,
     penalised: np.ndarray,
+    compares: np.ndarray,
     counted: np.ndarray,
     drafted_beside: np.ndarray,
     vocab_size: int,
@@ -180,7 +183,7 @@ def _find_counts(
                     drafted = -1 if was_open else blocks.tokens[index - 1, column]
             places.append(place)
             tokens.append(token)
-            if window.kind == Kind.VERIFY:
+            if window.kind == Kind.VERIFY or compares[slot]:
                 places.append(place + span)
                 tokens.append(drafted)
     return np.array(rising), np.array(places), np.array(tokens)

@@ -17,6 +17,7 @@ from vllm_dllm.model_executor.step.step import (
     PLANES,
     PREDICTING_ROW,
     READS,
+    SHADOWED,
     SPAN,
     TOKENS,
     Blocks,
@@ -41,7 +42,9 @@ def gather(
             copy_row(table, (window.state_row, plane), blocks, to, length(windows[index - 1]))
         if not window.fresh:
             for plane in range(PLANES):
-                copy_row(table, (window.state_row, plane), blocks, (plane, index), length(window))
+                if plane != SHADOWED or window.shadow_rows:
+                    own = plane, index
+                    copy_row(table, (window.state_row, plane), blocks, own, length(window))
             continue
         for column in range(length(window)):
             if window.sub_start + column < window.known:
@@ -62,10 +65,14 @@ def find_reads(windows: np.ndarray, blocks: np.ndarray) -> Reads:
         most += max(length(window), window.peek_end - window.sub_start)
     reads, count = np.empty((3, most), np.int64), 0
     for index, window in enumerate(windows):
+        shadow = window.first_row + window.rows - window.shadow_rows
         for column in range(max(length(window), window.peek_end - window.sub_start)):
             is_peek = column >= length(window)
+            is_shadowed = not is_peek and blocks[SHADOWED, index, column]
             if is_peek or blocks[READS, index, column]:
                 row = window.first_row + geometry.predicting_row(window, window.sub_start + column)
+                if is_shadowed:
+                    row = shadow
                 if not is_peek:
                     blocks[PLACE, index, column] = FIRST_READ + count
                     blocks[PREDICTING_ROW, index, column] = row
@@ -73,6 +80,8 @@ def find_reads(windows: np.ndarray, blocks: np.ndarray) -> Reads:
                 reads[1, count] = column
                 reads[2, count] = row
                 count += 1
+            if is_shadowed or window.shadows_together:
+                shadow += 1 + window.shift
     return Reads(reads[0, :count], reads[1, :count], reads[2, :count])
 
 
@@ -90,9 +99,10 @@ def follow(cursors: Cursors, at: Any, window: Any, block: np.ndarray) -> None:
     the history. It serves a real step, and a guessed one on a copy of the progress."""
     slot, request = window.slot, cursors.requests[window.slot]
     geometry.advance(at, request, window)
-    at.known, at.first_mask, drafts = window.known, window.sub_end, 0
+    at.known, at.first_mask, at.shadowed, drafts = window.known, window.sub_end, 0, 0
     for column in range(length(window)):
         position, token = window.sub_start + column, block[TOKENS, column]
+        at.shadowed += request.shadows * block[SHADOWED, column]
         if block[MASKED, column]:
             at.first_mask = min(at.first_mask, position)
             drafts += block[SPAN, column]
@@ -178,5 +188,5 @@ def commit_frontiers(step: Step, blocks: Blocks, candidates: np.ndarray) -> None
     blocks.tokens[cell], blocks.masked[cell] = candidates[cell], 0
 
     still_open = blocks.masked[guided].cumsum(1) > 0
-    for plane in (blocks.pending, blocks.answer, blocks.reads):
+    for plane in (blocks.pending, blocks.answer, blocks.shadowed, blocks.reads):
         plane[guided] *= still_open

@@ -100,7 +100,7 @@ class ChainRunner:
         prediction = runner.prediction(cells[READS])
         target = header.target.where(taken, runner.slots.spare)
         outcome = self._take_step(block, prediction, options, header, target, in_block)
-        runner.remember(target, cells)
+        runner.remember(cells, target == header.slot)
         as_assumed = (outcome == cells[-PLANES:]).all(0).all(1, keepdim=True)
         lanes.on_track.index_copy_(0, header.target_seat[:, 0], taken & as_assumed)
         self._keep(
@@ -140,20 +140,23 @@ class ChainRunner:
         wanted = planes[READS] > 0
         is_blind = (wanted & (places == UNREAD)).any(1, keepdim=True)
 
-        prediction = self._forecast(places * wanted)
+        prediction = self._forecast(places * wanted, block)
         outcome = self._take_step(block, prediction, options, header, header.target, in_block)
         self._keep(header.target_seat, place, depth, outcome)
         return torch.cat(
             [outcome, header.start.masked_fill(is_blind, NONE).expand(1, count, width)]
         )
 
-    def _forecast(self, places: Tensor) -> Prediction:
+    def _forecast(self, places: Tensor, block: Block) -> Prediction:
         """A negative place stands for a token that is taken to be certain."""
         is_given = places < 0
         prediction = self._runner.prediction(places.masked_fill(is_given, CERTAIN))
         given = policy_plans.certain(places)
         prediction.top = given.where(is_given, prediction.top)
         prediction.candidate = given.where(is_given, prediction.candidate)
+        if (judged := prediction.token_probability) is not None:  # a guess has only just filled it
+            agrees = prediction.candidate == block.tokens
+            prediction.token_probability = judged.maximum(prediction.confidence * agrees)
         return prediction
 
     def _take_step(

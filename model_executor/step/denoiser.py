@@ -28,6 +28,7 @@ from vllm_dllm.model_executor.step.slots import Slots
 from vllm_dllm.model_executor.step.step import (
     INPUT_ROW,
     PLANES,
+    SHADOWED,
     TOKENS,
     Blocks,
     Outcome,
@@ -75,8 +76,10 @@ class Denoiser:
 
     def _add_runner(self, policy: Policy, buckets: Buckets) -> int:
         parts = self.slots, buckets, self.head, self.embeddings, self.width, self.tracing
-        self.head.rank_at_least(policy.wants_top_k)
-        self.runners.append(PolicyRunner(policy, *parts))
+        self.runners.append(runner := PolicyRunner(policy, *parts))
+        self.head.provide(runner.extras, policy.wants_top_k)
+        if runner.remembers:
+            self.head.memories.open_pool(long_blocks=self.model.bidirectional)
         self.chains.append(ChainRunner(self.runners[-1], self._lanes))
         return len(self.runners) - 1
 
@@ -119,39 +122,36 @@ class Denoiser:
     ) -> tuple[int, bool]:
         """Returns the request's slot, and whether it resumes after preemption."""
         slot, resumes = self.slots.take(req_id)
-        if not resumes:
-            policy = self.index_of(decoding.values["decoding"])
-            self.cursors.add(slot, decoding, policy, sampling.ends_at)
-            self.lookahead.quotas.add(slot)
-            self._version_of[slot] = self.weights_version
-            self._choose_policy(slot, self.runners[policy], decoding.values, sampling, tokens)
+        remembered = None if resumes else self._begin(slot, decoding, sampling, tokens)
+        self.head.memories.add(req_id, slot, remembered)
         self.cursors.start_from(slot, kept, tokens)
         self.lookahead.forget(slot)
-        if not resumes:
-            in_order = texts.goes_in_order(self.cursors, slot, len(tokens))
-            self.cursors.progress["in_order"][slot] = in_order
         return slot, resumes
 
-    def _choose_policy(
-        self,
-        slot: int,
-        runner: PolicyRunner,
-        values: Mapping[str, Any],
-        sampling: Sampling,
-        prompt: Sequence[int],
-    ) -> None:
+    def _begin(
+        self, slot: int, decoding: DecodingParams, sampling: Sampling, prompt: Sequence[int]
+    ) -> int:
+        """Returns how many hidden states the request must remember from step to step."""
+        values, policy = decoding.values, self.index_of(decoding.values["decoding"])
+        self.cursors.add(slot, decoding, policy, sampling.ends_at)
+        in_order = texts.goes_in_order(self.cursors, slot, len(prompt))
+        self.cursors.progress["in_order"][slot] = in_order
+        self.lookahead.quotas.add(slot)
+        self._version_of[slot] = self.weights_version
+
+        runner = self.runners[policy]
         for other in self.runners:
             other.chosen[slot] = other is runner
         runner.add(slot, values)
         passes = runner.policy.passes(values)
-        self.head.add(
-            slot,
-            sampling,
-            prompt,
-            from_p=values["confidence_from"] == "sampling",
-            resamples=passes.verifies and (sampling.temperature > 0 or passes.resamples_greedy),
-            ranks=runner.policy.wants_top_k > 0,
-        )
+        resamples = passes.verifies and (sampling.temperature > 0 or passes.resamples_greedy)
+        from_p = values["confidence_from"] == "sampling"
+        self.head.add(slot, sampling, prompt, from_p, resamples, runner.extras)
+        return decoding.layout.sub_block * (resamples or runner.policy.wants_divergence)
+
+    def remove(self, req_id: str, preempted: bool = False) -> None:
+        self.head.memories.remove(req_id, preempted)
+        self.slots.suspend(req_id) if preempted else self.slots.release(req_id)
 
     def plan(
         self,
@@ -170,6 +170,8 @@ class Denoiser:
             cursors.reopen(outdated)
             self.lookahead.forget(outdated)
             self._version_of[outdated] = self.weights_version
+        if waiting := self.head.memories.seat():
+            capacities = capacities * ~np.isin(granted, waiting)
         budget = len(self.head.hidden) - other_rows
         chosen = windows.choose(cursors, granted, grants, capacities, budget)
         if not len(chosen):
@@ -179,10 +181,13 @@ class Denoiser:
         width = max((group.width for group in grouped), default=1)
         planes = blocks.gather(chosen, self._blocks, cursors.history, width, mask_id)
         by_window = blocks.read_frontiers(planes, chosen, bitmasks)
-        laid_out = rows.lay_out(chosen)
+        laid_out = rows.lay_out(chosen, planes[SHADOWED])
         planes[INPUT_ROW] = len(self.embeddings.inputs) - 1  # a position with no row has the spare
-        ids = rows.input_ids(chosen, planes[TOKENS], planes[INPUT_ROW], cursors.history, mask_id)
+        ids = rows.input_ids(
+            chosen, laid_out.position, planes[TOKENS], planes[INPUT_ROW], cursors.history, mask_id
+        )
         reads = blocks.find_reads(chosen, planes)
+        self.head.memories.link(chosen, planes)
         return Step(chosen, laid_out, ids, planes, reads, grouped, by_window)
 
     def launch(self, step: Step, inputs: Launch, backbone: Callable[[], Tensor]) -> None:
@@ -238,6 +243,7 @@ class Denoiser:
             self.cursors, step.records, step.planes, planes, taken, self._blocks, mask_id
         )
         outcome = Outcome(after, remarks, taken, *changes)
+        self.head.memories.take_in(step.records, step.planes, taken)
         self.head.adjustments.keep_drafting_context(step, taken)
         self.lookahead.take_in(step, outcome, zip(self._guessers, results[count:], strict=True))
         return outcome

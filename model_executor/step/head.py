@@ -18,11 +18,20 @@ from vllm_dllm.model_executor.compiled import compiled
 from vllm_dllm.model_executor.step.adjustments import Adjustments, Edits
 from vllm_dllm.model_executor.step.buckets import Buckets
 from vllm_dllm.model_executor.step.launcher import Launch, float_bits, floats
+from vllm_dllm.model_executor.step.memories import Memories
 from vllm_dllm.model_executor.step.slots import Slots
-from vllm_dllm.model_executor.step.step import CERTAIN, FIRST_READ, PADDING, TOKENS, Reads, Step
+from vllm_dllm.model_executor.step.step import (
+    CERTAIN,
+    FIRST_READ,
+    PADDING,
+    PREVIOUS_ROW,
+    TOKENS,
+    Reads,
+    Step,
+)
 from vllm_dllm.model_executor.step.windows import Cursors, length
-from vllm_dllm.scheduler import geometry
-from vllm_dllm.scheduler.geometry import Kind
+from vllm_dllm.policies.base import Policy
+from vllm_dllm.scheduler.geometry import NONE, Kind
 
 # The head's product wants many rows at once, and stays in the model's precision.
 CHUNK_BYTES = {"cpu": 96 << 20, "cuda": 320 << 20}
@@ -34,9 +43,12 @@ PREDICTION_FIELDS = 7
 _CERTAINTY = 0, 0, 1, 0, 1, 20, 1  # the fields of a prediction that leaves no doubt
 
 # What a row needs. Rows with equal needs share a launch, and pay for nothing else.
-SAMPLED, ADJUSTED, MASKED, RESAMPLED, RANKED = 1, 2, 4, 8, 16
+SAMPLED, ADJUSTED, MASKED, RESAMPLED = 1, 2, 4, 8
+# What only some policies ask for: the likeliest tokens, a token's probability, the divergence.
+RANKED, JUDGED, COMPARED = 16, 32, 64
+_EXTRAS, _PAIRED = RANKED | JUDGED | COMPARED, RESAMPLED | COMPARED
 # What a launch adds if any of its rows needs it. A graph always does.
-PENALISED = 32
+PENALISED = 128
 
 
 class _Draws(NamedTuple):
@@ -45,8 +57,8 @@ class _Draws(NamedTuple):
     seed: Tensor
     step: Tensor
     position: Tensor
-    draft: Tensor
-    draft_row: Tensor  # the hidden state that drafted it
+    token: Tensor  # that stands at the position
+    previous_row: Tensor  # the position's hidden state in the last step, or NONE
     temperature: Tensor
     min_p: Tensor
     top_k: Tensor
@@ -70,16 +82,9 @@ class Head:
     ) -> None:
         """`inputs` is the backbone's, which has the shape and the type of its output."""
         self.model, self.compute_logits = model, compute_logits
-        # The residual needs all of a draft's distribution, which its hidden state gives again.
-        # So after the pass's own come those of each slot's last step.
-        remembered = slots.capacity + 1, 0 if model.bidirectional else width, inputs.size(1)
-        self._states = inputs.new_empty(len(inputs) + remembered[0] * remembered[1], inputs.size(1))
-        self.hidden = hidden = self._states[: len(inputs)].zero_()
-        """[rows, hidden size]: the backbone's output."""
+        self.memories, hidden = Memories(inputs, slots, width), inputs
         self._resamples = slots.array(dtype=np.bool_)
-        drafts = self._states[len(inputs) :].view(remembered)
-        self._remembered = slots.adopt(drafts, used_by=self._resamples.__getitem__)
-        self._slots, self._buckets, self._width = slots, buckets, width
+        self._slots, self._buckets = slots, buckets
         device, row_bytes = hidden.device.type, model.vocab_size * hidden.element_size()
         self.chunk_rows = max(1, CHUNK_BYTES[device] // row_bytes)
         self._paired_rows = max(1, PAIRED_CHUNK_BYTES[device] // row_bytes)
@@ -88,6 +93,10 @@ class Head:
         self.predictions[:, CERTAIN] = torch.tensor(_CERTAINTY)
         self.ranked = self.predictions.new_zeros(self.predictions.size(1), 2, 0)
         """[places, 2, k]: the likeliest tokens and their probabilities, if a policy asks."""
+        self.extras = self.predictions.new_zeros(2, self.predictions.size(1))
+        """The token's probability and the divergence, if a policy asks."""
+        self.extras[0, CERTAIN] = 1
+        self._extras_in_use = {0}
         self.adjustments = Adjustments(slots, buckets, model.vocab_size, width)
         self.seeds = slots.array(dtype=np.int64)
         self.greedy = slots.array(dtype=np.bool_)
@@ -95,8 +104,14 @@ class Head:
         self._filters = slots.array(5, dtype=np.int64)
         self._filters[slots.spare] = float_bits(np.array([0, 0, model.vocab_size, 1, 0]))
 
-    def rank_at_least(self, top_k: int) -> None:
-        """Call it before any capture."""
+    @property
+    def hidden(self) -> Tensor:
+        """[rows, hidden size]: the backbone's output."""
+        return self.memories.hidden
+
+    def provide(self, extras: int, top_k: int) -> None:
+        """Be ready for a policy that asks for these. Call it before any capture."""
+        self._extras_in_use.add(extras)
         if top_k > self.ranked.size(2):
             self.ranked = self.ranked.new_zeros(len(self.ranked), 2, top_k)
 
@@ -107,7 +122,7 @@ class Head:
         prompt: Sequence[int],
         from_p: bool,
         resamples: bool,
-        ranks: bool,
+        extras: int,
     ) -> None:
         vocab, greedy = self.model.vocab_size, sampling.temperature == 0
         kept = Sampling() if greedy else sampling
@@ -117,17 +132,13 @@ class Head:
         self.seeds[slot] = (sampling.seed + 2**63) % 2**64 - 2**63
         self.greedy[slot], self._resamples[slot] = greedy, resamples
         self.adjustments.add(slot, sampling, prompt)
+        self.adjustments.compares[slot] = extras & COMPARED
         needs = SAMPLED if resamples or not greedy else 0
         needs |= SAMPLED | ADJUSTED if sampling.adjusts_logits else 0
-        self._needs[slot] = needs | (RANKED if ranks else 0)
-
-    def remember(self, slots: Tensor, rows: Tensor) -> None:
-        """Keep the hidden states of [windows, width] `rows`, for the step after these windows."""
-        states = self.hidden.index_select(0, rows.flatten()).unflatten(0, rows.shape)
-        self._remembered[:, : rows.size(1)].index_copy_(0, slots, states)
+        self._needs[slot] = needs | extras | (SAMPLED if extras & (JUDGED | COMPARED) else 0)
 
     def chunk_count(self, rows: int, needs: int = 0) -> int:
-        return max(1, -(-rows // (self._paired_rows if needs & RESAMPLED else self.chunk_rows)))
+        return max(1, -(-rows // (self._paired_rows if needs & _PAIRED else self.chunk_rows)))
 
     def plan(self, step: Step, cursors: Cursors) -> list[Launch]:
         needs, reads = self._needs.take(step.slots), step.reads
@@ -153,8 +164,8 @@ class Head:
         parts = [np.array([step.reads.row.take(index), FIRST_READ + index])]
         if needs & SAMPLED:
             window = step.reads.window.take(index)
-            tables = self.seeds, self._filters, len(self.hidden), self._width
-            parts.append(_plan_draws(step.records, step.planes[TOKENS], step.reads, index, *tables))
+            tables = step.records, step.planes, step.reads
+            parts.append(_plan_draws(*tables, index, self.seeds, self._filters))
         if needs & ADJUSTED:
             parts.append(self.adjustments.plan_edits(step, index))
             needs |= PENALISED if self.adjustments.penalised[step.slots[window]].any() else 0
@@ -184,7 +195,11 @@ class Head:
         kinds = [SAMPLED, SAMPLED | ADJUSTED, SAMPLED | ADJUSTED | MASKED]
         kinds += [] if self.model.bidirectional else [kind | RESAMPLED for kind in kinds]
         kinds.append(0)
-        return kinds + [kind | RANKED for kind in kinds if self.ranked.size(2)]
+        plain = {
+            extras: kinds[:-1] if extras & (JUDGED | COMPARED) else kinds
+            for extras in self._extras_in_use
+        }
+        return [kind | extras for extras, own in sorted(plain.items()) for kind in own]
 
     def launches_to_capture(self) -> Iterator[Launch]:
         buckets = self._buckets
@@ -199,7 +214,7 @@ class Head:
         for needs in self._every_need():
             rows = self._slots.capacity if needs & MASKED else len(self.hidden)
             yield self.idle_launch(
-                needs, min(rows, self._paired_rows if needs & RESAMPLED else self.chunk_rows)
+                needs, min(rows, self._paired_rows if needs & _PAIRED else self.chunk_rows)
             )
 
     def _predict(self, needs: int, plan: Tensor) -> None:
@@ -208,10 +223,10 @@ class Head:
 
     def _predict_chunk(self, needs: int, plan: Tensor) -> None:
         logits = drafted = self.compute_logits(self.hidden.index_select(0, plan[0]))
-        if needs & RESAMPLED:
-            rows = _Draws(*plan[_DRAWS]).draft_row
-            drafted = self.compute_logits(self._states.index_select(0, rows))
-        size = self.slice_rows if needs & (ADJUSTED | RANKED) else len(logits)  # float32 copies
+        if needs & _PAIRED:
+            rows = _Draws(*plan[_DRAWS]).previous_row.clamp(min=0)
+            drafted = self.compute_logits(self.memories.states.index_select(0, rows))
+        size = self.slice_rows if needs & (ADJUSTED | _EXTRAS) else len(logits)  # float32 copies
         for first in range(0, len(logits), size):
             own = slice(first, first + size)
             predicted = self._reduce(needs, logits[own], drafted[own], plan[:, own])
@@ -220,8 +235,10 @@ class Head:
 
     def _reduce(self, needs: int, logits: Tensor, drafted: Tensor, plan: Tensor) -> Tensor:
         logits = self._adjust(needs, logits, plan)
-        if needs & RANKED:
-            self._rank(logits, plan[1])
+        if needs & _PAIRED:
+            drafted = self._adjust(needs, drafted, plan, as_drafted=True)
+        if needs & _EXTRAS:
+            self._add_extras(needs, logits, drafted, plan)
         if not needs & SAMPLED:
             return kernels.predict(logits, None, self.model)
         draws = _Draws(*plan[_DRAWS])
@@ -230,10 +247,9 @@ class Head:
         filters = kernels.Filters._make([*map(floats, draws[5:]), key])
         if not needs & RESAMPLED:
             return kernels.predict(logits, filters, self.model)
-        drafted = self._adjust(needs, drafted, plan, as_drafted=True)
         # With greedy_accept=ratio, a greedy request compares the plain distributions.
         filters = filters._replace(temperature=filters.temperature + (filters.temperature == 0))
-        return kernels.resample(logits, drafted, draws.draft.contiguous(), filters, self.model)
+        return kernels.resample(logits, drafted, draws.token.contiguous(), filters, self.model)
 
     def _adjust(self, needs: int, logits: Tensor, plan: Tensor, as_drafted: bool = False) -> Tensor:
         if not needs & ADJUSTED:
@@ -244,26 +260,43 @@ class Head:
         bitmask = plan[_EDITS.stop :].T if needs & MASKED else None
         return self.adjustments.apply(logits, edits, bool(needs & PENALISED), bitmask)
 
-    def _rank(self, logits: Tensor, places: Tensor) -> None:
-        allowed = allowed_logits(logits.to(torch.float32, copy=True), self.model)
-        probabilities, tokens = allowed.softmax(-1).topk(self.ranked.size(2))
-        self.ranked.index_copy_(0, places, torch.stack([tokens.float(), probabilities], dim=1))
+    def _add_extras(self, needs: int, logits: Tensor, previous: Tensor, plan: Tensor) -> None:
+        logprobs, places = self._logprobs(logits), plan[1]
+        probabilities = logprobs.exp()
+        if needs & RANKED:
+            ranked, tokens = probabilities.topk(self.ranked.size(2))
+            self.ranked.index_copy_(0, places, torch.stack([tokens.float(), ranked], dim=1))
+        if needs & JUDGED:
+            own = probabilities.gather(1, _Draws(*plan[_DRAWS]).token[:, None])
+            self.extras[0].index_copy_(0, places, own[:, 0])
+        if needs & COMPARED:
+            divergence = (probabilities * (logprobs - self._logprobs(previous))).sum(1).clamp(min=0)
+            is_first = _Draws(*plan[_DRAWS]).previous_row == NONE
+            self.extras[1].index_copy_(0, places, divergence.masked_fill(is_first, torch.inf))
+
+    def _logprobs(self, logits: Tensor) -> Tensor:
+        return allowed_logits(logits.to(torch.float32, copy=True), self.model).log_softmax(-1)
+
+
+def extras_of(policy: Policy, tracing: bool) -> int:
+    """A trace shows what a shadow thinks of its token."""
+    shadows = type(policy).shadow_rows is not Policy.shadow_rows
+    judged = policy.wants_token_probability or (tracing and shadows)
+    return RANKED * bool(policy.wants_top_k) | JUDGED * judged | COMPARED * policy.wants_divergence
 
 
 def _is_rare(needs: int) -> bool:
-    return bool(needs & (ADJUSTED | RESAMPLED | RANKED))
+    return bool(needs & (ADJUSTED | RESAMPLED | _EXTRAS))
 
 
 @compiled
 def _plan_draws(
     windows: np.ndarray,
-    tokens: np.ndarray,
+    planes: np.ndarray,
     reads: Reads,
     chosen: np.ndarray,
     seeds: np.ndarray,
     filters: np.ndarray,
-    first_remembered: int,
-    width: int,
 ) -> np.ndarray:
     """[fields of _Draws, rows]. A peek is greedy, by the spare slot's filters."""
     draws = np.zeros((5 + filters.shape[1], len(chosen)), np.int64)
@@ -274,12 +307,9 @@ def _plan_draws(
         draw[0] = seeds[slot]
         draw[1] = window.step
         draw[2] = position
-        if window.kind == Kind.VERIFY:
-            draw[3] = tokens[index, column]
-            draw[4] = first_remembered + slot * width + column
-            if window.depth:
-                drafting = windows[index - 1]
-                draw[4] = drafting.first_row + geometry.predicting_row(drafting, position)
+        if column < length(window):
+            draw[3] = planes[TOKENS, index, column]
+            draw[4] = planes[PREVIOUS_ROW, index, column]
         for field, value in enumerate(filters[slot if column < length(window) else -1]):
             draw[5 + field] = value
     return draws

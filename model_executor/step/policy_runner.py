@@ -12,12 +12,13 @@ from torch import Tensor
 
 from vllm_dllm.model_executor.step import policy_plans
 from vllm_dllm.model_executor.step.buckets import Buckets
-from vllm_dllm.model_executor.step.head import Head
+from vllm_dllm.model_executor.step.head import JUDGED, Head, extras_of
 from vllm_dllm.model_executor.step.launcher import Launch, float_bits, floats
 from vllm_dllm.model_executor.step.policy_plans import Header, PassPlan
 from vllm_dllm.model_executor.step.slots import Slots
 from vllm_dllm.model_executor.step.step import (
     INPUT_ROW,
+    MEMORY_ROW,
     PLACE,
     PLANES,
     PREDICTING_ROW,
@@ -69,11 +70,15 @@ class PolicyRunner:
         self.policy, self.slots, self.buckets = policy, slots, buckets
         self._head, self._embeddings, self._tracing = head, embeddings, tracing
         self.alters_embeddings = type(policy).embed is not Policy.embed
-        self._verifies = type(policy).passes is not Policy.passes and not policy.model.bidirectional
+        verifies = type(policy).passes is not Policy.passes and not policy.model.bidirectional
+        self.remembers = verifies or policy.wants_divergence
+        self.extras = extras_of(policy, tracing)
         untraced = 0 if tracing else len(Remarks._field_defaults)
         self.result_planes = PLANES + len(Remarks._fields) - untraced
         self._embed_program = Program(self._embed, np.array([*range(READS), INPUT_ROW]))
-        self.step_planes = np.array([*range(READS), PLACE, *[PREDICTING_ROW] * self._verifies])
+        self.step_planes = np.array(
+            [*range(READS), PLACE, *[PREDICTING_ROW, MEMORY_ROW] * self.remembers]
+        )
         self._step_program = Program(self._step, self.step_planes, self.result_planes)
         self.mark_names: list[str] = []
         self.chosen = slots.array(dtype=np.bool_)
@@ -81,7 +86,7 @@ class PolicyRunner:
         self._options = slots.array(len(policy.options), dtype=np.float32, used_by=chosen)
         self._option_bits = slots.array(len(policy.options), dtype=np.int64, used_by=chosen)
         self._state = {
-            name: slots.tensor(field.size or width, dtype=field.dtype, used_by=chosen, lanes=True)
+            name: slots.tensor(*field.shape(width), dtype=field.dtype, used_by=chosen, lanes=True)
             for name, field in policy.fields.items()
         }
         self._spares = np.array([slots.spare, slots.lanes, slots.lanes])
@@ -207,22 +212,24 @@ class PolicyRunner:
         """Returns the fields of `Blocks`, and then those of `Remarks`."""
         block, prediction = self.block(cells, header, header.slot), self.prediction(cells[READS])
         outcome = self.take_step(block, prediction, options, header.target)
-        self.remember(header.target, cells)
+        self.remember(cells, header.target == header.slot)
         return torch.cat([outcome, self.remarks(block, prediction)])
 
     def block(self, planes: Tensor, header: Header, state_rows: Tensor) -> Block:
         """`planes` starts with the fields of `Blocks`, up to `reads`."""
-        tokens, (masked, pending, answer, span) = planes[0], planes[1:READS] > 0
+        tokens, (masked, pending, answer, span, shadowed) = planes[0], planes[1:READS] > 0
         width, fresh, rows = tokens.size(1), header.fresh > 0, state_rows[:, 0]
         state = {
-            name: self._state[name][:, : field.size or width].index_select(0, rows)
+            name: self._state[name][:, : field.columns or width].index_select(0, rows)
             for name, field in self.policy.fields.items()
         }
         if per_block := [item for item in self.policy.fields.items() if not item[1].outlives_block]:
             # Columns past the block's end may still hold an earlier, wider block.
             unset = fresh | (torch.arange(width, device=tokens.device) >= header.length)
             for name, field in per_block:
-                state[name].masked_fill_(fresh if field.size else unset, field.initial)
+                state[name].masked_fill_(
+                    _like(fresh if field.columns else unset, state[name]), field.initial
+                )
         return Block(
             tokens=tokens,
             masked=masked,
@@ -237,6 +244,7 @@ class PolicyRunner:
             greedy=header.greedy > 0,
             seed=header.seed,
             step=header.step,
+            shadowed=shadowed,
         )
 
     def embedded(
@@ -257,6 +265,10 @@ class PolicyRunner:
         if top_k := self.policy.wants_top_k:
             tokens, prediction.top_probabilities = self._head.ranked[places][..., :top_k].unbind(2)
             prediction.top_tokens = tokens.long()
+        if self.extras & JUDGED:
+            prediction.token_probability = self._head.extras[0].take(places)
+        if self.policy.wants_divergence:
+            prediction.divergence = self._head.extras[1].take(places)
         return prediction
 
     def take_step(
@@ -272,17 +284,26 @@ class PolicyRunner:
         before = {} if skips is None else {k: v.clone() for k, v in vars(block.state).items()}
         policy.step(block, replace(prediction), options)
         for name, field in policy.fields.items():
-            value = getattr(block.state, name).to(field.dtype)
+            stored, value = self._state[name], getattr(block.state, name).to(field.dtype)
+            expected = len(rows), *field.shape(block.tokens.size(1))
+            if not _fits(value, len(rows), stored):
+                raise ValueError(
+                    f"The field {name!r} must have the shape {expected}, not {tuple(value.shape)}. "
+                    "Declare a further dimension as in Field(dtype, size=(None, 4))."
+                )
             if skips is not None:
-                value = before[name].where(skips, value)
-            self._state[name][:, : value.size(1)].index_copy_(0, rows, value)
-        reads = policy.reads(block) & block.answer
-        flags = torch.stack([block.masked, block.pending, block.answer, block.span, reads])
+                value = before[name].where(_like(skips, value), value)
+            stored[:, : value.size(1)].index_copy_(0, rows, value)
+        shadowed = block.shadowed & block.filled
+        reads = (policy.reads(block) & block.answer) | shadowed
+        flags = torch.stack(
+            [block.masked, block.pending, block.answer, block.span, shadowed, reads]
+        )
         return torch.cat([block.tokens[None], flags]).long()
 
-    def remember(self, slots: Tensor, cells: Tensor) -> None:
-        if self._verifies:
-            self._head.remember(slots[:, 0], cells[READS + 1])
+    def remember(self, cells: Tensor, where: Tensor) -> None:
+        if self.remembers:
+            self._head.memories.keep(cells[READS + 2] * where, cells[READS + 1])
 
     def remarks(self, block: Block, prediction: Prediction, missed: Tensor | int = 0) -> Tensor:
         policy, none = self.policy, torch.zeros_like(prediction.candidate)
@@ -293,4 +314,17 @@ class PolicyRunner:
             self.mark_names = list(marks)
             bits = sum((where.long() << bit for bit, where in enumerate(marks.values())), none)
             planes += [bits, prediction.confidence.view(torch.int32), prediction.top]
+            judged = prediction.token_probability
+            planes.append(none if judged is None else judged.view(torch.int32))
         return torch.stack([plane.long() for plane in planes])
+
+
+def _like(flags: Tensor, state: Tensor) -> Tensor:
+    """[windows, columns] `flags`, to broadcast over any further dimensions of `state`."""
+    return flags.view(*flags.shape, *[1] * (state.ndim - 2))
+
+
+def _fits(value: Tensor, count: int, stored: Tensor) -> bool:
+    if value.ndim != stored.ndim or value.shape[2:] != stored.shape[2:]:
+        return False
+    return len(value) == count and value.size(1) <= stored.size(1)

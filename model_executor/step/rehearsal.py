@@ -26,4 +26,4 @@ def rehearse(denoiser: Denoiser) -> None:
         denoiser.settle(step)
         denoiser.lookahead.assumed_tokens(slot[0])
         rows.predicting_rows(step.records, step.pass_rows.places[:0], slot[:0])
-    denoiser.slots.release("")
+    denoiser.remove("")

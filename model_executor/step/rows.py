@@ -5,6 +5,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vllm_dllm.kernels.attention import (
+    GAP_END,
+    GAP_START,
+    GROUP_END,
+    GROUP_START,
     HOLE_END,
     HOLE_START,
     OWN_KEY,
@@ -43,9 +47,8 @@ class PassRows(NamedTuple):
 
     def then(self, other: "PassRows") -> "PassRows":
         joined = PassRows(*(np.concatenate(p, axis=-1) for p in zip(self, other, strict=True)))
-        later = Sight(*joined.sight[:, len(self.input_ids) :])
-        for bound in (later.run_start, later.run_end):
-            bound += len(self.input_ids) * (later.own_key == SCRATCH)
+        later = joined.sight[:, len(self.input_ids) :]
+        later[RUN_START:] += len(self.input_ids) * (later[OWN_KEY] == SCRATCH)
         return joined
 
 
@@ -62,33 +65,39 @@ def _by_request(windows: np.ndarray) -> tuple[np.ndarray, ...]:
 
 
 @compiled
-def lay_out(windows: np.ndarray) -> Rows:
-    """Also gives each window its `first_row`."""
+def lay_out(windows: np.ndarray, shadowed: np.ndarray) -> Rows:
+    """Also gives each window its `first_row`. `shadowed` is [windows, width]."""
     row = 0
     for window in windows:
         window.first_row, window.rows = row, geometry.count_rows(window)
         row += window.rows
-    rows = Rows(np.empty(row, np.int64), np.zeros((_SIGHT_FIELDS, row), np.int64))
+    rows = Rows(np.empty(row, np.int64), np.zeros((_SIGHT_FIELDS, row), np.int32))
     sight = rows.sight
-    for window in windows:
+    for index, window in enumerate(windows):
         row = window.first_row
         for segment in geometry.segments(window):
-            is_kept = segment.role == Role.STORE or (
-                segment.role != Role.PROBE and not window.scratch
-            )
+            if segment.role == Role.SHADOW:
+                _lay_out_shadows(rows, window, shadowed[index], row)
+                continue
+            is_own_copy = window.scratch and segment.role != Role.STORE
             for position in range(segment.start, segment.end):
                 rows.position[row] = position
-                sight[OWN_KEY, row] = position if is_kept else SCRATCH
+                sight[OWN_KEY, row] = position
                 sight[VISIBLE_END, row] = geometry.visible_end(segment, position)
-                if window.scratch and segment.role != Role.STORE:
-                    _see_scratch(sight[:, row], window)
+                if is_own_copy or segment.role == Role.PROBE:
+                    _make_scratch(sight[:, row], window, row, row + 1)
                 row += 1
     return rows
 
 
 @compiled
-def _see_scratch(sight: np.ndarray, window: Any) -> None:
-    """The window's own rows stand in for the cache at their positions."""
+def _make_scratch(sight: np.ndarray, window: Any, group_start: int, group_end: int) -> None:
+    """If the whole window is scratch, its rows stand in for the cache at their positions."""
+    sight[OWN_KEY] = SCRATCH
+    sight[GROUP_START] = group_start
+    sight[GROUP_END] = group_end
+    if not window.scratch:
+        return
     first, end = window.store_end, max(window.end, window.peek_end)
     sight[RUN_START] = window.first_row + first - window.start
     sight[RUN_END] = window.first_row + min(sight[VISIBLE_END], end) - window.start
@@ -100,21 +109,53 @@ def _see_scratch(sight: np.ndarray, window: Any) -> None:
 
 
 @compiled
+def _lay_out_shadows(rows: Rows, window: Any, shadowed: np.ndarray, first: int) -> None:
+    """A shadow takes the place of the position that it judges, and of the one that predicts it."""
+    row, size = first, 1 + window.shift
+    together = window.shadows_together
+    for column in range(window.sub_end - window.sub_start if window.shadow_rows else 0):
+        if not (together or shadowed[column]):
+            continue
+        start = window.sub_start + column - window.shift
+        group = (first, first + window.shadow_rows) if together else (row, row + size)
+        for position in range(start, start + size):
+            sight = rows.sight[:, row]
+            rows.position[row] = position
+            sight[VISIBLE_END] = window.visible_end
+            _make_scratch(sight, window, *group)
+            if window.scratch:
+                sight[GAP_START] = window.first_row + start - window.start
+                sight[GAP_END] = sight[GAP_START] + size
+            else:
+                sight[HOLE_START] = start
+                sight[HOLE_END] = start + size
+            row += 1
+
+
+@compiled
 def input_ids(
-    windows: np.ndarray, tokens: np.ndarray, shown_at: np.ndarray, history: np.ndarray, mask_id: int
+    windows: np.ndarray,
+    positions: np.ndarray,
+    tokens: np.ndarray,
+    shown_at: np.ndarray,
+    history: np.ndarray,
+    mask_id: int,
 ) -> np.ndarray:
     """`tokens` is [windows, width], of the open blocks. `shown_at` takes the row of each."""
-    ids = np.empty(windows[-1].first_row + windows[-1].rows, np.int64)
+    ids = np.empty(len(positions), np.int64)
     for index, window in enumerate(windows):
         row = window.first_row
         for segment in geometry.segments(window):
-            for position in range(segment.start, segment.end):
+            for count in range(segment.end - segment.start):
+                position, is_shadow = positions[row], segment.role == Role.SHADOW
                 in_block = window.sub_start <= position < window.sub_end
-                if segment.role in (Role.PROBE, Role.PEEK):
+                is_mask = segment.role in (Role.PROBE, Role.PEEK)
+                if is_mask or (is_shadow and count % (1 + window.shift) == window.shift):
                     ids[row] = mask_id
                 elif in_block and window.kind != Kind.WRITE:
                     ids[row] = tokens[index, position - window.sub_start]
-                    shown_at[index, position - window.sub_start] = row
+                    if not is_shadow:
+                        shown_at[index, position - window.sub_start] = row
                 elif position < window.known or position >= window.canvas_end:
                     ids[row] = history[window.slot, position]
                 else:

@@ -52,9 +52,6 @@ class Slots:
         """Only the spare row is set, so that rows which no request uses cost a CPU no memory."""
         rows = self.capacity + 1 + lanes * self.lanes
         tensor = torch.empty(rows, *shape, dtype=dtype, device=device or self.device)
-        return self.adopt(tensor, used_by)
-
-    def adopt(self, tensor: Tensor, used_by: UsedBy) -> Tensor:
         tensor[self.spare] = 0
         self._tables.append((tensor, used_by))
         return tensor

@@ -17,20 +17,23 @@ class Blocks(NamedTuple):
     pending: np.ndarray
     answer: np.ndarray
     span: np.ndarray
+    shadowed: np.ndarray
     reads: np.ndarray  # the step needs this position's logits
 
 
 # A pass's blocks are one array of [planes, windows, width], which starts with those fields.
 PLANES = len(Blocks._fields)
-TOKENS, MASKED, PENDING, ANSWER, SPAN, READS = range(PLANES)
+TOKENS, MASKED, PENDING, ANSWER, SPAN, SHADOWED, READS = range(PLANES)
 # Then come each position's prediction, the row that predicts it, and the row that holds it.
 PLACE, PREDICTING_ROW, INPUT_ROW = range(PLANES, PLANES + 3)
-ASSUMED = PLANES + 3  # from here, in a pass with guesses: the outcome that the next window assumes
+# For a policy that compares steps: the hidden state of its last one, and where this one's goes.
+PREVIOUS_ROW, MEMORY_ROW = range(PLANES + 3, PLANES + 5)
+ASSUMED = PLANES + 5  # from here, in a pass with guesses: the outcome that the next window assumes
 UNREAD, PADDING, CERTAIN, FIRST_READ = range(4)  # places in the head's table of predictions
 
 
 class Remarks(NamedTuple):
-    """What a policy's step reads back beside its blocks. The last three come only in a trace."""
+    """What a policy's step reads back beside its blocks. The last four come only in a trace."""
 
     candidate: np.ndarray
     phase: np.ndarray
@@ -38,6 +41,7 @@ class Remarks(NamedTuple):
     marks: np.ndarray | None = None  # one bit for each of the policy's marks
     confidence: np.ndarray | None = None  # the bits of a float32
     top: np.ndarray | None = None
+    token_probability: np.ndarray | None = None  # also as bits
 
 
 class Reads(NamedTuple):

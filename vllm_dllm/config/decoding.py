@@ -232,7 +232,8 @@ class DecodingDefaults:
     def layout(
         self, values: Mapping[str, Any], prompt_length: int, max_tokens: int, context: int
     ) -> Layout:
-        passes = self.policy(values).passes(values)
+        policy = self.policy(values)
+        passes, shadows = policy.passes(values), policy.shadow_rows(values)
         return Layout(
             prompt_length,
             max_tokens,
@@ -245,6 +246,8 @@ class DecodingDefaults:
             verifies=passes.verifies,
             causal_cache=passes.causal_cache,
             causal_draft=passes.causal_draft,
+            shadows=shadows is not None,
+            shadows_together=shadows == "together" and not self.model.shifted,
         )
 
     def params(

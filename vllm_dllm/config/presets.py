@@ -6,10 +6,15 @@ from pathlib import Path
 from typing import Any
 
 PRESET_VERSION = 1
+_BUNDLED = Path(__file__).parents[1] / "presets"
 
 
 def normalise(keys: Mapping[str, Any]) -> dict[str, Any]:
     return {str(key).strip().lower(): value for key, value in keys.items()}
+
+
+def bundled_presets() -> list[str]:
+    return sorted(path.stem for path in _BUNDLED.glob("*.json"))
 
 
 def read_preset(argument: str) -> dict[str, Any]:
@@ -17,13 +22,17 @@ def read_preset(argument: str) -> dict[str, Any]:
 
 
 def _read_object(argument: str, folder: Path) -> tuple[dict[str, Any], Path]:
-    """`argument` is JSON, or a path from `folder`. Also returns where its own paths start."""
+    """`argument` is JSON, a path from `folder`, or a bundled preset's name. Also returns where its
+    own paths start."""
     inline = argument.lstrip().startswith(("{", "["))
     path = None if inline else folder / Path(argument).expanduser()
+    if path and not path.is_file() and argument.lower() in bundled_presets():
+        path = _BUNDLED / f"{argument.lower()}.json"
     try:
         keys = json.loads(path.read_bytes() if path else argument)
     except (OSError, ValueError) as error:
-        raise ValueError(f"cannot read {argument!r} as JSON: {error}") from None
+        names = f". Bundled presets: {', '.join(bundled_presets())}" * isinstance(error, OSError)
+        raise ValueError(f"cannot read {argument!r} as JSON: {error}{names}") from None
     if not isinstance(keys, dict):
         raise ValueError(f'{argument!r:.80} must be a JSON object, such as {{"window": 2}}')
     return keys, path.parent if path else folder

@@ -9,18 +9,21 @@ from torch import Tensor
 from vllm_dllm.kernels import attention
 from vllm_dllm.model_executor.attention.paged import PagedAttention, Shape
 
-Row = tuple[int, ...]  # the fields of `Sight`, with its run counted from the window's first row
+Row = tuple[int, ...]  # the fields of `Sight`, with rows counted from the window's first
 Window = list[Row]
+Span = tuple[int, int]
+NOTHING = 0, 0
 
 
 def cached(start: int, visible_ends: Iterable[int]) -> list[Row]:
-    return [(key, end, 0, 0, 0, 0) for key, end in enumerate(visible_ends, start)]
+    return [(key, end, *[0] * 8) for key, end in enumerate(visible_ends, start)]
 
 
 def scratch(
-    count: int, visible_end: int, hole: tuple[int, int] = (0, 0), run: tuple[int, int] = (0, 0)
+    group: Span, visible_end: int, hole: Span = NOTHING, run: Span = NOTHING, gap: Span = NOTHING
 ) -> list[Row]:
-    return [(attention.SCRATCH, visible_end, *hole, *run)] * count
+    """The rows of `group`."""
+    return [(attention.SCRATCH, visible_end, *hole, *run, *gap, *group)] * (group[1] - group[0])
 
 
 WINDOWS: dict[str, Window] = {
@@ -28,14 +31,17 @@ WINDOWS: dict[str, Window] = {
     "a block inside a canvas": cached(21, [90] * 9),
     "a finished block and the next": cached(32, [36] * 4 + [40] * 4),
     "causal rows": cached(5, range(6, 26)),
-    "drafts and their probes": cached(16, [17, 18]) + scratch(1, 17) + scratch(1, 18),
+    "drafts and their probes": cached(16, [17, 18]) + scratch((2, 3), 17) + scratch((3, 4), 18),
     "a long context": cached(400, [404] * 4),
     "a long prefill": cached(0, [(row // 4 + 1) * 4 for row in range(300)]),
-    "a guess inside a canvas": cached(21, [90] * 9) + scratch(9, 90, (21, 30), run=(9, 18)),
-    "a guess in the next block": (
-        scratch(4, 8, run=(0, 4)) + cached(8, [12] * 4) + scratch(4, 12, run=(8, 12))
+    "a guess inside a canvas": cached(21, [90] * 9) + scratch((9, 18), 90, hole=(21, 30)),
+    "a guess in the next block, and a shadow of it": (
+        scratch((0, 4), 8)
+        + cached(8, [12] * 4)
+        + scratch((8, 12), 12)
+        + scratch((12, 14), 12, run=(8, 12), gap=(9, 11))
     ),
-    "a guess of a whole canvas": cached(0, [20] * 20) + scratch(20, 0, run=(20, 40)),
+    "a guess of a whole canvas": cached(0, [20] * 20) + scratch((20, 40), 0),
 }
 MAX_REQUESTS, MAX_KEYS, MAX_ROWS = 10, 512, 512
 
@@ -54,11 +60,10 @@ def paged_attention(
 
 def _batch_of(windows: Sequence[Window]) -> attention.Batch:
     counts = np.array([len(window) for window in windows], np.int64)
-    rows = np.array([row for window in windows for row in window], np.int64)
+    rows = np.array([row for window in windows for row in window], np.int32)
     batch = attention.Batch(counts, rows.reshape(-1, len(attention.Sight._fields)).T.copy())
-    sight = attention.Sight(*batch.sight)
-    for bound in (sight.run_start, sight.run_end):
-        bound += (counts.cumsum() - counts)[batch.request]
+    is_scratch = batch.sight[attention.OWN_KEY] == attention.SCRATCH
+    batch.sight[attention.RUN_START :] += (counts.cumsum() - counts)[batch.request] * is_scratch
     return batch
 
 

@@ -27,7 +27,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "--decoding-config",
         type=read_decoding_config,
         metavar="JSON",
-        help="The default options, limits and aliases: a JSON object, or a JSON file's path.",
+        help="The default options, limits and aliases: a JSON object, a JSON file's path, "
+        "or a bundled preset's name.",
     )
 
 

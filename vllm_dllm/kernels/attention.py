@@ -1,8 +1,8 @@
 """Attention over a paged cache, where each row has its own `Sight`.
 
-A row sees its request's cached keys before `visible_end`, except one hole. It also sees one run
-of this pass's *scratch* rows, whose keys never enter the cache, and it always sees itself. That
-one rule covers causal, block-causal and bidirectional attention, verification and guesses.
+A row sees its request's cached keys before `visible_end`, except one hole. A *scratch* row, whose
+key never enters the cache, also sees rows of this pass: one run of them except a gap, and its own
+group. That one rule covers every kind of attention, verification, guesses and shadows.
 """
 
 from typing import NamedTuple
@@ -18,8 +18,8 @@ BUCKET_KEYS = 1 << 13  # keys gathered at once: bounds the scratch memory, and s
 
 
 class Sight(NamedTuple):
-    """Every field is [rows]. A run counts the rows of the pass, and the rest a request's keys.
-    Only a scratch row has a hole or a run."""
+    """Every field is [rows]. The first four count a request's keys, and the rest the pass's rows.
+    Only a scratch row has more than the first two."""
 
     own_key: np.ndarray  # before `visible_end`, or SCRATCH
     visible_end: np.ndarray
@@ -27,21 +27,26 @@ class Sight(NamedTuple):
     hole_end: np.ndarray
     run_start: np.ndarray
     run_end: np.ndarray
+    gap_start: np.ndarray
+    gap_end: np.ndarray
+    group_start: np.ndarray
+    group_end: np.ndarray
 
 
-OWN_KEY, VISIBLE_END, HOLE_START, HOLE_END, RUN_START, RUN_END = range(len(Sight._fields))
+OWN_KEY, VISIBLE_END, HOLE_START, HOLE_END = range(4)
+RUN_START, RUN_END, GAP_START, GAP_END, GROUP_START, GROUP_END = range(4, len(Sight._fields))
 
 
 class Batch(NamedTuple):
     """The rows of one pass, on the host."""
 
     row_counts: np.ndarray  # [requests]
-    sight: np.ndarray  # [fields of Sight, rows]
+    sight: np.ndarray  # [fields of Sight, rows], in int32
 
     @classmethod
     def causal(cls, row_counts: np.ndarray, starts: np.ndarray) -> "Batch":
         """`starts` is the index of each request's first key."""
-        sight = np.zeros((len(Sight._fields), row_counts.sum()), np.int64)
+        sight = np.zeros((len(Sight._fields), row_counts.sum()), np.int32)
         rows, first_rows = Sight(*sight), row_counts.cumsum() - row_counts
         rows.own_key[:] = np.arange(sight.shape[1]) + (starts - first_rows).repeat(row_counts)
         rows.visible_end[:] = rows.own_key + 1
@@ -134,17 +139,18 @@ def _bias(visible_end: np.ndarray, keys: int, dtype: torch.dtype, group: int) ->
 
 def _with_scratch(sight: Sight, rows: np.ndarray, cached: int) -> tuple[Tensor, Tensor]:
     """The scratch rows that [tiles, rows] may see, and the bias over the cached keys and those."""
-    is_scratch, runs = sight.own_key == SCRATCH, sight.run_start < sight.run_end
-    first = np.where(is_scratch, rows, rows[:, -1:])
+    first = np.where(sight.own_key == SCRATCH, sight.group_start, rows[:, -1:])
+    runs = sight.run_start < sight.run_end
     first = np.minimum(first, np.where(runs, sight.run_start, first)).min(1, keepdims=True)
-    end = np.maximum(sight.run_end * runs, rows + 1).max(1, keepdims=True)
+    end = np.maximum(sight.run_end * runs, sight.group_end).max(1, keepdims=True)
     scratch = first + np.arange((end - first).max())
 
     own = Sight(*(field[..., None] for field in sight))
     key, row = np.arange(cached), scratch[:, None]
     in_cache = (key < own.visible_end) & ((key < own.hole_start) | (key >= own.hole_end))
-    in_pass = (row >= own.run_start) & (row < own.run_end)
-    in_pass |= (row == rows[..., None]) & is_scratch[..., None]
+    in_run = (row >= own.run_start) & (row < own.run_end)
+    in_run &= (row < own.gap_start) | (row >= own.gap_end)
+    in_pass = in_run | ((row >= own.group_start) & (row < own.group_end))
     bias = np.where(np.concatenate([in_cache, in_pass], axis=2), np.float32(0), -np.inf)
     return torch.from_numpy(np.minimum(scratch, end - 1)), torch.from_numpy(bias[:, None])
 

@@ -12,7 +12,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vllm_dllm.kernels.attention import SCRATCH
 from vllm_dllm.kernels.recorder import one_launch
 
 QUERIES = 64  # of a program: its rows times the query heads of one KV head
@@ -24,7 +23,7 @@ PROGRAMS = 1024
 # After FlashAttention a pass has little left to do, or nothing, so one wave of programs does it.
 RESUMING_PROGRAMS = 128
 TILE_FIELDS = 7
-_TILE_FIELDS, _SCRATCH = tl.constexpr(TILE_FIELDS), tl.constexpr(SCRATCH)
+_TILE_FIELDS = tl.constexpr(TILE_FIELDS)
 _LOG2_E = tl.constexpr(math.log2(math.e))
 
 
@@ -101,12 +100,15 @@ def attend_kernel(
         used = live[:, None] & (dims < HEAD)
         pages = page_table + tl.load(tile + 2).to(tl.int64) * table_stride
         first, last = tl.load(tile + 3), tl.load(tile + 4)
-        is_scratch = (tl.load(sight + row, live, 0) == _SCRATCH)[:, None]
         end = tl.load(sight + rows + row, live, 0)[:, None]
         hole_start = tl.load(sight + 2 * rows + row, live, 0)[:, None]
         hole_end = tl.load(sight + 3 * rows + row, live, 0)[:, None]
         run_start = tl.load(sight + 4 * rows + row, live, 0)[:, None]
         run_end = tl.load(sight + 5 * rows + row, live, 0)[:, None]
+        gap_start = tl.load(sight + 6 * rows + row, live, 0)[:, None]
+        gap_end = tl.load(sight + 7 * rows + row, live, 0)[:, None]
+        group_start = tl.load(sight + 8 * rows + row, live, 0)[:, None]
+        group_end = tl.load(sight + 9 * rows + row, live, 0)[:, None]
         q = tl.load(
             query + (row * query_stride + head * query_head_stride)[:, None] + dims, used, 0.0
         )
@@ -144,7 +146,8 @@ def attend_kernel(
             k = tl.load(keys + other[:, None] * key_stride + within, present, 0.0)
             v = tl.load(values + other[:, None] * value_stride + within, present, 0.0)
             seen = other[None, :]
-            sees = ((seen >= run_start) & (seen < run_end)) | ((seen == row[:, None]) & is_scratch)
+            sees = (seen >= run_start) & (seen < run_end) & ((seen < gap_start) | (seen >= gap_end))
+            sees |= (seen >= group_start) & (seen < group_end)
             largest, total, mixed = _accumulate(q, k, v, sees, scale, largest, total, mixed)
 
         divisor = tl.where(total > 0, total, 1.0)

@@ -2,11 +2,12 @@
 
 Tokens whose prediction holds still become anchors. Their mean embedding guides the masks
 and probes the other tokens, which are masked again if the model then disagrees with them.
+With `verify_from=mask`, which is our own rule, that verdict comes from a shadow row instead.
 """
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -29,6 +30,7 @@ class ASRD(Policy):
         "guidance": Number(0.2, 0, 1),
         "probe": Number(0.2, 0, 4),
         "verify": Flag(True),
+        "verify_from": Choice("token", "mask"),
         "probe_direction": Choice("orthogonal", "parallel", "random"),
         "streak_from": Choice("mask", "commit"),
         "max_remasks": Integer(2, 0, 8),
@@ -65,7 +67,7 @@ class ASRD(Policy):
         centroid = (total / count.clamp(min=1))[:, None]  # [requests, 1, hidden]
 
         blend = options.guidance * block.state.last_entropy * (block.masked & (count > 0))
-        push = options.probe * block.pending
+        push = options.probe * (block.pending & ~block.shadowed)
         usual = options.chose("probe_direction", "orthogonal")
         altered = guide_and_probe(embeds, centroid, blend, push * usual)
         if any(options.any_chose("probe_direction", other) for other in ("parallel", "random")):
@@ -103,6 +105,7 @@ class ASRD(Policy):
 
         checking = options.verify & (block.masked.any(1, keepdim=True) | options.final_check)
         block.pending = doubtful & ~promoted & checking & (state.remasks < options.max_remasks)
+        block.shadowed = block.pending & options.chose("verify_from", "mask")
 
     def _push_anchors(self, block: Block, promoted: Tensor, options: Options) -> None:
         for end_id in self.model.end_ids:  # padding must not crowd out real anchors
@@ -113,6 +116,9 @@ class ASRD(Policy):
         survives = promoted & (serial >= state.pushed - options.anchors)
         column = torch.where(survives, serial % options.anchors.clamp(min=1), MAX_ANCHORS)
         state.ring = state.ring.scatter(1, column, block.tokens)
+
+    def shadow_rows(self, values: Mapping[str, Any]) -> Literal["apart"] | None:
+        return "apart" if values["verify"] and values["verify_from"] == "mask" else None
 
     def max_steps(self, values: Mapping[str, Any], length: int) -> int:
         rounds = 1 + values["max_remasks"] if values["verify"] else 1

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
@@ -24,9 +24,18 @@ class Field:
 
     dtype: torch.dtype
     initial: float = 0
-    size: int | None = None
-    """Columns. None gives one for each position of the block."""
+    size: int | tuple[int | None, ...] | None = None
+    """Columns. None gives one for each position of the block. A tuple adds more dimensions."""
     outlives_block: bool = False
+
+    @property
+    def columns(self) -> int | None:
+        return self.size[0] if isinstance(self.size, tuple) else self.size
+
+    def shape(self, width: int) -> tuple[int, ...]:
+        """For one request whose block is `width` wide."""
+        deeper = self.size[1:] if isinstance(self.size, tuple) else ()
+        return tuple(size or width for size in (self.columns, *deeper))
 
 
 @dataclass
@@ -47,6 +56,12 @@ class Block:
     greedy: Tensor
     seed: Tensor
     step: Tensor  # steps that the request has taken
+    shadowed: Tensor = None  # type: ignore[assignment]
+    """[requests, width]: filled positions that are predicted from a mask, blind to their token."""
+
+    def __post_init__(self) -> None:
+        if self.shadowed is None:
+            self.shadowed = torch.zeros_like(self.masked)
 
     @property
     def columns(self) -> Tensor:
@@ -82,6 +97,8 @@ class Prediction:
     # [requests, width, k], the likeliest first, for a policy that sets `wants_top_k`.
     top_tokens: Tensor | None = None
     top_probabilities: Tensor | None = None
+    token_probability: Tensor | None = None  # of the token that stands there, if asked for
+    divergence: Tensor | None = None  # KL(this step || the one before), in nats, if asked for
 
 
 @dataclass(frozen=True)
@@ -102,6 +119,8 @@ class Policy(ABC):
     """Names for the values of `phase`, which metrics and traces show."""
     wants_top_k: ClassVar[int] = 0
     """How many of each position's likeliest tokens the prediction should list."""
+    wants_token_probability: ClassVar[bool] = False
+    wants_divergence: ClassVar[bool] = False
 
     def __init__(self, model: ModelTraits) -> None:
         self.model = model
@@ -138,6 +157,14 @@ class Policy(ABC):
     def max_steps(self, values: Mapping[str, Any], length: int) -> int:
         """The most steps that a block of `length` positions can take."""
         return length
+
+    def shadow_rows(self, values: Mapping[str, Any]) -> Literal["apart", "together"] | None:
+        """Say so if a request's steps set `block.shadowed`, since that costs rows.
+
+        `apart` gives each shadowed position a mask of its own, which no other row sees. `together`
+        gives every position of the block one, and they see each other.
+        """
+        return None
 
     def passes(self, values: Mapping[str, Any]) -> Passes:
         return Passes()

@@ -26,7 +26,9 @@ class ASRD(ReferencePolicy):
         anchors: set[int] = set()
         while block.masked or block.pending:
             masks = set(block.masked)
-            guesses = block.forward(block.answer - anchors, self._embeddings(block, entropy))
+            shadowed = block.pending if options.verify_from == "mask" else set()
+            embeds = self._embeddings(block, entropy)
+            guesses = block.forward(block.answer - anchors, embeds, shadowed)
             for i, guess in guesses.items():
                 entropy[i] = guess.entropy / math.log(block.model.vocab_size)
                 streak[i] = streak[i] + 1 if guess.top == last.get(i) else 1
@@ -62,7 +64,7 @@ class ASRD(ReferencePolicy):
         for i in block.masked:
             weight = self.options.guidance * entropy.get(i, 0)
             altered[i] = (1 - weight) * plain[i] + weight * centroid
-        for i in block.pending:
+        for i in block.pending if self.options.verify_from == "token" else ():
             altered[i] = plain[i] + self.options.probe * self._probe(block, i, plain[i], centroid)
         return altered
 

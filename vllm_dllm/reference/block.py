@@ -46,12 +46,19 @@ class Block:
         self.tokens[i] = self.model.mask_id
         self.masked.add(i)
 
-    def forward(self, read: set[int], embeds: Mapping[int, Tensor] | None = None) -> Guesses:
+    def forward(
+        self,
+        read: set[int],
+        embeds: Mapping[int, Tensor] | None = None,
+        shadowed: Iterable[int] = (),
+    ) -> Guesses:
         """One forward pass, with `embeds` in place of those positions' own embeddings."""
         tokens = self._before + self.tokens + [self.model.mask_id] * self._after
         altered = {self.start + i: embedding for i, embedding in (embeds or {}).items()}
         first_mask = self.start + min(self.masked, default=self.length)
         hidden = self.passes.draft(tokens, altered, first_mask)[self.start - self.passes.start :]
+        for i in shadowed:
+            hidden[i] = self.passes.shadow(tokens, self.start + i)
         order = sorted(read)
         logits = self.passes.network.lm_head(hidden[order])
         self.guesses = {

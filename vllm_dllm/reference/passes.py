@@ -47,6 +47,10 @@ class Passes:
         self.keys: Keys | None = None
         self.start = self.end = 0  # of the block, and of the canvas
         self.suffix: list[int] = []
+        self._attended: tuple[Keys, list[int]] = (
+            [],
+            [],
+        )  # the last draft's keys, and their positions
 
     def embed(self, tokens: list[int]) -> Tensor:
         return self.network.embed_tokens(torch.tensor(tokens))
@@ -57,6 +61,14 @@ class Passes:
     def draft(self, tokens: list[int], embeds: Mapping[int, Tensor], first_mask: int) -> Tensor:
         """Row i of the result is the hidden state that predicts the block's position i."""
         raise NotImplementedError
+
+    def shadow(self, tokens: list[int], position: int) -> Tensor:
+        """After `draft`: the hidden state that predicts `position` if a mask stands there. Every
+        other position keeps the keys that it had in that pass."""
+        first, (keys, positions) = position - self.model.shifted, self._attended
+        others = [i for i, other in enumerate(positions) if not first <= other <= position]
+        rows = [*tokens[:position], self.model.mask_id]
+        return self._run(rows, first, _select(keys, others))[0][0]
 
     def _run(
         self,
@@ -89,10 +101,13 @@ class BidirectionalPasses(Passes):
         first, cache = self.start - self.model.shifted, self.options["cache"]
         if cache == "none" or self.keys is None:
             hidden, self.keys = self._run(canvas, 0, None, embeds=embeds)
+            self._attended = self.keys, [*range(len(canvas))]
             return hidden[first:]
         stale = [*range(first), *(range(len(tokens), len(canvas)) if cache == "dual" else [])]
         rows = tokens if cache == "dual" else canvas
-        return self._run(rows, first, _select(self.keys, stale), embeds=embeds)[0]
+        hidden, keys = self._run(rows, first, past := _select(self.keys, stale), embeds=embeds)
+        self._attended = joined(past, keys), [*stale, *range(first, len(rows))]
+        return hidden
 
 
 class BlockCausalPasses(Passes):
@@ -111,7 +126,8 @@ class BlockCausalPasses(Passes):
         at, sees = torch.arange(self.start, len(tokens)), None
         if self.options.get("causal_draft"):
             sees = (at <= at[:, None]) | (at[:, None] >= first_mask)
-        hidden, _ = self._run(tokens, self.start, self.keys, sees, embeds)
+        hidden, keys = self._run(tokens, self.start, self.keys, sees, embeds)
+        self._attended = joined(self.keys, keys), [*range(len(tokens))]
         return hidden.roll(1, 0) if self.model.shifted else hidden
 
     def next_token(self, tokens: list[int]) -> Tensor:

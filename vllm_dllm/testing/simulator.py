@@ -55,7 +55,7 @@ def simulate(defaults: DecodingDefaults, jobs: list[Job]) -> list[Run]:
     network, bounds, runs = _Network(denoiser), [], [Run() for _ in jobs]
     for slot, job in enumerate(jobs):
         layout = defaults.layout(job.values, len(job.prompt), job.max_tokens, CONTEXT)
-        bounds.append(defaults.most_steps(job.values, layout))
+        bounds.append((defaults.most_steps(job.values, layout), layout.shadows))
         decoding = defaults.params(job.values, layout, job.prediction)
         denoiser.add(str(slot), decoding, job.sampling, job.prompt, 0)
 
@@ -65,7 +65,7 @@ def simulate(defaults: DecodingDefaults, jobs: list[Job]) -> list[Run]:
         outcome = denoiser.settle(step)
         for index in np.flatnonzero(outcome.taken):
             slot, window = step.slots[index], step.records[index]
-            _check_step(step, outcome, index, jobs[slot].values, bounds[slot])
+            _check_step(step, outcome, index, jobs[slot].values, *bounds[slot])
             block = outcome.blocks.tokens[index, : window["sub_end"] - window["sub_start"]]
             runs[slot].steps.append(block.tolist())
             runs[slot].passes += not window["depth"]
@@ -75,7 +75,12 @@ def simulate(defaults: DecodingDefaults, jobs: list[Job]) -> list[Run]:
 
 
 def _check_step(
-    step: Step, outcome: Outcome, index: int, given: Mapping[str, Any], most_steps: int
+    step: Step,
+    outcome: Outcome,
+    index: int,
+    given: Mapping[str, Any],
+    most_steps: int,
+    has_shadows: bool,
 ) -> None:
     windows, blocks = step.windows, outcome.blocks
     sent = index, slice(windows.known[index] - windows.sub_start[index])
@@ -83,6 +88,9 @@ def _check_step(
     assert not reopened.any(), f"reopened a streamed position, with {given}"
     assert (blocks.tokens[sent] == step.blocks.tokens[sent]).all(), (
         f"changed the prompt or a streamed token, with {given}"
+    )
+    assert has_shadows or not blocks.shadowed[index].any(), (
+        f"set block.shadowed, though its shadow_rows asks for none, with {given}"
     )
     assert windows.step[index] < most_steps, f"did not end within max_steps, with {given}"
 

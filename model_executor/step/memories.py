@@ -1,0 +1,113 @@
+"""The hidden states of a request's last step, for a policy that compares two steps.
+
+A hidden state gives its whole distribution again, in a thirtieth of the memory. The states lie in
+one pool, after those of the pass, and only a request that needs rows of it takes any.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vllm_dllm.model_executor.compiled import compiled
+from vllm_dllm.model_executor.step.slots import Slots
+from vllm_dllm.model_executor.step.step import MEMORY_ROW, PREDICTING_ROW, PREVIOUS_ROW, READS
+from vllm_dllm.model_executor.step.windows import length
+from vllm_dllm.scheduler.geometry import NONE
+
+_SPARE = 0  # the row of the pool that takes what nobody keeps
+
+
+class Memories:
+    def __init__(self, inputs: Tensor, slots: Slots, width: int) -> None:
+        """`inputs` is the backbone's, which has the shape and the type of its output."""
+        self._slots, self._width, self._pass_rows = slots, width, len(inputs)
+        self.states = torch.zeros_like(inputs)
+        """The pass's hidden states, and then the pool."""
+        self.hidden = self.states
+        self._free: list[int] = []
+        self._rows = np.full((slots.capacity + 1, width), _SPARE)
+        self._was_read = slots.array(width, dtype=np.bool_)
+        self._needed = slots.array(dtype=np.int64)
+        self._unseated: dict[int, str] = {}
+        self._saved: dict[str, Tensor] = {}
+
+    def open_pool(self, long_blocks: bool) -> None:
+        """Call it before any capture. With `long_blocks` it has only as many rows as a pass."""
+        if len(self.states) > self._pass_rows:
+            return
+        size = self._slots.capacity * self._width
+        size = min(size, max(self._pass_rows, self._width)) if long_blocks else size
+        self.states = self.states.new_empty(self._pass_rows + 1 + size, self.states.size(1))
+        self.states[: self._pass_rows + 1] = 0
+        self.hidden = self.states[: self._pass_rows]
+        self._free = list(range(size, _SPARE, -1))
+
+    def add(self, req_id: str, slot: int, rows: int | None) -> None:
+        """`rows` is how many it needs, or None if it resumes."""
+        if rows is not None:
+            self._needed[slot] = rows
+        if self._needed[slot]:
+            self._unseated[slot] = req_id
+
+    def remove(self, req_id: str, preempted: bool) -> None:
+        if not preempted:
+            self._saved.pop(req_id, None)
+        slot = self._slots.of.get(req_id)
+        if slot is None or not self._rows[slot, 0]:
+            self._unseated = {own: name for own, name in self._unseated.items() if own != slot}
+            return
+        rows = self._rows[slot, : self._needed[slot]]
+        if preempted:
+            self._saved[req_id] = self.states[self._pass_rows + rows].cpu()
+        self._free += rows.tolist()
+        self._rows[slot] = _SPARE
+
+    def seat(self) -> list[int]:
+        """Give out rows in the order of arrival. Returns the slots that must wait for theirs."""
+        for slot, req_id in list(self._unseated.items()):
+            if (count := int(self._needed[slot])) > len(self._free):
+                break
+            self._rows[slot, :count] = rows = np.array(self._free[-count:])
+            del self._free[-count:], self._unseated[slot]
+            if (saved := self._saved.pop(req_id, None)) is not None:
+                self.states[self._pass_rows + rows] = saved.to(self.states.device)
+        return list(self._unseated)
+
+    def link(self, windows: np.ndarray, planes: np.ndarray) -> None:
+        """Fill in where each position's last hidden state is, and where its next one goes."""
+        _link(windows, planes, self._rows, self._was_read, self._pass_rows)
+
+    def keep(self, targets: Tensor, rows: Tensor) -> None:
+        """On the device: the pool's `targets` take the pass's `rows`."""
+        states = self.states.index_select(0, rows.flatten())
+        self.states[self._pass_rows :].index_copy_(0, targets.flatten(), states)
+
+    def take_in(self, windows: np.ndarray, planes: np.ndarray, taken: np.ndarray) -> None:
+        _note_reads(windows, planes, taken, self._rows, self._was_read)
+
+
+@compiled
+def _link(
+    windows: np.ndarray, planes: np.ndarray, rows: np.ndarray, was_read: np.ndarray, pool: int
+) -> None:
+    for index, window in enumerate(windows):
+        slot = window.slot
+        for column in range(length(window) if rows[slot, 0] else 0):
+            previous = NONE
+            if window.fresh:
+                pass
+            elif window.depth and planes[READS, index - 1, column]:
+                previous = planes[PREDICTING_ROW, index - 1, column]
+            elif not window.depth and was_read[slot, column]:
+                previous = pool + rows[slot, column]
+            planes[PREVIOUS_ROW, index, column] = previous
+            planes[MEMORY_ROW, index, column] = rows[slot, column]
+
+
+@compiled
+def _note_reads(
+    windows: np.ndarray, planes: np.ndarray, taken: np.ndarray, rows: np.ndarray, read: np.ndarray
+) -> None:
+    for index, window in enumerate(windows):
+        for column in range(length(window) if taken[index] and rows[window.slot, 0] else 0):
+            read[window.slot, column] = planes[READS, index, column]
