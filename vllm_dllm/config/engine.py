@@ -16,6 +16,7 @@ from vllm_dllm import checkpoints
 from vllm_dllm.config.decoding import ENGINE_OPTIONS, DecodingDefaults, parse_options
 from vllm_dllm.config.presets import expand_preset
 from vllm_dllm.config.traits import ModelTraits
+from vllm_dllm.config.unsupported import refuse_unsupported
 from vllm_dllm.kernels import switches
 from vllm_dllm.model_executor.formats import folder
 from vllm_dllm.model_executor.formats.families import Family, family_of
@@ -54,7 +55,7 @@ class DiffusionConfigHook(VerifyAndUpdateConfig):
 
     @staticmethod
     def verify_and_update_config(config: VllmConfig) -> None:
-        _refuse_unsupported(config)
+        refuse_unsupported(config, _SCHEDULER, _worker_class())
         switches.disabled()  # an unknown name is refused before the model loads
         model_config = config.model_config
         family = family_of(model_config.architecture, model_config.model)
@@ -150,45 +151,6 @@ def _worker_class() -> str:
         f"vllm-dllm cannot run diffusion models on {type(current_platform).__name__}. It needs "
         "a GPU, or its own CPU platform: vLLM's standard wheel on a machine with no GPU."
     )
-
-
-def _refuse_unsupported(config: VllmConfig) -> None:
-    parallel, model = config.parallel_config, config.model_config
-    context_parallel = (
-        parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size
-    )
-    refusals = {
-        "pipeline parallelism: a step's inputs need the last stage's state": (
-            parallel.pipeline_parallel_size > 1
-        ),
-        "speculative decoding: use --decoding s2d2, which drafts for itself": (
-            config.speculative_config
-        ),
-        "an async scheduling depth above 2: a window depends on the last pass but one": (
-            config.scheduler_config.async_scheduling_depth > 2
-        ),
-        "context parallelism: a window's attention is not sharded": context_parallel > 1,
-        "dual-batch overlap: it would split a window": parallel.enable_dbo,
-        "batch-sharded sampling: every rank runs every policy": (
-            parallel.enable_batch_sharded_sampling
-        ),
-        "KV transfer: a window rewrites keys in place": (
-            config.kv_transfer_config or config.cache_config.kv_offloading_size
-        ),
-        "encoder transfer: there is no encoder": config.ec_transfer_config,
-        "a logprobs mode other than raw_logprobs": model.logprobs_mode != "raw_logprobs",
-        "--diffusion-config: use --decoding-config": config.diffusion_config,
-        "logits processors: policies read logits in chunks": model.logits_processors,
-        "masked token ids: use logit_bias": model.masked_token_ids,
-        "watermarking: tokens are not drawn left to right": config.watermark_config,
-        "--skip-tokenizer-init: the tokenizer says which ids may be drawn": (
-            model.skip_tokenizer_init
-        ),
-        "another scheduler class": config.scheduler_config.scheduler_cls not in (None, _SCHEDULER),
-        "another worker class": parallel.worker_cls not in ("auto", _worker_class()),
-    }
-    if refused := [feature for feature, asked in refusals.items() if asked]:
-        raise ValueError(f"Diffusion models do not support {'; nor '.join(refused)}.")
 
 
 def _block_length(family: Family, model_config: ModelConfig) -> Any:
