@@ -292,7 +292,7 @@ class PolicyRunner:
                     "Declare a further dimension as in Field(dtype, size=(None, 4))."
                 )
             if skips is not None:
-                value = before[name].where(_like(skips, value), value)
+                value = before[name][:, : value.size(1)].where(_like(skips, value), value)
             stored[:, : value.size(1)].index_copy_(0, rows, value)
         shadowed = block.shadowed & block.filled
         reads = (policy.reads(block) & block.answer) | shadowed
