@@ -99,7 +99,15 @@ class DiffusionModelRunner(GPUModelRunner):
     @torch.inference_mode()
     def measure_costs(self) -> None:
         """These are also the model's first real passes, so one that cannot run fails the start."""
-        costs = measure_costs(self.denoiser, self.backbone, self.builder.usual)
+        try:
+            costs = measure_costs(self.denoiser, self.backbone, self.builder.usual)
+        except (AttributeError, NotImplementedError) as error:  # how torch says a kernel is missing
+            if self.device.type != "cpu" or not self.model_config.quantization:
+                raise
+            raise ValueError(
+                f"A CPU cannot run this checkpoint's {self.model_config.quantization} weights "
+                f"({error}). Use a GPU, or a checkpoint that is not quantised."
+            ) from error
         self.denoiser.lookahead.quotas.costs = costs
 
     def _record(self, program: Callable[[], None]) -> Replay:

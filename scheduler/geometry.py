@@ -24,6 +24,7 @@ class Kind(IntEnum):
     NEXT_TOKEN = 1  # left to right: a shifted model's first of a block, or one that a text predicts
     DENOISE = 2  # an ordinary step of the policy
     VERIFY = 3  # S2D2's drafts, at block size one
+    DRAFT = 4  # masks after a NEXT_TOKEN window, whose tokens the next pass assumes. Not a step
 
 
 class Role(IntEnum):
@@ -43,6 +44,7 @@ class Segment(NamedTuple):
     end: int
     stride: int  # a row sees to the end of its own block of this size. 1 is causal, 0 is no limit
     visible_end: int  # and never further than this
+    origin: int  # those blocks are counted from here
 
 
 @dataclass(slots=True)
@@ -77,6 +79,7 @@ class Window:
     probe_end: int = 0
     shadow_rows: int = 0
     shadows_together: int = 0
+    origin: int = 0
     store_stride: int = 0
     peek_stride: int = 0
     visible_end: int = 0
@@ -95,14 +98,14 @@ class Window:
 def segments(window: Window) -> tuple[Segment, ...]:
     """In the order of the rows. Any of them may be empty."""
     store_end, causal_end = window.store_end, window.causal_end
-    peek_end = max(window.end, window.peek_end)
+    peek_end, origin = max(window.end, window.peek_end), window.origin
     return (
-        Segment(Role.STORE, window.start, store_end, window.store_stride, store_end),
-        Segment(Role.DENOISE, store_end, causal_end, 1, causal_end),
-        Segment(Role.DENOISE, causal_end, window.end, 0, window.visible_end),
-        Segment(Role.PEEK, window.end, peek_end, window.peek_stride, peek_end),
-        Segment(Role.PROBE, window.probe_start, window.probe_end, 1, window.end),
-        Segment(Role.SHADOW, 0, window.shadow_rows, 0, window.visible_end),
+        Segment(Role.STORE, window.start, store_end, window.store_stride, store_end, origin),
+        Segment(Role.DENOISE, store_end, causal_end, 1, causal_end, origin),
+        Segment(Role.DENOISE, causal_end, window.end, 0, window.visible_end, origin),
+        Segment(Role.PEEK, window.end, peek_end, window.peek_stride, peek_end, origin),
+        Segment(Role.PROBE, window.probe_start, window.probe_end, 1, window.end, origin),
+        Segment(Role.SHADOW, 0, window.shadow_rows, 0, window.visible_end, origin),
     )
 
 
@@ -112,7 +115,7 @@ def visible_end(segment: Segment, position: int) -> int:
         return position
     if not segment.stride:
         return segment.visible_end
-    return min((position // segment.stride + 1) * segment.stride, segment.visible_end)
+    return min(floor(segment, position, segment.stride) + segment.stride, segment.visible_end)
 
 
 def count_rows(window: Window) -> int:
@@ -134,14 +137,15 @@ def predicting_row(window: Window, position: int) -> int:
     return position - window.shift - window.start
 
 
-def floor(layout: Layout, position: int, size: int) -> int:
+def floor(grid: "Layout | Window | Segment", position: int, size: int) -> int:
     """The start of the block of `size` that holds `position`."""
-    return position - (position - layout.origin) % size
+    return position - (position - grid.origin) % size
 
 
 def place(window: Window, layout: Layout, at: Progress) -> None:
     """Make a blank `window` the request's next one."""
-    window.kind, window.known, window.shift = Kind.DENOISE, at.known, layout.shifted
+    window.kind, window.known, window.shift = Kind.DENOISE, at.known, layout.shifts_masks
+    window.origin = layout.origin
     window.block_start = floor(layout, at.known, layout.block)
     block_end = min(window.block_start + layout.block, layout.context)
     window.sub_start = floor(layout, at.known, layout.sub_block)
@@ -178,17 +182,38 @@ def _place_after_cache(window: Window, layout: Layout, at: Progress, block_end: 
     window.canvas_start = window.store_end = window.causal_end = window.block_start
     window.canvas_end = window.visible_end = window.end = block_end
     first_mask = at.known if window.fresh else at.first_mask
-    if at.in_order or (layout.shifted and at.known == window.block_start):
-        window.kind, window.fresh = Kind.NEXT_TOKEN, True
+    if at.in_order or (layout.shifts_tokens and at.known == window.block_start):
+        window.kind, window.fresh, window.shift = Kind.NEXT_TOKEN, True, layout.shifts_tokens
         window.store_end, window.sub_start, window.sub_end = at.known, at.known, at.known + 1
-        if layout.shifted and at.kept == at.known:  # the row that predicts it must run again
-            window.start = floor(layout, at.known - 1, layout.block)
+        if layout.shifts_tokens and at.kept == at.known:  # the row that predicts it must run again
+            window.start = floor(layout, at.known - 1, layout.store_stride)
         predict_in_order(window, at.known, at.known + 1)
     elif not window.fresh and at.span_end > first_mask:
-        window.kind = Kind.VERIFY
+        window.kind, window.shift = Kind.VERIFY, layout.shifts_tokens
         predict_in_order(window, first_mask, at.span_end)
+    elif layout.causal_blocks:
+        window.causal_end = block_end
     elif layout.causal_draft:
         window.causal_end = first_mask
+
+
+def place_draft(window: Window, layout: Layout, known: int) -> None:
+    """Make a blank `window` the masks that follow `known` tokens. It may have nothing to predict.
+
+    Masks that predict their own positions were trained in a block that a token opens, so they
+    get their own copy of the last one.
+    """
+    window.kind, window.known, window.shift = Kind.DRAFT, known, layout.shifts_masks
+    window.fresh, window.scratch = True, True
+    window.sub_start = known + window.shift
+    window.start = window.store_end = window.block_start = window.sub_start - 1
+    window.canvas_start, window.canvas_end = (
+        window.start,
+        min(known + layout.drafts, layout.context),
+    )
+    window.visible_end = window.end = window.canvas_end
+    window.causal_end = window.end if layout.causal_blocks else window.start
+    window.sub_end = min(window.end + window.shift, layout.answer_end - 1)
 
 
 def predict_in_order(window: Window, first: int, end: int) -> None:
@@ -206,16 +231,16 @@ def peek(window: Window, layout: Layout, wanted_end: int) -> None:
     if layout.bidirectional:  # the rows are there. With a cache, no guess leaves its block
         block_end = window.block_start + layout.block
         end = min(end, window.canvas_end, block_end if layout.keeps_prefix else end)
-    window.peek_end, window.peek_stride = min(end, layout.end), layout.block
+    window.peek_end = min(end, layout.end)
+    window.peek_stride = 1 if layout.causal_blocks else layout.block
 
 
 def cut_prefill(window: Window, block: int, limit: int, behind: int) -> None:
     """If it has over `limit` rows, store only the whole blocks that fit, less `behind` blocks."""
-    rows = min(limit, window.store_end - behind * block - window.start) // block * block
-    if count_rows(window) > limit and rows > 0:
+    end = floor(window, min(window.start + limit, window.store_end - behind * block), block)
+    if count_rows(window) > limit and end > window.start:
         window.kind, window.probe_end, window.shadow_rows = Kind.WRITE, window.probe_start, 0
-        window.store_end = window.causal_end = window.end = window.start + rows
-        window.visible_end = window.end
+        window.store_end = window.causal_end = window.visible_end = window.end = end
 
 
 def advance(at: Progress, layout: Layout, ran: Window) -> None:

@@ -7,8 +7,8 @@ from typing import ClassVar
 @dataclass(frozen=True)
 class Layout:
     GEOMETRY: ClassVar[list[str]] = """prompt_length answer_end context end origin block sub_block
-    canvas suffix_length store_stride bidirectional shifted keeps_prefix keeps_canvas causal_draft
-    shadows shadows_together    """.split()
+    canvas suffix_length store_stride bidirectional shifts_tokens shifts_masks causal_blocks
+    keeps_prefix keeps_canvas causal_draft shadows shadows_together drafts""".split()
     """The attributes that a window depends on."""
 
     prompt_length: int
@@ -16,7 +16,10 @@ class Layout:
     context: int  # no block goes past this
     block: int
     sub_block: int
-    shifted: bool
+    shifts_tokens: bool = False  # these four are the model's Pattern
+    shifts_masks: bool = False
+    blocks_follow_prompt: bool = False
+    causal_blocks: bool = False
     cache: str | None = None  # None on block-causal models
     canvas: int = 0
     suffix_length: int = 0
@@ -25,6 +28,7 @@ class Layout:
     causal_draft: bool = False
     shadows: bool = False
     shadows_together: bool = False
+    drafts: int = 0  # if not 0 it goes left to right, and this many masks draft the next tokens
 
     @property
     def bidirectional(self) -> bool:
@@ -47,7 +51,7 @@ class Layout:
     @property
     def origin(self) -> int:
         """Blocks are counted from here."""
-        return self.prompt_length if self.bidirectional else 0
+        return self.prompt_length if self.blocks_follow_prompt else 0
 
     @property
     def store_stride(self) -> int:
@@ -58,3 +62,9 @@ class Layout:
     def end(self) -> int:
         """The end of the last block."""
         return min(self.answer_end + (self.origin - self.answer_end) % self.block, self.context)
+
+    @property
+    def is_off_grid(self) -> bool:
+        """A page can end inside one of its blocks. So a page that is full of its answer's tokens
+        may not yet hold their final keys, and the prefix cache must neither take nor give it."""
+        return self.origin % self.block != 0

@@ -58,6 +58,8 @@ class WindowScheduler(Scheduler):
         if decoding.constrained:
             manager = self.structured_output_manager.manager
             self._constraints[req_id] = Constraint(request, decoding.layout, self._model, manager)
+        if decoding.layout.is_off_grid and request.prefix_cache_hit_limit is None:
+            request.prefix_cache_hit_limit = decoding.layout.prompt_length
         super().add_request(request)
         self.decoding_stats.open(req_id, decoding)
 
@@ -151,6 +153,8 @@ class WindowScheduler(Scheduler):
             if isinstance(demand, ScoringDemand):
                 shared = demand.shared_rows(rows)
                 rows, kwargs["delay_cache_blocks"] = shared or 1, not shared
+            elif demand.layout.is_off_grid and request.num_output_tokens:
+                kwargs["delay_cache_blocks"] = True
             kwargs["num_lookahead_tokens"] = max(0, needed - demand.kept - rows)
         pages = self._allocate_slots(request, rows, **kwargs)
         if pages is not None:

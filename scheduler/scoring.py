@@ -25,6 +25,7 @@ class Scoring:
     generates: bool = False  # the request then starts afresh, on the same pages
     guidance: float = 0.0  # if not 0, a pass with the prompt masked comes first
     prompt_length: int = 0  # only guidance needs it
+    origin: int = 0  # blocks are counted from here
 
     @property
     def narrowest_pass(self) -> int:
@@ -39,7 +40,7 @@ class Scoring:
         first = self.positions[0]
         if not self.block:
             return first - 1
-        return max(0, (first // self.block - self.shifted) * self.block)
+        return max(0, self._block_start(first) - self.shifted * self.block)
 
     @property
     def rows(self) -> int:
@@ -51,8 +52,11 @@ class Scoring:
 
     def masked_blocks(self) -> list[int]:
         """The start of the block that each pass masks."""
-        starts = sorted({position - position % self.block for position in self.positions})
+        starts = sorted(set(map(self._block_start, self.positions)))
         return starts * 2 if self.guidance else starts
+
+    def _block_start(self, position: int) -> int:
+        return position - (position - self.origin) % self.block
 
 
 class Cursor:
@@ -80,7 +84,7 @@ class Cursor:
             self.blocks_left.pop()
 
     def _storing(self, end: int) -> Window:
-        window = Window(start=self.kept, shift=self.scoring.shifted)
+        window = Window(start=self.kept, shift=self.scoring.shifted, origin=self.scoring.origin)
         window.store_end = window.causal_end = window.visible_end = window.end = end
         window.store_stride = self.scoring.block or 1
         return window

@@ -10,7 +10,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from tests import gpu_twins
-from vllm_dllm.config.traits import ModelTraits
+from vllm_dllm.config.traits import BLOCK_CAUSAL, ModelTraits
 from vllm_dllm.fast_paths.sample_logits import sample_filters
 from vllm_dllm.fast_paths.sample_pass import SamplePass, paged_attention
 from vllm_dllm.kernels import embedding_triton, head_triton
@@ -18,7 +18,7 @@ from vllm_dllm.model_executor.attention import flash
 from vllm_dllm.model_executor.attention.paged import Shape
 
 SHAPE = Shape(28, 4, 128, 16, torch.bfloat16)
-MODEL = ModelTraits(False, False, 151666, (), vocab_size=152064, tokenizer_size=151667)
+MODEL = ModelTraits(BLOCK_CAUSAL, 151666, (), vocab_size=152064, tokenizer_size=151667)
 
 
 def compile_for(architecture):

@@ -81,7 +81,8 @@ class Engine:
         options = self.defaults.resolve(keys, case.max_tokens)
         context = self.config.model_config.max_model_len
         sampling = Sampling.from_params(params)
-        decoding = self.defaults.params(options, None, prediction)
+        layout = self.defaults.layout(options, len(case.prompt), case.max_tokens, context)
+        decoding = self.defaults.params(options, layout, prediction)
         texts = Texts(prediction, case.prompt * decoding.repeats_prompt)
         return generate(
             self.network,

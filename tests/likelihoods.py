@@ -29,13 +29,18 @@ class Definitions:
         self.logits = cache(self._logits)
 
     @torch.inference_mode()
-    def _logits(self, tokens, block):
+    def _logits(self, tokens, block, origin=0):
         """Row `i` predicts position `i`."""
         positions = torch.arange(len(tokens))
-        sees = positions[:, None] // block >= positions // block
+        blocks = (positions - origin) // block
+        sees = blocks[:, None] >= blocks
         embeds = self.network.embed_tokens(torch.tensor([tokens]))
         hidden, _ = self.network(embeds, positions[None], sees[None, None], None)
-        return self.network.lm_head(hidden[0]).roll(int(self.model.shifted), 0)
+        return self.network.lm_head(hidden[0]).roll(int(self.model.pattern.shifts_tokens), 0)
+
+    def origin(self, prompt_length):
+        offset = self.model.pattern.blocks_follow_prompt and not self.model.bidirectional
+        return prompt_length % self.block if offset else 0
 
     def next_logprobs(self, before):
         return self.logits((*before, self.model.mask_id), 1)[-1].log_softmax(-1)
@@ -49,10 +54,11 @@ class Definitions:
     def masked_logprob(self, text, masked, position, guidance=0.0, prompt_length=0):
         """Earlier blocks are plain, and past the text a block holds masks."""
         block = len(text) if self.model.bidirectional else self.block
-        positions, mask = range(position - position % block + block), self.model.mask_id
-        masked = [i for i in masked if i // block == position // block]
-        shown = [mask if i in masked or i >= len(text) else text[i] for i in positions]
-        logits = self.logits(tuple(shown), block)[position]
+        origin, mask = self.origin(prompt_length), self.model.mask_id
+        start = position - (position - origin) % block
+        masked = [i for i in masked if start <= i < start + block]
+        shown = [mask if i in masked or i >= len(text) else text[i] for i in range(start + block)]
+        logits = self.logits(tuple(shown), block, origin)[position]
         if guidance:
             hidden = [mask] * prompt_length + shown[prompt_length:]
             logits = logits + guidance * (logits - self.logits(tuple(hidden), block)[position])
@@ -62,7 +68,7 @@ class Definitions:
         """The bound is the mean, over every order of filling a block, of the chain rule's sum."""
         text, total = prompt + continuation, 0.0
         block = len(text) if self.model.bidirectional else self.block
-        for start in range(0, len(text), block):
+        for start in range(self.origin(len(prompt)), len(text), block):
             own = [i for i in range(start, start + block) if len(prompt) <= i < len(text)]
             opening = [start] if self.model.shifted and start in own else []
             orders = [[*opening, *rest] for rest in permutations(own[len(opening) :])]

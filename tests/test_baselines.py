@@ -22,7 +22,7 @@ from vllm_dllm.testing.simulator import made_up_model
 PACKAGE = Path(__file__).parents[1] / "examples/baselines"
 PROJECT = tomllib.loads((PACKAGE / "pyproject.toml").read_text())["project"]
 BASELINES = PROJECT["entry-points"]["vllm_dllm.policies"]
-THEIRS = json.loads((Path(__file__).parent / "published/baselines.json").read_bytes())
+THEIRS = json.loads((Path(__file__).parent / "published/samplers/baselines.json").read_bytes())
 ENDLESS = {"ignore_eos": True}
 
 

@@ -29,7 +29,6 @@ from tests import copies
 from tests.copies import DREAM, FAST, LLADA, LLADA2, LLADA_MOE, PUBLISHED, SDAR, SDAR_MOE, TIED
 from tests.engines import Case, engine_on
 from vllm_dllm.config.engine import decoding_defaults
-from vllm_dllm.model_executor.formats.families import family_of
 
 ONE_OF_EACH = [LLADA, LLADA_MOE, DREAM, SDAR, SDAR_MOE, LLADA2, TIED]
 FIRST_PASS = json.loads((Path(__file__).parent / "published/first_pass/logprobs.json").read_bytes())
@@ -156,15 +155,6 @@ def test_a_family_defaults_to_its_authors_decoding(small_copy, name, expected):
     assert expected.items() <= defaults.resolve({}, max_tokens=100).items()
     assert defaults.model.mask_id == copies.MASK
     assert defaults.model.end_ids == (copies.END_OF_TEXT, copies.END_OF_TURN)
-
-
-def test_a_name_gives_what_the_config_leaves_out():
-    assert family_of("SDARForCausalLM", "JetLM/SDAR-8B-Chat-b32").block_length == 32
-    cached = "hub/models--JetLM--SDAR-8B-Chat-b16/snapshots/0123"
-    assert family_of("SDARForCausalLM", cached).block_length == 16
-    assert (
-        family_of("DreamModel", "Dream-org/Dream-Coder-v0-Base-7B").sampling["temperature"] == 0.1
-    )
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.copies import DREAM, FAST, LLADA, LLADA2, SDAR
+from tests.copies import DREAM, FAST, IDLM, LLADA, LLADA2, NEMOTRON, SDAR
 from tests.engines import Case, engine_on
 from tests.recorded import cuda_graphs, recorded_engine_on
 from vllm_dllm.checkpoints import NAMES, checkpoint_path
@@ -22,7 +22,7 @@ from vllm_dllm.policies.registry import BUILT_IN
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 
 
-@pytest.mark.parametrize("name", [LLADA, DREAM, SDAR, FAST])
+@pytest.mark.parametrize("name", [LLADA, DREAM, SDAR, FAST, NEMOTRON])
 def test_recorded_graphs_give_the_reference_under_padding_preemption_and_overlap(small_copy, name):
     wide = name in (LLADA, DREAM)
     limits = {"num_gpu_blocks_override": 11, "block_size": 16, "max_model_len": 128}
@@ -65,6 +65,23 @@ def calls_in_steady_passes(engine, cases, passes=2):
     core.abort_request([str(index) for index in range(len(cases))])
     engine.assert_idle()
     return tallies[1:]
+
+
+def test_i_dlm_verifies_and_drafts_in_one_pass_inside_the_graphs(small_copy):
+    with recorded_engine_on(small_copy(IDLM), max_num_seqs=4, max_num_batched_tokens=64) as engine:
+        sampling = {"ignore_eos": True, "allowed_token_ids": [40, 50], "temperature": 4.0}
+        cases = [Case([3] * length, 30, {}, sampling) for length in (1, 5, 9)]
+        for tally in calls_in_steady_passes(engine, cases, passes=3):
+            assert tally["upload"] == tally["read back"] == 1
+            assert set(tally) == {"upload", "read back", "replay", "__getitem__", "__setitem__"}
+        engine.assert_matches_reference(cases)
+        totals = engine.scheduler.decoding_stats.totals["s2d2"]
+        totals.clear()
+        report = engine.run(cases[:1])[0].spec_decode_metrics
+    assert totals["uncaptured_passes"] == 0
+    assert report.forward_passes == 30 - report.accepted_drafts < 20
+    # A pass has the last token, at most three drafts, and three masks.
+    assert totals["rows"] + totals["lookahead_rows"] <= 7 * report.forward_passes
 
 
 def steady_cases(count, policies, sampling):

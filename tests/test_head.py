@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from vllm_dllm.config.sampling import Sampling
-from vllm_dllm.config.traits import ModelTraits
+from vllm_dllm.config.traits import BLOCK_CAUSAL, ModelTraits
 from vllm_dllm.fast_paths.sample_logits import SETTINGS, sample_filters, sample_logits
 from vllm_dllm.kernels import head, head_numpy, head_torch, switches
 from vllm_dllm.kernels.noise import Purpose
@@ -12,8 +12,8 @@ from vllm_dllm.kernels.recorder import record
 from vllm_dllm.kernels.statistics import BANNED, Filters
 from vllm_dllm.reference.guess import Guesser
 
-NARROW = ModelTraits(False, False, 17, (), vocab_size=480, tokenizer_size=470)
-WIDE = ModelTraits(False, False, 17, (), vocab_size=9000, tokenizer_size=8990)
+NARROW = ModelTraits(BLOCK_CAUSAL, 17, (), vocab_size=480, tokenizer_size=470)
+WIDE = ModelTraits(BLOCK_CAUSAL, 17, (), vocab_size=9000, tokenizer_size=8990)
 ROWS = 42  # every kind of row under every setting
 each_model = pytest.mark.parametrize("model", [NARROW, WIDE], ids=["narrow", "wide"])
 

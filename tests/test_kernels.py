@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from tests import gpu_twins
-from vllm_dllm.config.traits import ModelTraits
+from vllm_dllm.config.traits import BLOCK_CAUSAL, ModelTraits
 from vllm_dllm.fast_paths.sample_logits import sample_filters, sample_logits
 from vllm_dllm.fast_paths.sample_pass import WINDOWS, SamplePass, paged_attention, scratch
 from vllm_dllm.kernels import attention_triton, embedding, head_torch, head_triton
@@ -61,9 +61,9 @@ def test_the_attention_kernel_equals_its_twin(
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("device", DEVICES)
 def test_the_heads_kernel_equals_its_twin(device, dtype):
-    model = ModelTraits(False, False, 17, (), vocab_size=4500, tokenizer_size=4490)
+    model = ModelTraits(BLOCK_CAUSAL, 17, (), vocab_size=4500, tokenizer_size=4490)
     if device == "cuda":
-        model = ModelTraits(False, False, 151669, (), vocab_size=151936, tokenizer_size=151670)
+        model = ModelTraits(BLOCK_CAUSAL, 151669, (), vocab_size=151936, tokenizer_size=151670)
     logits, drafted = (sample_logits(42, model, dtype, seed) for seed in (0, 1))
     drafted[1], filters = logits[1], sample_filters(42, model)
     drafts = head_torch.predict(drafted.clone(), filters, model)[:, 1].long()

@@ -42,12 +42,12 @@ def register() -> None:
 
     from vllm_dllm import patches
     from vllm_dllm.config.engine import DiffusionConfigHook
-    from vllm_dllm.model_executor.formats.families import FAMILIES
+    from vllm_dllm.model_executor.formats.families import MODEL_CLASSES
     from vllm_dllm.model_executor.formats.hf_configs import register_tokenizers
 
-    for architecture, family in FAMILIES.items():
-        model_class = f"vllm_dllm.model_executor.models.{family.model_class}"
-        vllm.ModelRegistry.register_model(architecture, model_class)
+    for architecture, model_class in MODEL_CLASSES.items():
+        path = f"vllm_dllm.model_executor.models.{model_class}"
+        vllm.ModelRegistry.register_model(architecture, path)
         register_model_config(architecture, DiffusionConfigHook)
     register_tokenizers()
     declare_variable()

@@ -8,6 +8,7 @@ from vllm.platforms import current_platform
 from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionMetadataBuilder
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
+from vllm_dllm.config.engine import PLAIN_CACHE_DTYPES
 from vllm_dllm.model_executor.attention.cpu import CpuAttentionBuilder
 from vllm_dllm.model_executor.attention.gpu import GpuAttentionBuilder
 from vllm_dllm.model_executor.attention.interface import WindowAttentionMetadata
@@ -31,7 +32,7 @@ class WindowAttentionImpl(AttentionImpl):
         features = {
             "ALiBi": alibi_slopes,
             "a sliding window": sliding_window,
-            "a quantised KV cache": kv_cache_dtype != "auto",
+            "a quantised KV cache": kv_cache_dtype not in PLAIN_CACHE_DTYPES,
             "a soft cap": logits_soft_cap,
             "an encoder": attn_type != "decoder",
             "a shared KV cache": kv_sharing_target_layer_name,
@@ -67,7 +68,7 @@ class WindowAttentionImpl(AttentionImpl):
 
 class WindowAttentionBackend(AttentionBackend):
     supported_dtypes = [torch.float16, torch.bfloat16, torch.float32]
-    supported_kv_cache_dtypes = ["auto"]
+    supported_kv_cache_dtypes = list(PLAIN_CACHE_DTYPES)
 
     @staticmethod
     def get_name() -> str:

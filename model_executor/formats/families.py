@@ -1,17 +1,29 @@
 """Each family of checkpoints, as a declaration. A backbone from vLLM does the rest."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
+
+from vllm_dllm.config.traits import Pattern
+
+
+@dataclass(frozen=True)
+class Signs:
+    """What tells a family from the others that declare its architecture."""
+
+    name: str | None = None  # a regular expression, for a part of the checkpoint's name or path
+    config: Mapping[str, Any] = field(default_factory=dict)
+    token: str | None = None
+    is_assumed: bool = True
+    """The first family of an architecture is taken when nothing points to another."""
 
 
 @dataclass(frozen=True)
 class Family:
     name: str
+    architectures: tuple[str, ...]
     model_class: str  # under vllm_dllm.model_executor.models
-    bidirectional: bool
-    shifted: bool
+    pattern: Pattern
     block_length: int
     mask_token: str | None
     """Looked up in the tokenizer when the config has no `mask_token_id`."""
@@ -22,108 +34,252 @@ class Family:
     sampling: Mapping[str, float] = field(default_factory=lambda: {"temperature": 0.0})
     context: int | None = None
     """The trained context, where the config claims a longer one."""
+    block_keys: tuple[str, ...] = ()
+    """The keys under which a config may state another block length."""
+    block_in_name: bool = False
+    """Failing those, a name such as `-b16` states it."""
+    signs: Signs = Signs()
+    refusal: str | None = None
+    """Why it cannot be decoded."""
+
+    def refused(self, evidence: str) -> ValueError:
+        return ValueError(
+            f"This checkpoint is {self.name}, by {evidence}. vllm-dllm cannot decode that "
+            f"family, since {self.refusal}."
+        )
+
+
+_CANVAS = Pattern.of(bidirectional=True, shifted=False)
+_SHIFTED_CANVAS = Pattern.of(bidirectional=True, shifted=True)
+_BLOCKS = Pattern.of(bidirectional=False, shifted=False)
+_QWEN_ENDS = ("<|im_end|>", "<|endoftext|>")
+_LING_TOKENS: dict[str, Any] = {
+    "mask_token": "<|mask|>",
+    "end_tokens": ("<|role_end|>", "<|endoftext|>"),
+}
+_BY_ENTROPY = {"order": "entropy", "block_length": "whole", "cache": "none"}
+
+
+def _at_threshold(threshold: float, **s2d2: Any) -> dict[str, Any]:
+    own = {"threshold": threshold}
+    return {"decoding": "threshold", "threshold": own, "s2d2": own | s2d2}
 
 
 _LLADA = Family(
     "LLaDA",
+    ("LLaDAModelLM",),
     "llada:LLaDAModelLM",
-    bidirectional=True,
-    shifted=False,
+    _CANVAS,
     block_length=32,
     mask_token="<|mdm_mask|>",
     end_tokens=("<|eot_id|>",),
     decoding={"decoding": "fixed"},
 )
-_LING_TOKENS: dict[str, Any] = {
-    "mask_token": "<|mask|>",
-    "end_tokens": ("<|role_end|>", "<|endoftext|>"),
-}
-_LLADA_MOE = replace(
-    _LLADA, name="LLaDA-MoE", model_class="qwen:Qwen3MoeDiffusion", block_length=64, **_LING_TOKENS
-)
 _DREAM = Family(
     "Dream",
+    ("DreamModel",),
     "qwen:Qwen2Diffusion",
-    bidirectional=True,
-    shifted=True,
+    _SHIFTED_CANVAS,
     block_length=32,
     mask_token="<|mask|>",
-    end_tokens=("<|im_end|>", "<|endoftext|>"),
-    decoding={
-        "decoding": "fixed",
-        "fixed": {
-            "order": "entropy",
-            "confidence_from": "sampling",
-            "block_length": "whole",
-            "cache": "none",
-        },
-    },
+    end_tokens=_QWEN_ENDS,
+    decoding={"decoding": "fixed", "fixed": _BY_ENTROPY | {"confidence_from": "sampling"}},
     sampling={"temperature": 0.2, "top_p": 0.95},
     context=2048,
+    signs=Signs("Dream-v0"),
 )
 _SDAR = Family(
     "SDAR",
+    ("SDARForCausalLM",),
     "qwen:Qwen3Diffusion",
-    bidirectional=False,
-    shifted=False,
+    _BLOCKS,
     block_length=4,
     mask_token="<|MASK|>",
-    end_tokens=("<|im_end|>", "<|endoftext|>"),
-    decoding={
-        "decoding": "threshold",
-        "threshold": {"threshold": 0.85},
-        "s2d2": {"threshold": 0.85, "causal_cache": True, "causal_draft": True},
-    },
+    end_tokens=_QWEN_ENDS,
+    decoding=_at_threshold(0.85, causal_cache=True, causal_draft=True),
+    block_keys=("block_size",),
+    block_in_name=True,
+    signs=Signs("SDAR", config={"use_regular_causal": False}),
 )
 _LLADA2 = Family(
     "LLaDA2.0",
+    ("LLaDA2MoeModelLM",),
     "llada2:LLaDA2MoeModelLM",
-    bidirectional=False,
-    shifted=False,
+    _BLOCKS,
     block_length=32,
-    decoding={"decoding": "threshold"} | {p: {"threshold": 0.95} for p in ("threshold", "s2d2")},
+    decoding=_at_threshold(0.95),
+    block_keys=("block_size",),
+    signs=Signs(r"LLaDA-?2[._]0"),
     **_LING_TOKENS,
 )
+_EDITING = {"threshold": 0.7, "edit_threshold": 0.5}
 _FAST_DLLM = Family(
     "Fast-dLLM v2",
+    ("Fast_dLLM_QwenForCausalLM",),
     "qwen:Qwen2Diffusion",
-    bidirectional=False,
-    shifted=True,
+    Pattern.of(bidirectional=False, shifted=True),
     block_length=32,
     mask_token="|<MASK>|",
-    end_tokens=("<|im_end|>", "<|endoftext|>"),
+    end_tokens=_QWEN_ENDS,
     decoding={"decoding": "threshold", "sub_block": 8},
+    block_keys=("block_size", "bd_size"),
+)
+_MDLM = Family(
+    "dllm-hub MDLM",
+    ("A2DQwen3LMHeadModel",),
+    "qwen:Qwen3Diffusion",
+    _CANVAS,
+    block_length=32,
+    mask_token="<|mask|>",
+    end_tokens=_QWEN_ENDS,
+    decoding={"decoding": "fixed", "cache": "none"},
+    signs=Signs("mdlm", is_assumed=False),
+)
+NEMOTRON = Family(
+    "Nemotron-Labs-Diffusion",
+    ("NemotronLabsDiffusionForDenoising",),  # ours: the published one is vLLM's
+    "nemotron:NemotronLabsDiffusionForDenoising",
+    Pattern("causal", blocks_follow_prompt=True, shifts_tokens=True),
+    block_length=32,
+    mask_token=None,
+    end_tokens=("<|im_end|>",),
+    decoding=_at_threshold(0.9),
+    block_keys=("block_size",),
 )
 
 FAMILIES = {
-    "LLaDAModelLM": _LLADA,
-    "LLaDAMoEModel": _LLADA_MOE,
-    "LLaDAMoEModelLM": _LLADA_MOE,
-    "DreamModel": _DREAM,
-    "SDARForCausalLM": _SDAR,
-    "SDARMoeForCausalLM": replace(_SDAR, name="SDAR-MoE", model_class="qwen:Qwen3MoeDiffusion"),
-    "LLaDA2MoeModelLM": _LLADA2,
-    "Fast_dLLM_QwenForCausalLM": _FAST_DLLM,
-    "BlockDiffusionForCausalLM": replace(
+    "llada": _LLADA,
+    "llada-moe": replace(
+        _LLADA,
+        name="LLaDA-MoE",
+        architectures=("LLaDAMoEModel", "LLaDAMoEModelLM"),
+        model_class="qwen:Qwen3MoeDiffusion",
+        block_length=64,
+        **_LING_TOKENS,
+    ),
+    "illada": replace(
+        _LLADA,
+        name="iLLaDA",
+        architectures=("ILLaDAForCausalLM",),
+        model_class="llama:LlamaDiffusion",
+        mask_token="<[MASK]>",
+        end_tokens=(),
+    ),
+    "dream": _DREAM,
+    "dream-coder": replace(
+        _DREAM,
+        name="Dream-Coder",
+        sampling={"temperature": 0.1, "top_p": 0.95},
+        signs=Signs("Dream-Coder"),
+    ),
+    "diffucoder": replace(
+        _DREAM,
+        name="DiffuCoder",
+        end_tokens=(*_QWEN_ENDS, "<|dlm_pad|>"),
+        signs=Signs("(?<!Stable-)DiffuCoder", token="<|dlm_pad|>"),
+    ),
+    "dreamon": replace(
+        _DREAM,
+        name="DreamOn",
+        signs=Signs("DreamOn", token="<|expand|>"),
+        refusal="its tokens <|expand|> and <|delete|> change the length of the canvas",
+    ),
+    "rnd1": Family(
+        "RND1",
+        ("RND1LM", "RND1"),
+        "qwen:Qwen3MoeDiffusion",
+        _SHIFTED_CANVAS,
+        block_length=32,
+        mask_token=None,
+        end_tokens=_QWEN_ENDS,
+        decoding={"decoding": "fixed", "fixed": _BY_ENTROPY},
+    ),
+    "mdlm": _MDLM,
+    "bd3lm": replace(
+        _MDLM,
+        name="dllm-hub BD3LM",
+        pattern=Pattern("block", blocks_follow_prompt=True),
+        decoding={"decoding": "fixed"},
+        signs=Signs("bd3lm"),
+    ),
+    "sdar": _SDAR,
+    "trado": replace(
+        _SDAR,
+        name="TraDo",
+        decoding=_at_threshold(0.9, causal_cache=True, causal_draft=True),
+        sampling={"temperature": 1.0},
+        signs=Signs("TraDo"),
+    ),
+    "i-dlm": replace(
+        _SDAR,
+        name="I-DLM",
+        pattern=Pattern("causal", True, causal_blocks=True, shifts_tokens=True, shifts_masks=True),
+        decoding={"decoding": "s2d2"},
+        sampling={"temperature": 1.0, "top_k": 50, "top_p": 0.95},
+        block_keys=(),  # its block_size is that of training, and not the stride
+        block_in_name=False,
+        signs=Signs(r"(?<![a-z])I[-_]?DLM", config={"use_regular_causal": True}),
+    ),
+    "sdar-moe": replace(
+        _SDAR,
+        name="SDAR-MoE",
+        architectures=("SDARMoeForCausalLM",),
+        model_class="qwen:Qwen3MoeDiffusion",
+    ),
+    "dreamreasoner": replace(
+        _SDAR,
+        name="DreamReasoner",
+        architectures=("DreamForCausalLM",),
+        block_length=32,
+        decoding=_at_threshold(0.9),
+        block_in_name=False,
+        signs=Signs(),
+    ),
+    "stable-diffcoder": Family(
+        "Stable-DiffCoder",
+        ("StableDiffcoderForCausalLM",),
+        "llama:LlamaDiffusion",
+        _BLOCKS,
+        block_length=4,
+        mask_token="<[MASK_TOKEN]>",
+        end_tokens=(),
+        decoding=_at_threshold(0.95) | {"decoding": "fixed"},
+    ),
+    "llada2.0": _LLADA2,
+    "llada2.1": replace(
+        _LLADA2,
+        name="LLaDA2.1",
+        decoding={"decoding": "threshold", "threshold": _EDITING, "s2d2": _EDITING},
+        signs=Signs(r"LLaDA-?2[._]1"),
+    ),
+    "llada2.2": replace(
+        _LLADA2,
+        name="LLaDA2.2",
+        signs=Signs(r"LLaDA-?2[._]2"),
+        refusal="it routes experts by block, and its tokens insert and delete positions",
+    ),
+    "wedlm": replace(
+        _SDAR,
+        name="WeDLM",
+        architectures=(),  # its config class refuses it
+        refusal="it moves the filled tokens of its window before the masks",
+    ),
+    "fast-dllm-v2": _FAST_DLLM,
+    "nemotron": NEMOTRON,
+    "converted": replace(
         _FAST_DLLM,
         name="converted causal model",
+        architectures=("BlockDiffusionForCausalLM",),
         model_class="causal:BlockDiffusionForCausalLM",
         mask_token=None,
         end_tokens=(),
         decoding={"decoding": "threshold"},
     ),
 }
+"""By the name that the key `family` takes."""
 
-
-def family_of(architecture: str, model_name: str) -> Family:
-    """Some variants share their whole config with another, so only the name tells."""
-    family = FAMILIES[architecture]
-    if family is _LLADA2 and re.search(r"LLaDA-?2[._]1", model_name, re.IGNORECASE):
-        editing = {"threshold": 0.7, "edit_threshold": 0.5}
-        decoding = {"decoding": "threshold", "threshold": editing, "s2d2": editing}
-        return replace(family, name="LLaDA2.1", decoding=decoding)
-    if family is _DREAM and re.search("Dream-Coder", model_name, re.IGNORECASE):
-        return replace(family, name="Dream-Coder", sampling={**family.sampling, "temperature": 0.1})
-    if block := re.search(r"SDAR[^/]*-b(\d+)(/|$)", model_name, re.IGNORECASE):
-        return replace(family, block_length=int(block[1]))
-    return family
+MODEL_CLASSES = {
+    architecture: family.model_class
+    for family in FAMILIES.values()
+    for architecture in family.architectures
+}

@@ -12,6 +12,8 @@ from transformers import (
     Qwen3MoeConfig,
 )
 
+from vllm_dllm.model_executor.formats.families import FAMILIES
+
 # LLaDA's code has switches that no published checkpoint uses, and that Llama lacks.
 _LLADA_EXPECTS = {
     "activation_type": "silu",
@@ -32,7 +34,7 @@ _LLADA_MOE_EXPECTS = {
     "qk_layernorm": True,
     "shared_expert_intermediate_size": None,
 }
-
+_EVERY_FAMILY_EXPECTS = {"use_sliding_window": False, "use_mrope": False, "use_relay": False}
 
 # Where a config states none, Llama's ids 1 and 2 would be ordinary text in these vocabularies.
 _NO_SPECIAL_IDS = {"bos_token_id": None, "eos_token_id": None}
@@ -58,6 +60,7 @@ class _StatesItsShape:
     @classmethod
     def from_dict(cls, config: dict[str, Any], **kwargs: Any) -> PreTrainedConfig:
         _require(config, *_SHAPE, "intermediate_size")
+        _expect(config, _EVERY_FAMILY_EXPECTS)
         base: Any = super()
         return base.from_dict(config, **kwargs)
 
@@ -114,7 +117,8 @@ class LLaDA2Config(_StatesItsShape, LlamaConfig):
 
     @classmethod
     def from_dict(cls, config: dict[str, Any], **kwargs: Any) -> PreTrainedConfig:
-        _expect(config, {"expert_capacity": None, "use_sliding_window": False})
+        if config.get("expert_capacity") is not None:
+            raise FAMILIES["llada2.2"].refused("expert_capacity in its config")
         # vLLM's Ling backbone has other defaults, and windows wherever it finds a window size.
         unstated = {"use_qk_norm": True, "embedding_dropout": 0.0, "use_bias": False}
         overridden = {"sliding_window": None, "use_rmsnorm": True}
@@ -123,6 +127,36 @@ class LLaDA2Config(_StatesItsShape, LlamaConfig):
 
 class DreamConfig(_StatesItsShape, Qwen2Config):
     model_type = "Dream"
+
+    @classmethod
+    def from_dict(cls, config: dict[str, Any], **kwargs: Any) -> PreTrainedConfig:
+        if "DreamForCausalLM" in (config.get("architectures") or ()):  # it shares this model type
+            return DreamReasonerConfig.from_dict(config, **kwargs)
+        return super().from_dict(config, **kwargs)
+
+
+class DreamReasonerConfig(_StatesItsShape, Qwen3Config):
+    model_type = "dream_reasoner"
+
+
+class ILLaDAConfig(_StatesItsShape, LlamaConfig):
+    model_type = "illada"
+
+
+class RND1Config(_StatesItsShape, Qwen3MoeConfig):
+    model_type = "rnd1"
+
+
+class A2DQwen3Config(_StatesItsShape, Qwen3Config):
+    model_type = "a2d-qwen3"
+
+
+class WeDLMConfig(PreTrainedConfig):
+    model_type = "wedlm"
+
+    @classmethod
+    def from_dict(cls, config: dict[str, Any], **kwargs: Any) -> PreTrainedConfig:
+        raise FAMILIES["wedlm"].refused("the model type in its config")
 
 
 class FastDLLMConfig(_StatesItsShape, Qwen2Config):
@@ -146,6 +180,11 @@ CONFIG_CLASSES = (
     LLaDAMoEConfig,
     LLaDA2Config,
     DreamConfig,
+    DreamReasonerConfig,
+    ILLaDAConfig,
+    RND1Config,
+    A2DQwen3Config,
+    WeDLMConfig,
     FastDLLMConfig,
     SDARConfig,
     SDARMoeConfig,

@@ -1,6 +1,7 @@
-"""LLaDA's weight names, and Llama's for the same tensors."""
+"""The weight names of LLaDA and Nemotron, and Llama's for the same tensors."""
 
 import re
+from collections.abc import Mapping
 
 _IN_A_LAYER = {
     "attn_norm": "input_layernorm",
@@ -32,4 +33,14 @@ def llama_as_llada(name: str) -> str:
         name = re.sub(rf"layers\.(\d+)\.{llama}\b", rf"transformer.blocks.\1.{llada}", name)
     for llada, llama in _AT_THE_TOP.items():
         name = name.replace(llama, f"model.transformer.{llada}")
+    return name
+
+
+NEMOTRON_AS_LLAMA = {"encoder.": "model.", "diffusion_head.": "lm_head."}
+
+
+def with_prefixes(name: str, new_by_old: Mapping[str, str]) -> str:
+    for old, new in new_by_old.items():
+        if name.startswith(old):
+            return new + name.removeprefix(old)
     return name

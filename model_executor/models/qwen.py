@@ -1,4 +1,4 @@
-"""Families that keep Qwen's weight names: Dream, Fast-dLLM v2, SDAR and LLaDA-MoE."""
+"""Families that keep Qwen's weight names, which is most of them."""
 
 from typing import Any
 
@@ -13,7 +13,10 @@ from vllm_dllm.model_executor.models.base import DiffusionModel
 
 class Qwen2Diffusion(DiffusionModel, LlamaForCausalLM):
     def _init_model(self, vllm_config: VllmConfig, prefix: str = "", **kwargs: Any) -> nn.Module:
-        vllm_config.model_config.hf_config.qkv_bias = True  # all that sets Qwen2 apart from Llama
+        # All that sets Qwen2 apart from Llama is a bias on q, k and v, which a config may deny.
+        config = vllm_config.model_config.hf_config
+        config.qkv_bias = getattr(config, "qkv_bias", getattr(config, "attention_bias", True))
+        config.attention_bias = False  # Llama would give o_proj one too
         return super()._init_model(vllm_config, prefix, **kwargs)
 
 

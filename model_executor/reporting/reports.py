@@ -129,7 +129,7 @@ def _accepted(step: Step, outcome: Outcome) -> np.ndarray:
 
 
 def _events(step: Step, outcome: Outcome) -> dict[str, np.ndarray]:
-    """[windows] for each event. What came of guesses and of text is put down to the real window."""
+    """[windows] for each event. What came of guesses and drafts is put down to the real window."""
     windows, taken = step.windows, outcome.taken
     real = np.arange(len(taken)) - windows.depth
 
@@ -137,13 +137,13 @@ def _events(step: Step, outcome: Outcome) -> dict[str, np.ndarray]:
         return np.bincount(real, counts, len(taken)).astype(np.int64)
 
     is_guess = (windows.depth > 0) & (windows.quota > 0)
-    from_text = (windows.depth > 0) & ~is_guess
-    text_drafts = of_real(from_text)
+    is_draft = (windows.depth > 0) & ~is_guess & (windows.kind != Kind.DRAFT)
+    drafts = of_real(is_draft)
     return {
         "remasks": (outcome.blocks.masked > step.blocks.masked).sum(1) * taken,
-        "verifications": (windows.kind == Kind.VERIFY) * taken + (text_drafts > 0),
-        "drafts": step.blocks.span.sum(1) * taken + text_drafts,
-        "accepted_drafts": _accepted(step, outcome).sum(1) * taken + of_real(from_text & taken),
+        "verifications": (windows.kind == Kind.VERIFY) * taken + (drafts > 0),
+        "drafts": step.blocks.span.sum(1) * taken + drafts,
+        "accepted_drafts": _accepted(step, outcome).sum(1) * taken + of_real(is_draft & taken),
         "guesses": of_real(is_guess),
         "accepted_guesses": of_real(is_guess & taken),
         "lookahead_rows": of_real(windows.rows - step.real_rows),

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from vllm_dllm.model_executor.compiled import compiled, copy_row
-from vllm_dllm.model_executor.step import texts
+from vllm_dllm.model_executor.step import drafts
 from vllm_dllm.model_executor.step.step import (
     ANSWER,
     ASSUMED,
@@ -99,22 +99,22 @@ def follow(cursors: Cursors, at: Any, window: Any, block: np.ndarray) -> None:
     the history. It serves a real step, and a guessed one on a copy of the progress."""
     slot, request = window.slot, cursors.requests[window.slot]
     geometry.advance(at, request, window)
-    at.known, at.first_mask, at.shadowed, drafts = window.known, window.sub_end, 0, 0
+    at.known, at.first_mask, at.shadowed, span = window.known, window.sub_end, 0, 0
     for column in range(length(window)):
         position, token = window.sub_start + column, block[TOKENS, column]
         at.shadowed += request.shadows * block[SHADOWED, column]
         if block[MASKED, column]:
             at.first_mask = min(at.first_mask, position)
-            drafts += block[SPAN, column]
+            span += block[SPAN, column]
         elif position == at.known and not block[PENDING, column]:
             cursors.history[slot, position] = token
             at.known += 1
             # The scheduler may hear of an end one pass late, and that pass must not be wasted.
             at.ended |= cursors.ends_at[slot, token] or at.known >= request.answer_end
-    at.span_end = at.first_mask + drafts
+    at.span_end = at.first_mask + span
     at.stepped_sub_block = NONE if window.kind == Kind.NEXT_TOKEN else window.sub_start
     at.steps_taken += 1
-    at.in_order = not drafts and texts.goes_in_order(cursors, slot, at.known)
+    at.in_order = not span and drafts.goes_in_order(cursors, slot, at.known)
 
 
 @compiled
@@ -128,7 +128,7 @@ def take_in(
     mask_id: int,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Move each request past the windows whose assumptions held, which `taken` ends up naming.
-    The device has judged the guesses. A draft from text is judged here.
+    The device has judged the guesses. A draft is judged here.
 
     Returns `written`, `emitted` and `tokens` of `Outcome`.
     """
@@ -138,7 +138,11 @@ def take_in(
     for index, window in enumerate(windows):
         slot, old, new = window.slot, before[:, index], after[:, index]
         at = cursors.progress[slot]
-        if window.depth and not window.quota:
+        if window.kind == Kind.DRAFT:
+            if taken[index - 1]:
+                drafts.keep(cursors, window, after[TOKENS, index])
+            taken[index] = False
+        elif window.depth and not window.quota:
             taken[index] = taken[index - 1] and draft_held
         if window.kind == Kind.WRITE:
             geometry.advance(at, cursors.requests[slot], window)

@@ -56,7 +56,7 @@ class Lanes:
 class ChainRunner:
     def __init__(self, runner: PolicyRunner, lanes: Lanes) -> None:
         self._runner, self._lanes, model = runner, lanes, runner.policy.model
-        self._opens_blocks = model.shifted and not model.bidirectional
+        self._opens_blocks = model.pattern.opens_blocks
         planes = np.append(runner.step_planes, ASSUMED + np.arange(PLANES))
         self._check_program = Program(
             self._check, planes, runner.result_planes, policy_plans.horizon

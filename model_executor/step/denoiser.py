@@ -16,7 +16,7 @@ from torch import Tensor
 from vllm_dllm.config.sampling import Sampling
 from vllm_dllm.config.traits import ModelTraits
 from vllm_dllm.kernels.recorder import record
-from vllm_dllm.model_executor.step import blocks, groups, rows, texts, windows
+from vllm_dllm.model_executor.step import blocks, drafts, groups, rows, windows
 from vllm_dllm.model_executor.step.buckets import Buckets
 from vllm_dllm.model_executor.step.chains import ChainRunner, Lanes
 from vllm_dllm.model_executor.step.head import Head
@@ -57,7 +57,7 @@ class Denoiser:
         self.buckets, self.width, self.tracing = buckets, width, tracing
         self.slots = slots = Slots(buckets.max_requests, embeddings.inputs.device)
         self.head = Head(model, compute_logits, embeddings.inputs[:-1], slots, buckets, width)
-        self.cursors = windows.Cursors.create(slots, context, model.vocab_size)
+        self.cursors = windows.Cursors.create(slots, context, width, model.vocab_size)
         self._blocks = slots.array(PLANES, width, dtype=np.int32, lanes=True)
         self.lookahead = Lookahead(self.cursors, slots, self._blocks)
         self._lanes = Lanes(slots, width)
@@ -70,9 +70,10 @@ class Denoiser:
         self._runner_index: dict[str, int] = {}
         self.missed_graphs = False
         """Whether the last pass ran a program for which no graph had been captured."""
-        # Each draft from text is a window of its own, one position wide.
-        one_wide = replace(buckets, max_requests=slots.capacity + slots.lanes, widths=(1,))
-        self._add_runner(NextToken(model), one_wide)
+        # Each draft is verified by a window of its own, one position wide.
+        widths = (1, *(buckets.widths if model.pattern.is_causal_model else ()))
+        in_order = replace(buckets, max_requests=slots.capacity + slots.lanes, widths=widths)
+        self._add_runner(NextToken(model), in_order)
 
     def _add_runner(self, policy: Policy, buckets: Buckets) -> int:
         parts = self.slots, buckets, self.head, self.embeddings, self.width, self.tracing
@@ -134,7 +135,7 @@ class Denoiser:
         """Returns how many hidden states the request must remember from step to step."""
         values, policy = decoding.values, self.index_of(decoding.values["decoding"])
         self.cursors.add(slot, decoding, policy, sampling.ends_at)
-        in_order = texts.goes_in_order(self.cursors, slot, len(prompt))
+        in_order = drafts.goes_in_order(self.cursors, slot, len(prompt))
         self.cursors.progress["in_order"][slot] = in_order
         self.lookahead.quotas.add(slot)
         self._version_of[slot] = self.weights_version

@@ -39,7 +39,7 @@ def _keys(windows: np.ndarray, requests: np.ndarray) -> np.ndarray:
         link, policy, width = 0, requests[window.slot].policy, length(window)
         if window.quota:  # its guesses may be of any of its blocks
             link, width = 1 + window.depth, requests[window.slot].sub_block
-        elif window.kind == Kind.NEXT_TOKEN:
+        elif window.kind in (Kind.NEXT_TOKEN, Kind.DRAFT):
             policy = NEXT_TOKEN
         if window.kind != Kind.WRITE:
             keys[index] = (((link << _FIELD_BITS) + policy + 1) << _FIELD_BITS) - width

@@ -306,6 +306,8 @@ def _plan_draws(
         slot, position = window.slot, window.sub_start + column
         draw[0] = seeds[slot]
         draw[1] = window.step
+        if window.kind == Kind.DRAFT:  # with the noise of the step that will verify it
+            draw[1] += position - window.known
         draw[2] = position
         if column < length(window):
             draw[3] = planes[TOKENS, index, column]

@@ -1,8 +1,8 @@
 """Fill a pass's spare rows with the windows that each request will probably need next.
 
-A *guess* is what the policy made of stale predictions at the end of the last pass. A *draft* comes
-from text. Either is the assumed outcome of one window, from which the next window follows as a real
-one would. Nothing here can change a token: a window counts only if its assumption held.
+A *guess* is what the policy made of stale predictions at the end of the last pass. A *draft* is one
+token of a left-to-right request. Either is the assumed outcome of one window, from which the next
+follows as a real one would. No token can change: a window counts only if its assumption held.
 """
 
 from collections.abc import Iterable
@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from vllm_dllm.model_executor.compiled import compiled, copy_row
-from vllm_dllm.model_executor.step import blocks, quotas, texts
+from vllm_dllm.model_executor.step import blocks, drafts, quotas, texts
 from vllm_dllm.model_executor.step.slots import Slots
 from vllm_dllm.model_executor.step.step import PLANES, Outcome, Step
 from vllm_dllm.model_executor.step.windows import WINDOW, Cursors, next_windows, place
@@ -100,9 +100,9 @@ def _extend(
         slot, request = first.slot, cursors.requests[first.slot]
         at = cursors.progress[slot : slot + 1].copy()[0]
         limit = at.approved_end if needs_approval and request.constrained else _NO_LIMIT
-        drafts = cursors.history[slot, :0]
+        held = cursors.history[slot, :0]
         if at.in_order:
-            drafts = texts.continuation(cursors, slot, at.known)
+            held = drafts.in_hand(cursors, slot, at.known)
         windows[count] = first
         last = windows[count]
         count += 1
@@ -110,7 +110,12 @@ def _extend(
         for depth in range(1, allowed[index] + 1):
             row = guesses[slot].first_row + depth - 1
             if not first.quota:
-                if depth >= len(drafts) or not _assume_draft(cursors, at, last, drafts[depth - 1]):
+                if depth > len(held):
+                    if drafts.wants_more(request, len(held)):
+                        spare_rows -= _draft_after(windows[count:], last, request, spare_rows)
+                        count += windows[count].rows > 0
+                    break
+                if not _assume_draft(cursors, at, last, held[depth - 1]):
                     break
             elif depth <= guesses[slot].count and guesses[row].sub_start == last.sub_start:
                 blocks.follow(cursors, at, last, table[row])
@@ -139,6 +144,19 @@ def _assume_draft(cursors: Cursors, at: Any, window: Any, token: int) -> bool:
     at.kept, at.known, at.steps_taken = at.known, at.known + 1, at.steps_taken + 1
     has_room = at.known < cursors.requests[window.slot].answer_end
     return has_room and not cursors.ends_at[window.slot, token]
+
+
+@compiled
+def _draft_after(blank: np.ndarray, last: Any, request: Any, spare_rows: int) -> int:
+    """Make the first of `blank` a DRAFT window, if that fits. Returns its rows."""
+    window = blank[0]
+    geometry.place_draft(window, request, last.known)
+    window.request, window.slot, window.state_row = last.request, last.slot, last.slot
+    window.step, window.depth, window.rows = last.step, last.depth + 1, geometry.count_rows(window)
+    is_near = window.sub_start - (last.sub_start - last.depth) <= AHEAD
+    if window.rows > spare_rows or window.sub_end <= window.sub_start or not is_near:
+        blank[:1] = np.zeros(1, WINDOW)
+    return blank[0].rows
 
 
 @compiled

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vllm_dllm.model_executor.compiled import compiled, copy
-from vllm_dllm.model_executor.step import texts
+from vllm_dllm.model_executor.step import drafts
 from vllm_dllm.model_executor.step.slots import Slots
 from vllm_dllm.model_executor.step.step import Outcome
 from vllm_dllm.model_executor.step.windows import WINDOW, Cursors, place
@@ -156,8 +156,11 @@ def _share(
         if window.kind == Kind.WRITE or at.under_repair:
             pass
         elif at.in_order:
-            asked[index] = len(texts.continuation(cursors, window.slot, at.known)) - 1
-            rows[index] = 2 - request.shifted
+            held = len(drafts.in_hand(cursors, window.slot, at.known))
+            more = int(drafts.wants_more(request, held))
+            asked[index] = held + more
+            total = held * (2 - request.shifts_tokens) + more * (request.drafts + 1)
+            rows[index] = max(1, total) / max(1, asked[index])
         elif request.lookahead == AUTO:
             hit_rates[index] = _hit_rate(records[window.slot], by_policy[request.policy])
         else:

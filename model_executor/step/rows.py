@@ -121,6 +121,11 @@ def _lay_out_shadows(rows: Rows, window: Any, shadowed: np.ndarray, first: int) 
         for position in range(start, start + size):
             sight = rows.sight[:, row]
             rows.position[row] = position
+            if window.causal_end == window.end:  # a causal row is blind to that token anyway
+                sight[VISIBLE_END] = position
+                _make_scratch(sight, window, row, row + 1)
+                row += 1
+                continue
             sight[VISIBLE_END] = window.visible_end
             _make_scratch(sight, window, *group)
             if window.scratch:

@@ -31,14 +31,6 @@ def continuation(cursors: Cursors, slot: int, known: int) -> np.ndarray:
 
 
 @compiled
-def goes_in_order(cursors: Cursors, slot: int, known: int) -> bool:
-    """Whether the step after `known` tokens predicts one token, left to right."""
-    if not cursors.requests[slot].follows_text or cursors.progress[slot].under_repair:
-        return False
-    return len(continuation(cursors, slot, known)) > 0
-
-
-@compiled
 def _best_match(text: np.ndarray, answer: np.ndarray, begins_answer: bool) -> tuple[int, int]:
     """The place in `text` that follows the most of the answer's last tokens, and their count.
     Of equal ones it is the nearest to the answer's own length."""

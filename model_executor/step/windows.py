@@ -33,6 +33,8 @@ PROGRESS = record_type(
     "ended",
     "under_repair",
     "approved_end",  # a window may assume only tokens before this, which a grammar has seen
+    "drafts_start",  # the positions that its row of `drafts` is for
+    "drafts_end",
 )
 _REQUEST_FIELDS = (
     "policy",
@@ -64,16 +66,18 @@ class Cursors(NamedTuple):
     progress: np.ndarray  # of PROGRESS
     history: np.ndarray  # by position: the prompt, the emitted tokens, and an infill's suffix
     predictions: np.ndarray  # the text that the request expects as its answer
+    drafts: np.ndarray  # what its last DRAFT window gave
     ends_at: np.ndarray  # by token
 
     @classmethod
-    def create(cls, slots: Slots, context: int, vocab_size: int) -> "Cursors":
+    def create(cls, slots: Slots, context: int, width: int, vocab_size: int) -> "Cursors":
         requests = slots.array(dtype=REQUEST)
         return cls(
             requests,
             slots.array(dtype=PROGRESS),
             slots.array(context, dtype=np.int32),
             slots.array(context, dtype=np.int32, used_by=requests["predicted"].__getitem__),
+            slots.array(width, dtype=np.int32),
             slots.array(vocab_size, dtype=np.bool_),
         )
 
@@ -87,7 +91,7 @@ class Cursors(NamedTuple):
         )
         shape = (getattr(layout, name) for name in Layout.GEOMETRY)
         self.requests[slot] = (*shape, policy, *own, predicted)
-        self.progress[slot] = (*astuple(Progress()), 0, False, False, 0)
+        self.progress[slot] = (*astuple(Progress()), 0, False, False, 0, 0, 0)
         self.predictions[slot, :predicted] = decoding.prediction
         self.history[slot, layout.end : layout.end + len(decoding.suffix)] = decoding.suffix
         self.ends_at[slot] = False

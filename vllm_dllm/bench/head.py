@@ -8,11 +8,11 @@ from torch import Tensor
 
 from vllm_dllm.cli.tables import print_table
 from vllm_dllm.config.hardware import describe_hardware, torch_device
-from vllm_dllm.config.traits import ModelTraits
+from vllm_dllm.config.traits import BLOCK_CAUSAL, ModelTraits
 from vllm_dllm.kernels import head, head_torch
 
 WORDS = 151936
-MODEL = ModelTraits(False, False, 151669, (), vocab_size=WORDS, tokenizer_size=151670)
+MODEL = ModelTraits(BLOCK_CAUSAL, 151669, (), vocab_size=WORDS, tokenizer_size=151670)
 # Temperature, min-p, top-k and top-p.
 SAMPLING = {
     "greedy": None,

@@ -8,7 +8,7 @@ from vllm_dllm.bench.measure import peak_mib, reset_peak
 from vllm_dllm.config.decoding import DecodingDefaults
 from vllm_dllm.config.hardware import torch_device
 from vllm_dllm.config.sampling import Sampling
-from vllm_dllm.config.traits import ModelTraits
+from vllm_dllm.config.traits import BLOCK_CAUSAL, ModelTraits
 from vllm_dllm.model_executor.step.buckets import Buckets
 from vllm_dllm.model_executor.step.denoiser import Denoiser
 from vllm_dllm.model_executor.step.launcher import GraphLauncher, Launch
@@ -22,7 +22,7 @@ REQUESTS, BLOCK, HIDDEN = 256, 32, 64  # the head's input width does not touch i
 def measure_scratch(dtype: torch.dtype) -> float:
     """In MiB. Most requests are greedy, and some take each of the costlier paths."""
     device, count = torch_device(), REQUESTS * BLOCK
-    model = ModelTraits(False, False, shapes.MASK, (shapes.END,), shapes.VOCAB, shapes.VOCAB)
+    model = ModelTraits(BLOCK_CAUSAL, shapes.MASK, (shapes.END,), shapes.VOCAB, shapes.VOCAB)
     weight = torch.randn(HIDDEN, shapes.VOCAB, dtype=dtype, device=device)
     hidden = torch.randn(2 * count + 1, HIDDEN, dtype=dtype, device=device)
     denoiser = Denoiser(

@@ -22,7 +22,7 @@ from vllm import SamplingParams
 from vllm_dllm.cli import own_code
 from vllm_dllm.cli.answers import Generation
 from vllm_dllm.config.hardware import torch_device
-from vllm_dllm.config.traits import ModelTraits
+from vllm_dllm.config.traits import ModelTraits, Pattern
 from vllm_dllm.fast_paths.verdicts import LOGPROB_TOLERANCE, Verdict
 from vllm_dllm.kernels.statistics import allowed_logits
 from vllm_dllm.offline.engine import defaults_of
@@ -35,7 +35,7 @@ class FirstPass:
 
     tokens: list[int]
     prompt_length: int
-    block: int | None  # None on a bidirectional model
+    visible_ends: list[int]  # each position sees those before its own entry
     logprobs: list[dict[int, float]]  # for each masked position
 
 
@@ -43,20 +43,36 @@ def first_pass(llm: Any, prompt: str) -> FirstPass:
     defaults, tokens = defaults_of(llm), Generation().encode(llm, prompt)["prompt_token_ids"]
     model, keys = defaults.model, {"decoding": "fixed", "tokens_per_step": 1024}
     if model.bidirectional:
-        masks = block = keys["block_length"] = 16
-    else:
-        block = defaults.resolve({})["block_length"]
-        if model.shifted and len(tokens) % block == 0 and block > 1:
-            tokens = tokens[:-1]  # or the first pass would only open the block
-        masks = block - len(tokens) % block
-    extra_args = keys | {"sub_block": block}
+        keys["block_length"] = 16
+    block = defaults.resolve(keys)["block_length"]
+    origin = len(tokens) if model.pattern.blocks_follow_prompt else 0
+    filled = (len(tokens) - origin) % block
     params = SamplingParams(
-        max_tokens=masks, temperature=0, logprobs=5, ignore_eos=True, extra_args=extra_args
+        max_tokens=block - filled,
+        temperature=0,
+        logprobs=5,
+        ignore_eos=True,
+        extra_args=keys | {"sub_block": block},
     )
     (request,) = llm.generate({"prompt_token_ids": tokens}, params, use_tqdm=False)
-    rows = [{t: entry.logprob for t, entry in row.items()} for row in request.outputs[0].logprobs]
-    pattern = None if model.bidirectional else block
-    return FirstPass(tokens + [model.mask_id] * masks, len(tokens), pattern, rows)
+    (answer,) = request.outputs
+    rows = [{token: entry.logprob for token, entry in row.items()} for row in answer.logprobs]
+    start = len(tokens) - filled
+    # A token that opens the block has a step of its own, before the pass that we compare.
+    if model.pattern.opens_blocks and not filled and block > 1:
+        tokens, rows = [*tokens, answer.token_ids[0]], rows[1:]
+    ends = _visible_ends(model.pattern, start, block, origin)
+    return FirstPass(tokens + [model.mask_id] * len(rows), len(tokens), ends, rows)
+
+
+def _visible_ends(pattern: Pattern, start: int, block: int, origin: int) -> list[int]:
+    """Of a text whose open block is at `start`."""
+    ends = []
+    for position in range(start + block):
+        is_causal = pattern.is_causal_model if position < start else pattern.causal_blocks
+        own = position + 1 if is_causal else position - (position - origin) % block + block
+        ends.append(start + block if pattern.bidirectional else own)
+    return ends
 
 
 @torch.inference_mode()
@@ -64,8 +80,7 @@ def _backbone_logits(folder: Path, dtype: torch.dtype, passes: list[FirstPass]) 
     network, results = load_backbone(folder, dtype).to(torch_device()), []
     for first in passes:
         ids = torch.tensor([first.tokens], device=network.device)
-        block = torch.arange(ids.size(1), device=ids.device) // (first.block or ids.size(1))
-        mask = (block <= block[:, None])[None, None]
+        mask = own_code.attention_mask(first.visible_ends).to(ids.device)
         results.append(network(ids, attention_mask=mask, use_cache=False).logits[0].cpu())
     return results
 
@@ -80,7 +95,7 @@ def _own_logits(
         "folder": str(folder),
         "dtype": str(dtype).removeprefix("torch."),
         "device": str(torch_device()),
-        "inputs": [(first.tokens, first.block) for first in passes],
+        "inputs": [(first.tokens, first.visible_ends) for first in passes],
     }
     with TemporaryDirectory() as workspace:
         site, job_file, logits_file = (Path(workspace, n) for n in ("site", "job", "logits"))

@@ -21,15 +21,20 @@ def load(folder: Path, dtype: torch.dtype) -> Any:
     return auto.from_pretrained(folder, torch_dtype=dtype, trust_remote_code=True)
 
 
-def logits_of(network: Any, tokens: list[int], block: int | None) -> torch.Tensor:
-    """Each family's code takes its attention pattern in its own way. No block: bidirectional."""
+def attention_mask(visible_ends: list[int]) -> torch.Tensor:
+    """[1, 1, rows, keys]"""
+    return (torch.arange(len(visible_ends)) < torch.tensor(visible_ends)[:, None])[None, None]
+
+
+def logits_of(network: Any, tokens: list[int], visible_ends: list[int]) -> torch.Tensor:
+    """Each family's code takes its attention pattern in its own way."""
     ids = torch.tensor([tokens], device=network.device)
-    if block is None:
-        return network(ids).logits[0]
     if network.config.model_type == "Fast_dLLM_Qwen":
-        return network(ids, block_size=block).logits[0]
+        return network(ids, block_size=visible_ends[0]).logits[0]
+    mask = attention_mask(visible_ends).to(ids.device)
+    if mask.all() and network.config.model_type not in ("sdar", "sdar_moe", "llada2_moe"):
+        return network(ids).logits[0]
     positions = torch.arange(len(tokens), device=ids.device)[None]
-    mask = (positions // block <= positions.T // block)[None, None]
     if network.config.model_type == "llada2_moe":
         mask = mask.to(network.dtype).log()
     return network(ids, attention_mask=mask, position_ids=positions, use_cache=False).logits[0]

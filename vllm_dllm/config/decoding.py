@@ -232,22 +232,30 @@ class DecodingDefaults:
     def layout(
         self, values: Mapping[str, Any], prompt_length: int, max_tokens: int, context: int
     ) -> Layout:
-        policy = self.policy(values)
+        policy, pattern = self.policy(values), self.model.pattern
         passes, shadows = policy.passes(values), policy.shadow_rows(values)
+        block, sub_block, drafts = values["block_length"], values["sub_block"], 0
+        if pattern.is_causal_model and passes.causal_output:
+            # Its blocks then serve only to draft, so each starts at the newest token.
+            block, sub_block, drafts = 1, 1, sub_block - 1
         return Layout(
             prompt_length,
             max_tokens,
             context,
-            block=values["block_length"],
-            sub_block=values["sub_block"],
-            shifted=self.model.shifted,
+            block,
+            sub_block,
+            pattern.shifts_tokens,
+            pattern.shifts_masks,
+            pattern.blocks_follow_prompt,
+            pattern.causal_blocks,
             cache=values.get("cache"),
             canvas=values.get("canvas", 0),
             verifies=passes.verifies,
-            causal_cache=passes.causal_cache,
+            causal_cache=passes.causal_cache or pattern.is_causal_model,
             causal_draft=passes.causal_draft,
             shadows=shadows is not None,
-            shadows_together=shadows == "together" and not self.model.shifted,
+            shadows_together=shadows == "together" and not pattern.shifts_masks,
+            drafts=drafts,
         )
 
     def params(
@@ -261,7 +269,7 @@ class DecodingDefaults:
             values,
             lookahead=AUTO if speed["lookahead"] == "auto" else speed["lookahead"],
             prediction=prediction,
-            follows_text=is_causal and bool(prediction or speed["prompt_drafts"]),
+            follows_text=is_causal and bool(prediction or speed["prompt_drafts"] or layout.drafts),
             repeats_prompt=is_causal and bool(speed["prompt_drafts"]),
             **rest,
         )

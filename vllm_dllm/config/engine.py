@@ -1,6 +1,7 @@
 """Set vLLM up for a diffusion model, before the engine starts."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,23 +10,23 @@ from vllm.config import CUDAGraphMode, ModelConfig, VllmConfig
 from vllm.logger import init_logger
 from vllm.model_executor.models.config import VerifyAndUpdateConfig
 from vllm.platforms import current_platform
-from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from vllm_dllm import checkpoints
+from vllm_dllm.config.checkpoint import identity_of, traits_of
 from vllm_dllm.config.decoding import ENGINE_OPTIONS, DecodingDefaults, parse_options
 from vllm_dllm.config.presets import expand_preset
-from vllm_dllm.config.traits import ModelTraits
 from vllm_dllm.config.unsupported import refuse_unsupported
 from vllm_dllm.kernels import switches
 from vllm_dllm.model_executor.formats import folder
-from vllm_dllm.model_executor.formats.families import Family, family_of
+from vllm_dllm.policies.registry import loadable_policies
 
 logger = init_logger("vllm.dllm")
 
 ATTENTION_BACKEND = "vllm_dllm.model_executor.attention.backend.WindowAttentionBackend"
 _SCHEDULER = "vllm_dllm.scheduler.scheduler.WindowScheduler"
 _GPU_WORKER = "vllm_dllm.model_executor.worker.DiffusionWorker"
+PLAIN_CACHE_DTYPES = ("auto", "float32", "bfloat16", "float16")
 _GRAPH_ROWS = (4, 8, 16, *range(32, 512, 32), *range(512, 2048, 128), *range(2048, 8193, 512))
 
 
@@ -40,29 +41,18 @@ def model_defaults(model_config: ModelConfig) -> DecodingDefaults | None:
 
 class DiffusionConfigHook(VerifyAndUpdateConfig):
     @staticmethod
-    def verify_and_update_model_config(model_config: ModelConfig) -> None:
-        family = family_of(model_config.architecture, model_config.model)
-        if family.context and model_config.original_max_model_len is None:
-            model_config.max_model_len = min(model_config.max_model_len, family.context)
-        if family.mask_token and model_config.tokenizer == model_config.model:
-            # Or the tokenizer would be the checkpoint's slow copy of one in transformers.
-            model_config.trust_remote_code = False
-        # These files hold sampling values that the authors' own samplers never read.
-        if model_config.generation_config == "auto":
-            model_config.generation_config = "vllm"
-            overrides = model_config.override_generation_config
-            model_config.override_generation_config = {**family.sampling, **overrides}
-
-    @staticmethod
     def verify_and_update_config(config: VllmConfig) -> None:
         refuse_unsupported(config, _SCHEDULER, _worker_class())
         switches.disabled()  # an unknown name is refused before the model loads
         model_config = config.model_config
-        family = family_of(model_config.architecture, model_config.model)
-        _check_files(config)
-        server = _take_server_keys(config)
-        family_keys = {**family.decoding, "block_length": _block_length(family, model_config)}
-        defaults = DecodingDefaults(_traits(family, model_config), family_keys, server)
+        family, evidence = identity_of(model_config)
+        _check_weights(config)
+        others, server = split_decoding(config.additional_config)
+        config.additional_config = others  # it is part of the key of vLLM's compile cache
+        server = {key: value for key, value in server.items() if key != family_key(server)}
+        block = parse_options({"block_length": family.block_length}, ENGINE_OPTIONS, "the config")
+        traits = traits_of(family, model_config)
+        defaults = DecodingDefaults(traits, {**family.decoding, **block}, server)
         values = defaults.resolve({})
         aliases = list(defaults.aliases)
         # Not a field of the config, so vLLM sends it to its processes and does not hash it.
@@ -78,13 +68,15 @@ class DiffusionConfigHook(VerifyAndUpdateConfig):
         wants_graphs = config.optimization_level > 0 and not model_config.enforce_eager
         if current_platform.is_cuda_alike() and wants_graphs:
             _choose_graphs(config)
-        if family.bidirectional:
-            config.cache_config.enable_prefix_caching = False  # the prompt's keys see the canvas
-        else:
+        if not family.pattern.shares_prefixes:
+            config.cache_config.enable_prefix_caching = False
+        if not family.pattern.bidirectional:
             _align_pages(config, values["block_length"])
+        _keep_the_cache_unquantised(config)
         logger.info(
-            "Diffusion model: family %s, decoding %s, block length %d, cache %s.",
+            "Diffusion model: family %s (by %s), decoding %s, block length %d, cache %s.",
             family.name,
+            evidence,
             values["decoding"],
             values["block_length"],
             values.get("cache", "exact"),
@@ -94,22 +86,46 @@ class DiffusionConfigHook(VerifyAndUpdateConfig):
         _warn_of_the_cpu(model_config)
 
 
-def _take_server_keys(config: VllmConfig) -> dict[str, Any]:
-    """Out of `additional_config`, which is part of the key of vLLM's compile cache."""
-    others = dict(config.additional_config)
+def split_decoding(additional_config: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """What else it holds, and the server's decoding keys."""
+    others = dict(additional_config)
     server = others.pop("decoding", {})
     if not isinstance(server, dict):
         raise ValueError('additional_config["decoding"] must be like {"decoding": "asrd"}.')
-    config.additional_config = others
-    return expand_preset(server)
+    return others, expand_preset(server)
 
 
-def _check_files(config: VllmConfig) -> None:
-    model, tokenizer = Path(config.model_config.model), Path(config.model_config.tokenizer)
+def family_key(server: Mapping[str, Any]) -> str | None:
+    """None if the server's policy is an outside one that has an option of that name."""
+    if "family" not in server:
+        return None
+    policy = loadable_policies().get(str(server.get("decoding")).strip().lower())
+    return None if policy and "family" in policy.options else "family"
+
+
+def _check_weights(config: VllmConfig) -> None:
+    model = Path(config.model_config.model)
     if model.is_dir() and config.load_config.load_format in ("auto", "hf", "safetensors"):
         folder.check_weights(model)
-    if tokenizer.is_dir():
-        folder.check_tokenizer(tokenizer)
+
+
+def check_cache_dtype(asked: str, model_config: ModelConfig) -> None:
+    """`asked` is the user's own word, before vLLM reads a checkpoint's KV scales into `auto`."""
+    own = str(model_config.dtype).removeprefix("torch.")
+    if asked not in PLAIN_CACHE_DTYPES:
+        raise ValueError(
+            f"Diffusion models do not support --kv-cache-dtype {asked}: their attention has no "
+            "quantised KV cache. Leave the flag out."
+        )
+    if asked not in ("auto", own):
+        logger.warning("The KV cache has the model's type, %s, and not %s.", own, asked)
+
+
+def _keep_the_cache_unquantised(config: VllmConfig) -> None:
+    """Under `auto`, each layer would take the type of a quantised checkpoint's KV scales."""
+    model = config.model_config
+    own = str(model.dtype).removeprefix("torch.")
+    config.cache_config.cache_dtype = own if model.quantization else "auto"
 
 
 def _warn_of_the_cpu(model_config: ModelConfig) -> None:
@@ -150,39 +166,6 @@ def _worker_class() -> str:
     raise ValueError(
         f"vllm-dllm cannot run diffusion models on {type(current_platform).__name__}. It needs "
         "a GPU, or its own CPU platform: vLLM's standard wheel on a machine with no GPU."
-    )
-
-
-def _block_length(family: Family, model_config: ModelConfig) -> Any:
-    if family.bidirectional:
-        return family.block_length
-    fallback = getattr(model_config.hf_config, "bd_size", family.block_length)
-    stated = {"block_length": getattr(model_config.hf_config, "block_size", fallback)}
-    return parse_options(stated, ENGINE_OPTIONS, "the config")["block_length"]
-
-
-def _traits(family: Family, model_config: ModelConfig) -> ModelTraits:
-    tokenizer = cached_tokenizer_from_config(model_config)
-    vocab, vocab_size = tokenizer.get_vocab(), model_config.get_vocab_size()
-    mask_id = getattr(model_config.hf_config, "mask_token_id", None)
-    if mask_id is None:
-        mask_id = vocab.get(family.mask_token, getattr(tokenizer, "mask_token_id", None))
-    if not isinstance(mask_id, int) or not 0 <= mask_id < vocab_size:
-        raise ValueError(
-            f"No usable mask token: the config's mask_token_id is {mask_id}, and the tokenizer "
-            f"has no {family.mask_token or 'mask token'}. Give an id below {vocab_size} with "
-            "--hf-overrides '{\"mask_token_id\": N}'."
-        )
-    declared = model_config.try_get_generation_config().get("eos_token_id")
-    ends = {tokenizer.eos_token_id, *map(vocab.get, family.end_tokens)}
-    ends |= set(declared if isinstance(declared, list) else [declared])
-    return ModelTraits(
-        bidirectional=family.bidirectional,
-        shifted=family.shifted,
-        mask_id=mask_id,
-        end_ids=tuple(sorted(end for end in ends if end is not None and end < vocab_size)),
-        vocab_size=vocab_size,
-        tokenizer_size=min(max(vocab.values()) + 1, vocab_size),
     )
 
 

@@ -1,17 +1,70 @@
 """What decoding needs to know about a model."""
 
 from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """How a family was trained to attend and to predict. The engine goes by nothing else."""
+
+    context: Literal["causal", "block", "everything"]
+    """What a token of the prompt or of a finished block sees: the tokens before it, its own block
+    too, or everything. Only in the last case do masks lie past the open block."""
+    blocks_follow_prompt: bool = False
+    """Blocks are counted from the prompt's end. Otherwise they are counted from position 0."""
+    causal_blocks: bool = False
+    """A position of the open block sees only those before it."""
+    shifts_tokens: bool = False
+    """The row of a final token predicts the next position."""
+    shifts_masks: bool = False
+    """In the open block, row `i - 1` predicts position `i`. Otherwise row `i` does."""
+
+    @classmethod
+    def of(cls, bidirectional: bool, shifted: bool) -> "Pattern":
+        """One of the four commonest."""
+        context: Literal["block", "everything"] = "everything" if bidirectional else "block"
+        return cls(context, bidirectional, shifts_tokens=shifted, shifts_masks=shifted)
+
+    @property
+    def bidirectional(self) -> bool:
+        return self.context == "everything"
+
+    @property
+    def is_causal_model(self) -> bool:
+        """With no masks in its input, it is an ordinary autoregressive model."""
+        return self.context == "causal"
+
+    @property
+    def opens_blocks(self) -> bool:
+        """A block's first token comes from the block before, in a step of its own."""
+        return self.shifts_tokens and not self.bidirectional
+
+    @property
+    def shares_prefixes(self) -> bool:
+        """A prefix's keys depend neither on what follows it nor on where the prompt ends."""
+        return self.is_causal_model or not (self.bidirectional or self.blocks_follow_prompt)
+
+
+BLOCK_CAUSAL = Pattern("block")
 
 
 @dataclass(frozen=True)
 class ModelTraits:
-    bidirectional: bool
-    """Every position sees the whole canvas. Otherwise attention is block-causal."""
-    shifted: bool
-    """Row `i - 1` predicts position `i`. Otherwise row `i` does."""
+    pattern: Pattern
     mask_id: int
     end_ids: tuple[int, ...]
     vocab_size: int
     """Rows of the output head."""
     tokenizer_size: int
     """Ids from here up have no token, and are never drawn."""
+
+    @property
+    def bidirectional(self) -> bool:
+        """Every position sees the whole canvas. Otherwise finished blocks are cached exactly."""
+        return self.pattern.bidirectional
+
+    @property
+    def shifted(self) -> bool:
+        """In the open block, row `i - 1` predicts position `i`. Otherwise row `i` does."""
+        return self.pattern.shifts_masks

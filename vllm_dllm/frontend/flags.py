@@ -40,8 +40,9 @@ def with_decoding(additional_config: dict[str, Any], keys: Mapping[str, Any]) ->
     return additional_config | {"decoding": normalise(present) | normalise(keys)}
 
 
-def decoding_keys(args: argparse.Namespace) -> dict[str, Any]:
-    keys = dict(getattr(args, "decoding_config", None) or {})
+def decoding_keys(args: argparse.Namespace) -> dict[str, Any] | None:
+    """None if neither flag was given."""
+    keys = getattr(args, "decoding_config", None)
     if name := getattr(args, "decoding", None):
-        keys["decoding"] = name
+        return {**(keys or {}), "decoding": name}
     return keys

@@ -33,23 +33,26 @@ def is_copy(params: Any) -> bool:
 
 def scoring_of(copy: Copy, length: int, config: VllmConfig, defaults: DecodingDefaults) -> Scoring:
     model, context = defaults.model, config.model_config.max_model_len
+    origin = 0
     if not copy.masks:
         block, reach = 0, length
     elif model.bidirectional:
         block = reach = length
     else:
         block = defaults.resolve({})["block_length"]
-        reach = max(length, min(length + -length % block, context))
+        origin = copy.prompt_length if model.pattern.blocks_follow_prompt else 0
+        reach = max(length, min(length + (origin - length) % block, context))
     return Scoring(
         copy.positions,
         copy.targets,
         length,
         copy.last_token,
-        model.shifted,
+        model.pattern.shifts_tokens,
         block,
         reach,
         guidance=copy.guidance,
         prompt_length=copy.prompt_length,
+        origin=origin,
     )
 
 
@@ -90,7 +93,7 @@ def admit_copy(
     scoring = scoring_of(params.extra_args[COPY_KEY], known + 1, config, defaults)
     # The scheduler shares seats and passes by the layout.
     if defaults.model.bidirectional:
-        layout = Layout(known, 1, scoring.reach, 1, 1, scoring.shifted, cache="none")
+        layout = Layout(known, 1, scoring.reach, 1, 1, blocks_follow_prompt=True, cache="none")
     else:
         block = defaults.resolve({})["block_length"]
         layout = Layout(known, 1, scoring.reach, block, block, scoring.shifted)

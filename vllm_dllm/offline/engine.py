@@ -58,8 +58,8 @@ def running_engine(
     from vllm.exceptions import VLLMValidationError
 
     args = engine_arguments(model, args)
-    if decoding:
-        args["additional_config"] = with_decoding(args.get("additional_config", {}), decoding)
+    # Even with no keys, this asks for our decoding of a model that vLLM also serves.
+    args["additional_config"] = with_decoding(args.get("additional_config", {}), decoding or {})
     llm = None
     try:
         llm = LLM(**args)

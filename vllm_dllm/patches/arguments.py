@@ -1,18 +1,20 @@
 """Patches to vLLM's command line."""
 
 import argparse
+import copy
 from functools import wraps
 from typing import Any
 
 from vllm.engine.arg_utils import EngineArgs
 
-from vllm_dllm.config.engine import decoding_defaults
+from vllm_dllm.config.checkpoint import identity_of, is_ours, takeover_overrides
+from vllm_dllm.config.engine import check_cache_dtype, family_key, split_decoding
 from vllm_dllm.frontend import flags
-from vllm_dllm.model_executor.formats.families import FAMILIES
 
 
 def apply() -> None:
     _add_flags()
+    _identify_the_checkpoint()
     _fit_the_context_in_a_pass()
 
 
@@ -23,7 +25,6 @@ def _add_flags() -> None:
     loading plugins before it builds a parser. Delete it when a general plugin can add flags.
     """
     add_cli_args, from_cli_args = EngineArgs.add_cli_args, EngineArgs.from_cli_args.__func__
-    create_engine_config = EngineArgs.create_engine_config
 
     @wraps(add_cli_args)
     def add_with_flags(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
@@ -33,21 +34,41 @@ def _add_flags() -> None:
     @wraps(from_cli_args)
     def read_with_flags(cls: type, args: argparse.Namespace) -> EngineArgs:
         engine_args = from_cli_args(cls, args)
-        if keys := flags.decoding_keys(args):
+        if (keys := flags.decoding_keys(args)) is not None:
             engine_args.additional_config = flags.with_decoding(engine_args.additional_config, keys)
             engine_args.has_decoding_flags = True
         return engine_args
 
-    @wraps(create_engine_config)
-    def create_if_flags_apply(self: EngineArgs, *args: Any, **kwargs: Any) -> Any:
-        config = create_engine_config(self, *args, **kwargs)
-        if hasattr(self, "has_decoding_flags") and decoding_defaults(config) is None:
-            raise ValueError(f"--decoding is for diffusion models, and {self.model} is not one.")
-        return config
-
     EngineArgs.add_cli_args = staticmethod(add_with_flags)
     EngineArgs.from_cli_args = classmethod(read_with_flags)
-    EngineArgs.create_engine_config = create_if_flags_apply
+
+
+def _identify_the_checkpoint() -> None:
+    """Let the decoding keys bear on the model's config.
+
+    They say whether we take over a model that vLLM also serves, and they can name its family. A
+    model's config hook sees neither them nor --kv-cache-dtype as it was given. Delete this when
+    that hook gets the engine's arguments.
+    """
+    create = EngineArgs.create_model_config
+
+    @wraps(create)
+    def create_and_identify(self: EngineArgs) -> Any:
+        model_config = create(self)
+        asked = isinstance(self.additional_config, dict) and "decoding" in self.additional_config
+        if asked and (overrides := takeover_overrides(model_config)):
+            taken = copy.copy(self)
+            taken.hf_overrides = overrides
+            model_config = create(taken)
+        if is_ours(model_config):
+            _, server = split_decoding(self.additional_config)
+            identity_of(model_config, server.get(family_key(server) or ""))
+            check_cache_dtype(self.kv_cache_dtype, model_config)
+        elif hasattr(self, "has_decoding_flags"):
+            raise ValueError(f"--decoding is for diffusion models, and {self.model} is not one.")
+        return model_config
+
+    EngineArgs.create_model_config = create_and_identify
 
 
 def _fit_the_context_in_a_pass() -> None:
@@ -65,8 +86,11 @@ def _fit_the_context_in_a_pass() -> None:
     ) -> None:
         unset = self.max_num_batched_tokens is None
         set_defaults(self, usage_context, model_config, *args, **kwargs)
-        family = FAMILIES.get(model_config.architecture)
-        if unset and family and family.bidirectional:
+        if (
+            unset
+            and is_ours(model_config)
+            and identity_of(model_config).family.pattern.bidirectional
+        ):
             context = model_config.max_model_len
             self.max_num_batched_tokens = max(self.max_num_batched_tokens, context)
 

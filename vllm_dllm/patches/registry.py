@@ -3,7 +3,7 @@
 from vllm.model_executor.models.registry import ModelRegistry, _LazyRegisteredModel, _ModelInfo
 from vllm.transformers_utils.config import _CONFIG_REGISTRY
 
-from vllm_dllm.model_executor.formats.families import FAMILIES
+from vllm_dllm.model_executor.formats.families import MODEL_CLASSES
 from vllm_dllm.model_executor.formats.hf_configs import CONFIG_CLASSES
 
 
@@ -37,6 +37,6 @@ def _inspect_models_in_process() -> None:
     It only saves a second import of vLLM at each start, so it can be deleted at any time. It
     relies on our models having been registered, by name, before this call.
     """
-    for architecture in FAMILIES:
+    for architecture in MODEL_CLASSES:
         lazy = ModelRegistry.models[architecture]
         ModelRegistry.models[architecture] = _InspectedInProcess(lazy.module_name, lazy.class_name)

@@ -146,7 +146,8 @@ class S2D2(Threshold):
         return verify
 
     def defaults(self, given: Mapping[str, Any]) -> Mapping[str, Any]:
-        return {"estimator_param": 0.05} if given.get("estimator") == "margin" else {}
+        usual = {"estimator_param": 0.05} if given.get("estimator") == "margin" else {}
+        return usual | {"causal_cache": self.model.pattern.is_causal_model}
 
     def check(self, values: Mapping[str, Any]) -> None:
         if self.model.bidirectional:
@@ -154,6 +155,8 @@ class S2D2(Threshold):
                 "s2d2 verifies drafts in a model's causal mode, and a bidirectional model "
                 "has none. Use a block-causal model such as SDAR, or another policy."
             )
+        if self.model.pattern.is_causal_model and not values["causal_cache"]:
+            raise ValueError("causal_cache must be true: this model's finished tokens are causal.")
         if values["score_on"] <= values["score_off"]:
             raise ValueError("score_on must be greater than score_off.")
 

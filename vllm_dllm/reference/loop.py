@@ -15,7 +15,7 @@ from vllm_dllm.reference.dico import DiCo
 from vllm_dllm.reference.guess import Guesser
 from vllm_dllm.reference.passes import Backbone, BidirectionalPasses, BlockCausalPasses
 from vllm_dllm.reference.repair import Grammar, Repair
-from vllm_dllm.reference.s2d2 import S2D2, Texts
+from vllm_dllm.reference.s2d2 import S2D2, Texts, gives_causal_output
 
 POLICIES: dict[str, type[ReferencePolicy]] = {
     "fixed": Fixed,
@@ -59,6 +59,8 @@ def generate(
         context, options = len(prompt) + max_tokens, {**options, "canvas": max_tokens}
     if len(prompt) + max_tokens > context:
         raise ValueError("The prompt and max_tokens do not fit the context.")
+    if model.pattern.is_causal_model and gives_causal_output(options):
+        options = {**options, "block_length": 1, "sub_block": 1}  # drafts change no step
     repair = Repair(model, sampling, max_tokens, grammar, not options.get("causal_cache"))
     decoder = _Decoder(network, guesser, options, len(prompt) + max_tokens, context, suffix)
     answer: list[int] = []
@@ -97,7 +99,8 @@ class _Decoder:
         kind = BidirectionalPasses if self.model.bidirectional else BlockCausalPasses
         self.passes = kind(network, self.model, options)
         self.passes.suffix = list(suffix)
-        self.origin = len(guesser.prompt) if self.model.bidirectional else 0
+        self.origin = len(guesser.prompt) if self.model.pattern.blocks_follow_prompt else 0
+        self.passes.origin = self.origin
         size = options["block_length"]
         self.end = min(self._floor(answer_end - 1, size) + size, context)
         self.block_start: int | None = None
@@ -115,7 +118,7 @@ class _Decoder:
         if start != self.block_start:
             self.block_start = start
             passes.begin_block(known, start, canvas.stop)
-        opens_block = self.model.shifted and len(known) == start
+        opens_block = self.model.pattern.opens_blocks and len(known) == start
         if isinstance(passes, BlockCausalPasses) and (opens_block or in_order):
             hidden = passes.last_written if opens_block else passes.next_token(known)
             said = known[len(guesser.prompt) :]

@@ -46,11 +46,10 @@ class Passes:
         self.network, self.model, self.options = network, model, options
         self.keys: Keys | None = None
         self.start = self.end = 0  # of the block, and of the canvas
+        self.origin = 0  # blocks are counted from here
         self.suffix: list[int] = []
-        self._attended: tuple[Keys, list[int]] = (
-            [],
-            [],
-        )  # the last draft's keys, and their positions
+        # The last draft's keys, and their positions.
+        self._attended: tuple[Keys, list[int]] = [], []
 
     def embed(self, tokens: list[int]) -> Tensor:
         return self.network.embed_tokens(torch.tensor(tokens))
@@ -68,6 +67,8 @@ class Passes:
         first, (keys, positions) = position - self.model.shifted, self._attended
         others = [i for i, other in enumerate(positions) if not first <= other <= position]
         rows = [*tokens[:position], self.model.mask_id]
+        if self.model.pattern.causal_blocks:
+            others, rows = list(range(first)), rows[: first + 1]
         return self._run(rows, first, _select(keys, others))[0][0]
 
     def _run(
@@ -116,15 +117,18 @@ class BlockCausalPasses(Passes):
     def begin_block(self, tokens: list[int], start: int, canvas_end: int) -> None:
         """Write all that precedes the block, from its final tokens."""
         if start > self.start:
-            size = 1 if self.options.get("causal_cache") else self.options["block_length"]
-            block = torch.arange(self.start, start) // size
+            is_causal = self.options.get("causal_cache") or self.model.pattern.is_causal_model
+            size = 1 if is_causal else self.options["block_length"]
+            block = (torch.arange(self.start, start) - self.origin) // size
             hidden, keys = self._run(tokens[:start], self.start, self.keys, block <= block[:, None])
             self.keys, self.last_written = joined(self.keys, keys), hidden[-1]
         super().begin_block(tokens, start, canvas_end)
 
     def draft(self, tokens: list[int], embeds: Mapping[int, Tensor], first_mask: int) -> Tensor:
         at, sees = torch.arange(self.start, len(tokens)), None
-        if self.options.get("causal_draft"):
+        if self.model.pattern.causal_blocks:
+            sees = at <= at[:, None]
+        elif self.options.get("causal_draft"):
             sees = (at <= at[:, None]) | (at[:, None] >= first_mask)
         hidden, keys = self._run(tokens, self.start, self.keys, sees, embeds)
         self._attended = joined(self.keys, keys), [*range(len(tokens))]
@@ -132,6 +136,6 @@ class BlockCausalPasses(Passes):
 
     def next_token(self, tokens: list[int]) -> Tensor:
         """The hidden state with which the model, at block size one, continues `tokens`."""
-        rows = tokens if self.model.shifted else [*tokens, self.model.mask_id]
+        rows = tokens if self.model.pattern.shifts_tokens else [*tokens, self.model.mask_id]
         at = torch.arange(self.start, len(rows))
         return self._run(rows, self.start, self.keys, at <= at[:, None])[0][-1]

@@ -110,3 +110,12 @@ class S2D2(Threshold):
             return math.inf
         bonus = self.options.bandit_explore * math.sqrt(math.log(decisions) / len(rewards))
         return sum(rewards) / len(rewards) + bonus
+
+
+def gives_causal_output(options: Mapping[str, Any]) -> bool:
+    """Whether every token is verified exactly, against causal keys."""
+    if options["decoding"] != "s2d2" or options["edit_threshold"] < 1:
+        return False
+    verifies_all = options["router"] == "always" and options["tokens_per_step"] == 1
+    exactly = options["tempering"] == 1 and options["greedy_accept"] == "match"
+    return verifies_all and exactly and options["causal_cache"]

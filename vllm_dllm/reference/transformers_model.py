@@ -11,7 +11,11 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from vllm_dllm.model_executor.formats.hf_configs import CONFIG_CLASSES
-from vllm_dllm.model_executor.formats.weight_names import llada_as_llama
+from vllm_dllm.model_executor.formats.weight_names import (
+    NEMOTRON_AS_LLAMA,
+    llada_as_llama,
+    with_prefixes,
+)
 from vllm_dllm.reference.passes import Keys
 
 # Its new name does not exist in every release that vLLM accepts.
@@ -52,13 +56,17 @@ def load_backbone(folder: Path, dtype: torch.dtype = torch.float32) -> Any:
     """The causal model of `transformers` that has the same layers as the checkpoint's family."""
     published = json.loads((folder / "config.json").read_bytes())
     ours = {config_class.model_type: config_class for config_class in CONFIG_CLASSES}
-    if published["model_type"] not in ours:
+    if published["model_type"] == "nemotron_labs_diffusion":  # Ministral 3 is the same network
+        keys, backbone_config = dict(published), transformers.Ministral3Config
+    elif published["model_type"] in ours:
+        config = ours[published["model_type"]].from_dict(published)
+        keys, backbone_config = config.to_dict(), type(config).__bases__[-1]
+    else:
         return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
-    config = ours[published["model_type"]].from_dict(published)
     weights: dict[str, Tensor] = {}
     for shard in sorted(folder.glob("*.safetensors")):
-        weights |= {llada_as_llama(name): tensor for name, tensor in load_file(shard).items()}
-    keys, backbone_config = config.to_dict(), type(config).__bases__[-1]
+        for name, tensor in load_file(shard).items():
+            weights[with_prefixes(llada_as_llama(name), NEMOTRON_AS_LLAMA)] = tensor
     if published["model_type"] == "llada2_moe":  # GLM-4.5 is the same network
         weights, backbone_config = _as_glm(weights, config), transformers.Glm4MoeConfig
         keys |= {"n_routed_experts": config.num_experts, "n_shared_experts": 1}

@@ -88,7 +88,8 @@ class Estimator:
         if self.model.bidirectional:
             return [pair.positions]
         first, end = pair.positions.start, pair.positions.stop
-        edges = pairwise(range(first - first % self.block, end + self.block, self.block))
+        start = first if self.model.pattern.blocks_follow_prompt else first - first % self.block
+        edges = pairwise(range(start, end + self.block, self.block))
         return [range(max(low + self.model.shifted, first), min(high, end)) for low, high in edges]
 
     def weights(self, pair: Pair) -> list[Weights]:

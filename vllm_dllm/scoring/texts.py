@@ -37,6 +37,8 @@ def checked_method(model: ModelTraits, name: Any, samples: Any, seed: Any, guida
         raise ValueError(f"method must be {BOUND} or {LEFT_TO_RIGHT}, not {name!r:.80}.")
     if name == LEFT_TO_RIGHT and model.bidirectional:
         raise ValueError(f"{LEFT_TO_RIGHT} needs a block-causal model. This one has only {BOUND}.")
+    if name == BOUND and model.pattern.is_causal_model:
+        raise ValueError(f"This model has only {LEFT_TO_RIGHT}, which is its exact likelihood.")
     if not _is_integer(samples) or not 1 <= samples <= MAX_SAMPLES:
         raise ValueError(
             f"samples must be an integer from 1 to {MAX_SAMPLES}, not {samples!r:.80}."

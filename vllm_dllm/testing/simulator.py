@@ -10,7 +10,7 @@ from torch import Tensor
 
 from vllm_dllm.config.decoding import DecodingDefaults
 from vllm_dllm.config.sampling import Sampling
-from vllm_dllm.config.traits import ModelTraits
+from vllm_dllm.config.traits import ModelTraits, Pattern
 from vllm_dllm.kernels import attention
 from vllm_dllm.model_executor.step.buckets import Buckets
 from vllm_dllm.model_executor.step.denoiser import Denoiser
@@ -22,7 +22,8 @@ VOCAB, CONTEXT = 32, 256
 
 
 def made_up_model(bidirectional: bool, shifted: bool) -> ModelTraits:
-    return ModelTraits(bidirectional, shifted, 29, (28,), vocab_size=VOCAB, tokenizer_size=30)
+    pattern = Pattern.of(bidirectional, shifted)
+    return ModelTraits(pattern, 29, (28,), vocab_size=VOCAB, tokenizer_size=30)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,102 @@
+"""Learn what a checkpoint is, as soon as vLLM has read its config."""
+
+import os
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from vllm import ModelRegistry
+from vllm.config import ModelConfig
+from vllm.tokenizers import cached_tokenizer_from_config
+
+from vllm_dllm.config.traits import ModelTraits
+from vllm_dllm.model_executor.formats import folder
+from vllm_dllm.model_executor.formats.families import MODEL_CLASSES, NEMOTRON, Family
+from vllm_dllm.model_executor.formats.hf_configs import CONFIG_CLASSES
+from vllm_dllm.model_executor.formats.identify import Identity, identify
+
+# vLLM serves this model itself, unless the user asks for our decoding. `ar_mode` keeps its own
+# diffusion scheduler out.
+_VLLMS_MODEL_TYPE = "nemotron_labs_diffusion"
+_TAKEOVER = {"architectures": list(NEMOTRON.architectures), "ar_mode": True}
+
+
+def is_ours(model_config: ModelConfig) -> bool:
+    """So is an architecture that nobody knows under one of our model types, which we refuse."""
+    architecture = model_config.architecture
+    is_unknown = architecture not in ModelRegistry.get_supported_archs()
+    has_our_type = isinstance(model_config.hf_config, CONFIG_CLASSES)
+    return architecture in MODEL_CLASSES or (is_unknown and has_our_type)
+
+
+def takeover_overrides(model_config: ModelConfig) -> Any:
+    """The `hf_overrides` that make one of vLLM's own diffusion models ours, or None."""
+    if model_config.hf_config.model_type != _VLLMS_MODEL_TYPE:
+        return None
+    given = model_config.hf_overrides
+    return partial(_take_over_after, given) if callable(given) else {**given, **_TAKEOVER}
+
+
+def _take_over_after(overrides: Any, hf_config: Any) -> Any:
+    hf_config = overrides(hf_config)
+    hf_config.update(_TAKEOVER)
+    return hf_config
+
+
+def identity_of(model_config: ModelConfig, said: Any = None) -> Identity:
+    """The first call also gives `model_config` the family's context and sampling defaults."""
+    if not hasattr(model_config, "diffusion_identity"):
+        name = model_config.model
+        name = os.path.abspath(name) if Path(name).is_dir() else name
+        config, vocab = model_config.hf_config.to_dict(), _vocab(model_config)
+        identity = identify(model_config.architecture, config, vocab, name, said)
+        _apply_defaults(identity.family, model_config)
+        model_config.diffusion_identity = identity
+    return model_config.diffusion_identity
+
+
+def _vocab(model_config: ModelConfig) -> Mapping[str, int]:
+    if model_config.skip_tokenizer_init:  # it is refused later, by name
+        return {}
+    if Path(model_config.tokenizer).is_dir():
+        folder.check_tokenizer(Path(model_config.tokenizer))
+    is_converted = model_config.architecture == "BlockDiffusionForCausalLM"
+    if model_config.tokenizer == model_config.model and not is_converted:
+        # Or the tokenizer would be the checkpoint's slow copy of one in transformers.
+        model_config.trust_remote_code = False
+    return cached_tokenizer_from_config(model_config).get_vocab()
+
+
+def _apply_defaults(family: Family, model_config: ModelConfig) -> None:
+    if family.context and model_config.original_max_model_len is None:
+        model_config.max_model_len = min(model_config.max_model_len, family.context)
+    # These files hold sampling values that the authors' own samplers never read.
+    if model_config.generation_config == "auto":
+        model_config.generation_config = "vllm"
+        overrides = model_config.override_generation_config
+        model_config.override_generation_config = {**family.sampling, **overrides}
+
+
+def traits_of(family: Family, model_config: ModelConfig) -> ModelTraits:
+    tokenizer = cached_tokenizer_from_config(model_config)
+    vocab, vocab_size = tokenizer.get_vocab(), model_config.get_vocab_size()
+    mask_id = getattr(model_config.hf_config, "mask_token_id", None)
+    if mask_id is None:
+        mask_id = vocab.get(family.mask_token, getattr(tokenizer, "mask_token_id", None))
+    if not isinstance(mask_id, int) or not 0 <= mask_id < vocab_size:
+        raise ValueError(
+            f"No usable mask token: the config's mask_token_id is {mask_id}, and the tokenizer "
+            f"has no {family.mask_token or 'mask token'}. Give an id below {vocab_size} with "
+            "--hf-overrides '{\"mask_token_id\": N}'."
+        )
+    declared = model_config.try_get_generation_config().get("eos_token_id")
+    ends = {tokenizer.eos_token_id, *map(vocab.get, family.end_tokens)}
+    ends |= set(declared if isinstance(declared, list) else [declared])
+    return ModelTraits(
+        pattern=family.pattern,
+        mask_id=mask_id,
+        end_ids=tuple(sorted(end for end in ends if end is not None and end < vocab_size)),
+        vocab_size=vocab_size,
+        tokenizer_size=min(max(vocab.values()) + 1, vocab_size),
+    )
