@@ -1,30 +1,33 @@
-"""The published formats, written down apart from the code under test, and small copies of them."""
+"""The published configs, and small copies of their models with random weights."""
 
 import json
 from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-PUBLISHED = {
-    file.stem: json.loads(file.read_bytes())
-    for file in sorted((Path(__file__).parent / "published").glob("*.json"))
-}
+from tests.small_tokenizers import END_OF_TEXT, END_OF_TURN, MASK, SPELLINGS, write_tokenizer
+from tests.weight_shapes import weight_shapes
+
+
+def _read(folder):
+    files = sorted((Path(__file__).parent / folder).glob("*.json"))
+    return {file.stem: json.loads(file.read_bytes()) for file in files}
+
+
+PUBLISHED = _read("published")
+STAND_INS = _read("published/stand_ins")  # for families whose real config was not available
 LLADA, SDAR, DREAM, FAST = "LLaDA-1.5", "SDAR-4B-Chat", "Dream-v0-Instruct-7B", "Fast_dLLM_v2_7B"
 LLADA_MOE, SDAR_MOE, LLADA2 = "LLaDA-MoE-7B-A1B-Base", "SDAR-30B-A3B-Chat", "LLaDA2.1-mini"
 TIED = "Fast_dLLM_v2_1.5B"
+NEMOTRON, IDLM = "Nemotron-Labs-Diffusion-8B", "I-DLM-8B"
+DIFFUCODER, STABLE_DIFFCODER = "DiffuCoder-7B-Base", "Stable-DiffCoder-8B-Instruct"
+TRADO, DREAM_REASONER = "TraDo-8B-Instruct", "DreamReasoner-8B"
+ILLADA, RND1 = "iLLaDA-8B-Instruct", "RND1-Base-0910"
+MDLM, BD3LM = "Qwen3-0.6B-diffusion-mdlm-v0.1", "Qwen3-0.6B-diffusion-bd3lm-v0.1"
 
-END_OF_TEXT, END_OF_TURN, MASK, VOCAB = 256, 257, 258, 288
-_SPELLINGS = {
-    "LLaDAModelLM": ("<|eot_id|>", "<|mdm_mask|>"),
-    "LLaDAMoEModel": ("<|role_end|>", "<|mask|>"),
-    "LLaDA2MoeModelLM": ("<|role_end|>", "<|mask|>"),
-    "DreamModel": ("<|im_end|>", "<|mask|>"),
-    "SDARForCausalLM": ("<|im_end|>", "<|MASK|>"),
-    "SDARMoeForCausalLM": ("<|im_end|>", "<|MASK|>"),
-    "Fast_dLLM_QwenForCausalLM": ("<|im_end|>", "|<MASK>|"),
-}
+VOCAB = 288
+_OWN_TOKENS = {DIFFUCODER: ["<|dlm_pad|>"]}
 _SMALL = {
     **dict.fromkeys(["d_model", "hidden_size"], 128),
     **dict.fromkeys(["mlp_hidden_size", "intermediate_size", "dense_intermediate_size"], 128),
@@ -47,74 +50,10 @@ _SMALL = {
 }
 
 
-def weight_shapes(config):
-    if "d_model" in config:
-        return _llada_shapes(config)
-    hidden, kind = config["hidden_size"], config["architectures"][0]
-    size = config.get("head_dim", hidden // config["num_attention_heads"])
-    q, k = size * config["num_attention_heads"], size * config["num_key_value_heads"]
-    ling = kind == "LLaDA2MoeModelLM"
-    table = "word_embeddings" if ling else "embed_tokens"
-    shapes = {
-        f"model.{table}.weight": (config["vocab_size"], hidden),
-        "model.norm.weight": (hidden,),
-    }
-    if not config["tie_word_embeddings"]:
-        shapes["lm_head.weight"] = (config["vocab_size"], hidden)
-
-    def mlp(prefix, width):
-        up = {f"{prefix}.{part}_proj.weight": (width, hidden) for part in ("gate", "up")}
-        return up | {f"{prefix}.down_proj.weight": (hidden, width)}
-
-    for n in range(config["num_hidden_layers"]):
-        layer = {f"{norm}_layernorm.weight": (hidden,) for norm in ("input", "post_attention")}
-        if ling:
-            layer["attention.query_key_value.weight"] = (q + 2 * k, hidden)
-            layer["attention.dense.weight"] = (hidden, q)
-            layer |= {f"attention.{x}_layernorm.weight": (size,) for x in ("query", "key")}
-        else:
-            rows = {"q": q, "k": k, "v": k}
-            layer |= {f"self_attn.{x}_proj.weight": (rows[x], hidden) for x in rows}
-            layer["self_attn.o_proj.weight"] = (hidden, q)
-            if kind in ("DreamModel", "Fast_dLLM_QwenForCausalLM"):
-                layer |= {f"self_attn.{x}_proj.bias": (rows[x],) for x in rows}
-            else:
-                layer |= {f"self_attn.{x}_norm.weight": (size,) for x in "qk"}
-        if "num_experts" not in config or n < config.get("first_k_dense_replace", 0):
-            layer |= mlp("mlp", config["intermediate_size"])
-        else:
-            width = config.get("moe_intermediate_size") or config["expert_intermediate_size"]
-            layer["mlp.gate.weight"] = (config["num_experts"], hidden)
-            for expert in range(config["num_experts"]):
-                layer |= mlp(f"mlp.experts.{expert}", width)
-            if ling:
-                layer["mlp.gate.expert_bias"] = (config["num_experts"],)
-                layer |= mlp("mlp.shared_experts", width * config["num_shared_experts"])
-        shapes |= {f"model.layers.{n}.{name}": shape for name, shape in layer.items()}
-    return shapes
-
-
-def _llada_shapes(config):
-    hidden, width = config["d_model"], config["mlp_hidden_size"]
-    k = hidden // config["n_heads"] * config["n_kv_heads"]
-    layer = {
-        **dict.fromkeys(["attn_norm", "ff_norm"], (hidden,)),
-        **dict.fromkeys(["q_proj", "attn_out"], (hidden, hidden)),
-        **dict.fromkeys(["k_proj", "v_proj"], (k, hidden)),
-        **dict.fromkeys(["ff_proj", "up_proj"], (width, hidden)),
-        "ff_out": (hidden, width),
-    }
-    shapes = dict.fromkeys(["wte", "ff_out"], (config["embedding_size"], hidden))
-    shapes["ln_f"] = (hidden,)
-    for n in range(config["n_layers"]):
-        shapes |= {f"blocks.{n}.{name}": shape for name, shape in layer.items()}
-    return {f"model.transformer.{name}.weight": shape for name, shape in shapes.items()}
-
-
 def random_weights(config):
     """Sharp attention and a wide head spread the confidences, so that every rule gets work.
 
-    published/first_pass/logprobs.json was computed from these weights and the sizes in `_SMALL`.
+    published/first_pass and published/samplers were computed from these weights and `small_config`.
     """
     generator, weights = torch.Generator().manual_seed(0), {}
     for name, shape in weight_shapes(config).items():
@@ -127,6 +66,8 @@ def random_weights(config):
         else:
             weight *= (2.5 if "q_proj" in name else 1) * shape[1] ** -0.5
         weights[name] = weight.bfloat16()
+    if config.get("tie_word_embeddings") and "lm_head.weight" in weights:
+        weights["lm_head.weight"] = weights["model.embed_tokens.weight"].clone()
     return weights
 
 
@@ -141,40 +82,27 @@ def write_weights(weights, folder):
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
 
 
-def write_tokenizer(architecture, folder):
-    """Bytes, in the files and under the class name that the family ships."""
-    end_of_turn, mask = _SPELLINGS[architecture]
-    special = ["<|endoftext|>", end_of_turn, mask]
-    vocab = {token: i for i, token in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
-    config = {
-        "tokenizer_class": "PreTrainedTokenizerFast",
-        "eos_token": special[0],
-        "chat_template": "{% for m in messages %}{{ m.role }}: {{ m.content }}"
-        + end_of_turn
-        + "{% endfor %}",
-    }
-    if end_of_turn == "<|im_end|>":
-        name = "DreamTokenizer" if architecture == "DreamModel" else "Qwen2Tokenizer"
-        added = {256 + i: {"content": t, "special": True} for i, t in enumerate(special)}
-        config |= {"tokenizer_class": name, "added_tokens_decoder": added}
-        if architecture in ("DreamModel", "SDARForCausalLM"):
-            config["auto_map"] = {"AutoTokenizer": [f"tokenization_absent.{name}", None]}
-        (folder / "vocab.json").write_text(json.dumps(vocab))
-        (folder / "merges.txt").write_text("#version: 0.2\n")
-    else:
-        tokenizer = Tokenizer(models.BPE(vocab, []))
-        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-        tokenizer.decoder = decoders.ByteLevel()
-        tokenizer.add_special_tokens(special)
-        tokenizer.save(str(folder / "tokenizer.json"))
-    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+def small_config(name):
+    full = (PUBLISHED | STAND_INS)[name]["config"]
+    config = {k: v and _SMALL.get(k, v) for k, v in full.items()}
+    if "block_size" in config:
+        config["block_size"] = min(config["block_size"], 8)
+    if "rope_parameters" in config:
+        # Queries are scaled past the original length, and YaRN stretches it to the whole context.
+        config["rope_parameters"] = config["rope_parameters"] | {
+            "original_max_position_embeddings": 16,
+            "factor": config["max_position_embeddings"] / 16,
+        }
+    if SPELLINGS[config["architectures"][0]].eos_id == END_OF_TURN:
+        config["eos_token_id"] = END_OF_TURN
+    return config
 
 
-def write_small_copy(name, folder):
+def write_small_copy(name, folder, extra_tokens=()):
     """Its config still points to remote code, which the folder does not have."""
-    config = {k: v and _SMALL.get(k, v) for k, v in PUBLISHED[name]["config"].items()}
+    config = small_config(name)
     folder.mkdir(parents=True)
     (folder / "config.json").write_text(json.dumps(config))
     write_weights(random_weights(config), folder)
-    write_tokenizer(config["architectures"][0], folder)
+    write_tokenizer(config["architectures"][0], folder, [*_OWN_TOKENS.get(name, ()), *extra_tokens])
     return folder
