@@ -17,8 +17,8 @@ pytest.register_assert_rewrite("tests.engines")
 # No server, no download and no second process. The engine's own tests are among them.
 QUICK_FILES = """attention comparison edge engine fairness head masks matching options
 policy_properties sampling_fields stored task_files worked_examples""".split()
-NO_ENGINE_FILES = """attention build comparison fairness head identify kernels masks matching options
-papers policy_properties sampling_fields stored task_files worked_examples""".split()
+NO_ENGINE_FILES = """attention build comparison fairness head identify kernels masks matching
+options papers policy_properties sampling_fields stored task_files worked_examples""".split()
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects, and before xdist reads the groups

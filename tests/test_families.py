@@ -26,12 +26,27 @@ from vllm.model_executor.model_loader.utils import initialize_model
 import vllm_dllm
 from scripts.local_server import local_server
 from tests import copies
-from tests.copies import DREAM, FAST, LLADA, LLADA2, LLADA_MOE, PUBLISHED, SDAR, SDAR_MOE, TIED
+from tests.copies import (
+    DREAM,
+    FAST,
+    IDLM,
+    LLADA,
+    LLADA2,
+    LLADA_MOE,
+    NEMOTRON,
+    PUBLISHED,
+    SDAR,
+    SDAR_MOE,
+    TIED,
+)
 from tests.engines import Case, engine_on
 from vllm_dllm.config.engine import decoding_defaults
 
 ONE_OF_EACH = [LLADA, LLADA_MOE, DREAM, SDAR, SDAR_MOE, LLADA2, TIED]
+NEWER = [NEMOTRON, IDLM, copies.DIFFUCODER, copies.TRADO, copies.DREAM_REASONER, copies.ILLADA]
+NEWER += [copies.STABLE_DIFFCODER, copies.RND1, copies.MDLM, copies.BD3LM]
 FIRST_PASS = json.loads((Path(__file__).parent / "published/first_pass/logprobs.json").read_bytes())
+SAMPLERS = json.loads((Path(__file__).parent / "published/samplers/families.json").read_bytes())
 LOGPROB_LIMIT = 0.01  # on another kind of CPU, a few random weights may round the other way
 
 
@@ -46,6 +61,7 @@ def published_names(patterns):
 
 
 def config_of(folder, **args):
+    args = {"additional_config": {"decoding": {}}} | args
     return EngineArgs(model=str(folder), **args).create_engine_config()
 
 
@@ -78,6 +94,8 @@ def test_the_full_size_model_takes_every_published_weight(name, tmp_path):
                 model.load_weights((n, torch.empty(shape)) for n, shape in shapes.items())
         finally:
             cleanup_dist_env_and_memory()
+    if published.get("tie_word_embeddings"):
+        shapes.pop("lm_head.weight", None)  # iLLaDA stores its tied head again
     assert sum(p.numel() for p in model.parameters()) == sum(map(math.prod, shapes.values()))
 
 
@@ -105,6 +123,77 @@ def test_a_small_copy_matches_its_authors_code_and_the_reference(small_copy, nam
         if name in (LLADA_MOE, SDAR_MOE, LLADA2, TIED):  # test_engine.py has the others
             cases = [Case([1, 2, 3], 20, {}), *engine.random_cases(10, seed=8)]
             engine.assert_matches_reference(cases)
+
+
+@pytest.mark.parametrize("name", NEWER)
+def test_a_small_copy_gives_the_logprobs_and_tokens_of_its_authors_code(small_copy, name):
+    """Nemotron's copy scales its queries from position 16, so its prompts reach past that."""
+    with engine_on(small_copy(name)) as engine:
+        if name != copies.DREAM_REASONER:  # whose authors' code is not available
+            assert gap_to_the_authors(engine, name) < LOGPROB_LIMIT
+        served = engine.defaults.resolve({})["block_length"]
+        runs = [run for run in SAMPLERS["runs"] if run["model"] == name]
+        if not engine.defaults.model.bidirectional:
+            runs = [run for run in runs if run["keys"].get("block_length", served) == served]
+        assert runs or name == copies.DREAM_REASONER
+        for run in runs:
+            cases = [Case(p, 32, run["keys"], {"ignore_eos": True}) for p in SAMPLERS["prompts"]]
+            assert engine.tokens(cases) == run["tokens"], run["keys"]
+        if name not in (NEMOTRON, IDLM, copies.BD3LM):  # test_patterns.py has those
+            engine.assert_matches_reference(engine.random_cases(5, seed=8))
+
+        stop = copies.MASK + 1 if name == copies.DIFFUCODER else copies.END_OF_TURN
+        params = SamplingParams(logit_bias={stop: 100}, min_tokens=5)
+        (request,) = engine.llm.chat([{"role": "user", "content": "Hi"}], params, use_tqdm=False)
+        (answer,) = request.outputs
+        assert (answer.finish_reason, len(answer.token_ids)) == ("stop", 6)
+
+
+def test_a_dream_with_no_biases_loads(small_copy, tmp_path):
+    folder = shutil.copytree(small_copy(DREAM), tmp_path / DREAM)
+    config = json.loads((folder / "config.json").read_bytes())
+    weights = copies.random_weights(config)
+    copies.write_weights({n: w * ("bias" not in n) for n, w in weights.items()}, folder)
+    case = Case([1, 2, 3], 12, {}, {"ignore_eos": True})
+    with engine_on(folder) as engine:
+        expected = engine.tokens([case])
+    (folder / "config.json").write_text(json.dumps(config | {"attention_bias": False}))
+    copies.write_weights({n: w for n, w in weights.items() if "bias" not in n}, folder)
+    with engine_on(folder) as engine:
+        assert engine.tokens([case]) == expected
+
+
+def test_weights_that_a_cpu_cannot_run_stop_the_start(small_copy, tmp_path):
+    folder = shutil.copytree(small_copy(LLADA), tmp_path / LLADA)
+    config, weights = json.loads((folder / "config.json").read_bytes()), {}
+    for name, weight in copies.random_weights(config).items():
+        if "blocks" not in name or weight.ndim == 1:
+            weights[name] = weight
+            continue
+        (outputs, inputs), layer = weight.shape, name.removesuffix("weight")
+        weights[f"{layer}qweight"] = torch.zeros(inputs // 8, outputs, dtype=torch.int32)
+        weights[f"{layer}qzeros"] = torch.zeros(1, outputs // 8, dtype=torch.int32)
+        weights[f"{layer}scales"] = torch.ones(1, outputs, dtype=torch.float16)
+        weights[f"{layer}g_idx"] = torch.zeros(inputs, dtype=torch.int32)
+    gptq = {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": False, "sym": True}
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": gptq}))
+    copies.write_weights(weights, folder)
+    with pytest.raises(ValueError, match="A CPU cannot run"), engine_on(folder, dtype="bfloat16"):
+        pass
+
+
+def test_the_scales_of_a_quantised_cache_are_left_unused(small_copy, tmp_path):
+    folder = shutil.copytree(small_copy(SDAR), tmp_path / SDAR)
+    config = json.loads((folder / "config.json").read_bytes())
+    scheme = {"num_bits": 8, "type": "float", "strategy": "tensor", "symmetric": True}
+    quantised = {"quant_method": "compressed-tensors", "format": "dense", "config_groups": {}}
+    config["quantization_config"] = quantised | {"kv_cache_scheme": scheme | {"dynamic": False}}
+    (folder / "config.json").write_text(json.dumps(config))
+    names = (f"model.layers.{n}.self_attn.{x}_scale" for n in range(2) for x in "kv")
+    scales = {name: torch.tensor([0.25]) for name in names}
+    copies.write_weights(copies.random_weights(config) | scales, folder)
+    with engine_on(folder) as engine:
+        assert gap_to_the_authors(engine, SDAR) < LOGPROB_LIMIT
 
 
 def test_the_authors_logprobs_tell_a_wrong_routing_of_experts(small_copy):

@@ -73,9 +73,9 @@ def test_the_user_then_the_config_then_the_tokenizer_come_before_the_name():
 
 def test_the_key_family_settles_a_renamed_folder_and_the_log_gives_the_evidence(edited, caplog):
     folder = edited(MDLM)
-    with pytest.raises(ValueError, match="Give the key family.* mdlm, bd3lm"):
+    with pytest.raises(ValueError, match=r"Give the key family.* mdlm, bd3lm"):
         config_of(folder)
-    with pytest.raises(ValueError, match="family must be one of mdlm, bd3lm .* not 'dream'"):
+    with pytest.raises(ValueError, match=r"family must be one of mdlm, bd3lm .* not 'dream'"):
         config_of(folder, {"family": "dream"})
     logger = logging.getLogger("vllm.dllm")
     logger.addHandler(caplog.handler)
@@ -103,12 +103,16 @@ def test_a_family_given_by_key_brings_its_sampling(edited):
         (DREAM, "renamed", {"architectures": ["DreamLMHeadModel"]}, "DreamLMHeadModel"),
         (SDAR, "renamed", {"architectures": ["SDARLMHeadModel"]}, "SDARLMHeadModel"),
         (SDAR, "renamed", {"use_relay": True}, "use_relay"),
+        (SDAR, "renamed", {"layer_types": ["sliding_attention"] * 2}, "sliding_attention"),
+        (copies.ILLADA, "renamed", {"layer_norm_eps": 1e-5}, "layer_norm_eps"),
+        (copies.RND1, "renamed", {"norm_topk_prob": False}, "norm_topk_prob"),
+        (NEMOTRON, "renamed", {"dlm_paradigm": "autoregressive"}, "dlm_paradigm"),
         (DREAM, "renamed", {"use_sliding_window": True}, "use_sliding_window"),
     ],
 )
 def test_a_variant_that_we_cannot_decode_is_refused(edited, name, folder, changes, complaint):
     with pytest.raises(ValueError, match=complaint):
-        config_of(edited(name, folder, **changes))
+        config_of(edited(name, folder, **changes), {})
 
 
 def test_dreamon_is_known_by_its_tokenizer(tmp_path):

@@ -57,7 +57,12 @@ _LING_TOKENS: dict[str, Any] = {
     "mask_token": "<|mask|>",
     "end_tokens": ("<|role_end|>", "<|endoftext|>"),
 }
-_BY_ENTROPY = {"order": "entropy", "block_length": "whole", "cache": "none"}
+_BY_ENTROPY = {
+    "order": "entropy",
+    "confidence_from": "sampling",
+    "block_length": "whole",
+    "cache": "none",
+}
 
 
 def _at_threshold(threshold: float, **s2d2: Any) -> dict[str, Any]:
@@ -83,7 +88,7 @@ _DREAM = Family(
     block_length=32,
     mask_token="<|mask|>",
     end_tokens=_QWEN_ENDS,
-    decoding={"decoding": "fixed", "fixed": _BY_ENTROPY | {"confidence_from": "sampling"}},
+    decoding={"decoding": "fixed", "fixed": _BY_ENTROPY},
     sampling={"temperature": 0.2, "top_p": 0.95},
     context=2048,
     signs=Signs("Dream-v0"),
@@ -176,7 +181,7 @@ FAMILIES = {
         _DREAM,
         name="DiffuCoder",
         end_tokens=(*_QWEN_ENDS, "<|dlm_pad|>"),
-        signs=Signs("(?<!Stable-)DiffuCoder", token="<|dlm_pad|>"),
+        signs=Signs("DiffuCoder", token="<|dlm_pad|>"),
     ),
     "dreamon": replace(
         _DREAM,
@@ -193,6 +198,7 @@ FAMILIES = {
         mask_token=None,
         end_tokens=_QWEN_ENDS,
         decoding={"decoding": "fixed", "fixed": _BY_ENTROPY},
+        sampling={"temperature": 0.01},
     ),
     "mdlm": _MDLM,
     "bd3lm": replace(
@@ -206,7 +212,8 @@ FAMILIES = {
     "trado": replace(
         _SDAR,
         name="TraDo",
-        decoding=_at_threshold(0.9, causal_cache=True, causal_draft=True),
+        decoding=_at_threshold(0.9, causal_cache=True, causal_draft=True)
+        | {"threshold": {"threshold": 0.9, "confidence_from": "sampling"}},
         sampling={"temperature": 1.0},
         signs=Signs("TraDo"),
     ),

@@ -34,13 +34,15 @@ _LLADA_MOE_EXPECTS = {
     "qk_layernorm": True,
     "shared_expert_intermediate_size": None,
 }
-_EVERY_FAMILY_EXPECTS = {"use_sliding_window": False, "use_mrope": False, "use_relay": False}
+_EVERY_FAMILY_EXPECTS = {"use_sliding_window": False, "use_relay": False}
+_ILLADA_EXPECTS = {"layer_norm_eps": None}  # a value selects LayerNorm
+NEMOTRON_EXPECTS = {"dlm_paradigm": "bidirectional", "sliding_window": None}
 
 # Where a config states none, Llama's ids 1 and 2 would be ordinary text in these vocabularies.
 _NO_SPECIAL_IDS = {"bos_token_id": None, "eos_token_id": None}
 
 
-def _expect(config: dict[str, Any], expected: dict[str, Any]) -> None:
+def expect(config: dict[str, Any], expected: dict[str, Any]) -> None:
     for key, value in expected.items():
         if config.get(key, value) != value:
             raise ValueError(f"config.json has {key}={config[key]!r}; only {value!r} is supported.")
@@ -60,7 +62,9 @@ class _StatesItsShape:
     @classmethod
     def from_dict(cls, config: dict[str, Any], **kwargs: Any) -> PreTrainedConfig:
         _require(config, *_SHAPE, "intermediate_size")
-        _expect(config, _EVERY_FAMILY_EXPECTS)
+        expect(config, _EVERY_FAMILY_EXPECTS)
+        if "sliding_attention" in (config.get("layer_types") or ()):
+            raise ValueError("config.json has sliding_attention in layer_types. It is unsupported.")
         base: Any = super()
         return base.from_dict(config, **kwargs)
 
@@ -72,7 +76,7 @@ class LLaDAConfig(LlamaConfig):
     def from_dict(cls, config: dict[str, Any], **kwargs: Any) -> PreTrainedConfig:
         if "num_experts" in config:  # two families share this model type
             return LLaDAMoEConfig.from_dict(config, **kwargs)
-        _expect(config, _LLADA_EXPECTS)
+        expect(config, _LLADA_EXPECTS)
         _require(
             config,
             *_LLADA_SHAPE,
@@ -99,7 +103,7 @@ class LLaDAMoEConfig(Qwen3MoeConfig):
 
     @classmethod
     def from_dict(cls, config: dict[str, Any], **kwargs: Any) -> PreTrainedConfig:
-        _expect(config, _LLADA_MOE_EXPECTS)
+        expect(config, _LLADA_MOE_EXPECTS)
         _require(config, *_SHAPE, "dense_intermediate_size", "expert_intermediate_size")
         dense = [i for i, sparse in enumerate(config.get("moe_layer_freq", ())) if not sparse]
         as_qwen = {
@@ -142,9 +146,23 @@ class DreamReasonerConfig(_StatesItsShape, Qwen3Config):
 class ILLaDAConfig(_StatesItsShape, LlamaConfig):
     model_type = "illada"
 
+    @classmethod
+    def from_dict(cls, config: dict[str, Any], **kwargs: Any) -> PreTrainedConfig:
+        expect(config, _ILLADA_EXPECTS)
+        expect(config.get("rope_scaling") or {}, {"rope_type": "default", "factor": 1})
+        return super().from_dict(config | {"rope_scaling": None}, **kwargs)
+
 
 class RND1Config(_StatesItsShape, Qwen3MoeConfig):
     model_type = "rnd1"
+
+    @classmethod
+    def from_dict(cls, config: dict[str, Any], **kwargs: Any) -> PreTrainedConfig:
+        # Its own code fixes these whatever the file says, and writes false for "none".
+        fixed = {"norm_topk_prob": True, "mlp_only_layers": [], "decoder_sparse_step": 1}
+        expect(config, fixed)
+        unset = {key: config.get(key) or None for key in ("rope_scaling", "sliding_window")}
+        return super().from_dict(config | fixed | unset, **kwargs)
 
 
 class A2DQwen3Config(_StatesItsShape, Qwen3Config):

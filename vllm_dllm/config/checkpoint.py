@@ -13,7 +13,7 @@ from vllm.tokenizers import cached_tokenizer_from_config
 from vllm_dllm.config.traits import ModelTraits
 from vllm_dllm.model_executor.formats import folder
 from vllm_dllm.model_executor.formats.families import MODEL_CLASSES, NEMOTRON, Family
-from vllm_dllm.model_executor.formats.hf_configs import CONFIG_CLASSES
+from vllm_dllm.model_executor.formats.hf_configs import CONFIG_CLASSES, NEMOTRON_EXPECTS, expect
 from vllm_dllm.model_executor.formats.identify import Identity, identify
 
 # vLLM serves this model itself, unless the user asks for our decoding. `ar_mode` keeps its own
@@ -34,6 +34,7 @@ def takeover_overrides(model_config: ModelConfig) -> Any:
     """The `hf_overrides` that make one of vLLM's own diffusion models ours, or None."""
     if model_config.hf_config.model_type != _VLLMS_MODEL_TYPE:
         return None
+    expect(model_config.hf_config.to_dict(), NEMOTRON_EXPECTS)
     given = model_config.hf_overrides
     return partial(_take_over_after, given) if callable(given) else {**given, **_TAKEOVER}
 
