@@ -79,3 +79,11 @@ def api(request):
 
     with serving(request.param) as running:
         yield running
+
+
+@pytest.fixture(scope="module")
+def baselines():
+    from tests.baselines import baselines_on_offer
+
+    with baselines_on_offer():
+        yield

@@ -2,13 +2,12 @@
 
 import json
 import math
-import tomllib
-from importlib import import_module
 from pathlib import Path
 
 import pytest
 import torch
 
+from tests.baselines import BASELINES, PACKAGE
 from tests.copies import DREAM, FAST, LLADA, SDAR
 from tests.engines import Case, engine_on
 from tests.recorded import recorded_engine_on
@@ -19,21 +18,11 @@ from vllm_dllm.policies.registry import BUILT_IN
 from vllm_dllm.testing import check_policy
 from vllm_dllm.testing.simulator import made_up_model
 
-PACKAGE = Path(__file__).parents[1] / "examples/baselines"
-PROJECT = tomllib.loads((PACKAGE / "pyproject.toml").read_text())["project"]
-BASELINES = PROJECT["entry-points"]["vllm_dllm.policies"]
 THEIRS = json.loads((Path(__file__).parent / "published/samplers/baselines.json").read_bytes())
 ENDLESS = {"ignore_eos": True}
 
 
-@pytest.fixture(scope="module", autouse=True)
-def installed():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.syspath_prepend(PACKAGE)
-        for name, entry in BASELINES.items():
-            module, policy = entry.split(":")
-            patch.setitem(BUILT_IN, name, getattr(import_module(module), policy))
-        yield
+pytestmark = pytest.mark.usefixtures("baselines")
 
 
 @pytest.mark.no_engine

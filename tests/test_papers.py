@@ -192,7 +192,7 @@ def test_s2d2s_prompts_ask_for_what_is_extracted(harness):
 
 
 @pytest.mark.parametrize("script", ["asrd", "dico", "s2d2"])
-def test_a_papers_commands_name_valid_settings(script, small_copy):
+def test_a_papers_commands_name_valid_settings(script, small_copy, baselines):
     from vllm import EngineArgs
 
     from vllm_dllm.config.engine import decoding_defaults
