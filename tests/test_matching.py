@@ -40,7 +40,16 @@ def test_exact_and_contains(judge):
         (r"\boxed{12 \text{ apples}}", "12"),
         (r"\boxed{2\sqrt{3}}", None),
         (r"\boxed{2\frac{1}{2}}", None),
-        (r"4 and 5 make \boxed{9", None),
+        ("<answer>\n\\boxed{41\n</answer>", "41"),
+        ("\\boxed{41\r\nThat took \\text{2} steps.", "41"),
+        ("\\boxed {\n1,041.\n\nStep 2", "1,041"),
+        ("\\boxed{\n41\n} in 2 steps", "41"),
+        (r"So $\boxed{\$41$, in 2 steps.", "41"),
+        (r"\( \boxed{\frac{1}{2} \) of 8", "1/2"),
+        (r"<answer>\boxed{$41</answer> 2", "41"),
+        (r"4 and 5 make \boxed{9", "9"),
+        (r"4 and 5 make \boxed{", None),
+        ("\\boxed{2\\sqrt{3}\n", None),
         ("答案是42。", "42"),
         ("答案是-42。", "-42"),
         ("I do not know.", None),
@@ -73,6 +82,11 @@ def test_math_compares_formulas(judge):
     for label in (r"2\sqrt{3}", r"With $x = 2$, it is $\boxed{2\sqrt{3}}$."):
         verdicts = [judge("math", label)(rf"So $\boxed{{{x}}}$.") for x in (r"\sqrt{12}", 2, 3)]
         assert [verdict.right for verdict in verdicts] == [True, False, False]
+
+
+def test_math_reads_a_box_that_is_left_open(judge):
+    text = "\\boxed{2\\sqrt{3}\n</answer> That took 5 steps."
+    assert [judge("math", label)(text).right for label in (r"\sqrt{12}", 5)] == [True, False]
 
 
 def test_a_regex_takes_its_last_match(judge):

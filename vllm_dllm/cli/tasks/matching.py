@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from vllm_dllm.cli.tasks.numbers import final_number, label_number, value_of
+from vllm_dllm.cli.tasks.numbers import final_number, label_number, value_of, with_last_box_closed
 from vllm_dllm.cli.tasks.task_files import Row
 
 
@@ -45,7 +45,8 @@ def parse_match(text: str) -> Matcher:
 def check_label(matcher: Matcher, row: Row) -> None:
     if matcher.needs_answer and row.answer_is_nested:
         raise ValueError(
-            f"{row.source}: the answer must be text or a number, unless --match names a scorer."
+            f"{row.source}: the answer must be text or a number. To judge by any other, "
+            "write a scorer and give it as --match FILE.py."
         )
     if matcher.judge is _number and value_of(label_number(row.answer or "")) is None:
         raise ValueError(
@@ -86,7 +87,7 @@ def _math(row: Row, text: str) -> Verdict:
         label = label.rpartition("####")[2]
     # Without delimiters, it would read 2\sqrt{3} as 2.
     expected = parse(label if re.search(r"(?<!\\)\$|\\boxed", label) else f"${label}$")
-    found = parse(text)
+    found = parse(with_last_box_closed(text))
     extracted, shown = (str(parsed[-1]) if parsed else None for parsed in (found, expected))
     return Verdict(bool(verify(expected, found)), extracted, shown)
 

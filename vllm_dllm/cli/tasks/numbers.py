@@ -12,6 +12,9 @@ _NUMBER = (
 # "#### 1. Add them" is a heading in Markdown.
 _MARKED = rf"####\s*(?!\d+[.)] +\w)({_NUMBER})"
 _WORD = r"(?<![\w\\])[^\W\d_]{2,}"
+_BOX = "\\boxed{"
+# A box that no brace closes ends with its line, its formula or the tag around it.
+_OPEN_BOX = re.compile(r"\s*\$?.*?(?=\n|(?<!\\)\$|\\[)\]]|</|\Z)")
 _SIMPLER = {
     "\N{MINUS SIGN}": "-",
     r"\{,\}": ",",
@@ -50,23 +53,35 @@ def value_of(number: str | None) -> Fraction | None:
     return None
 
 
+def with_last_box_closed(text: str) -> str:
+    """LLaDA often leaves out the closing brace."""
+    before, opening, rest = re.sub(r"\\boxed\s+\{", r"\\boxed{", text).rpartition(_BOX)
+    if not opening or _closing_brace(rest) is not None:
+        return before + opening + rest
+    inside = _OPEN_BOX.findall(rest)[0]
+    braces = "}" * (1 + inside.count("{") - inside.count("}"))
+    return before + opening + inside + braces + rest[len(inside) :]
+
+
 def _simplified(text: str) -> str:
+    text = with_last_box_closed(text)
     for pattern, replacement in _SIMPLER.items():
         text = re.sub(pattern, replacement, text)
     return text
 
 
 def _last_box(text: str) -> str | None:
-    """None if there is no box. One that was cut off is empty."""
-    _, opening, rest = text.rpartition("\\boxed{")
-    if not opening:
-        return None
+    _, opening, rest = text.rpartition(_BOX)
+    return rest[: _closing_brace(rest)] if opening else None
+
+
+def _closing_brace(after_opening: str) -> int | None:
     depth = 1
-    for index, character in enumerate(rest):
+    for index, character in enumerate(after_opening):
         depth += (character == "{") - (character == "}")
         if depth == 0:
-            return rest[:index]
-    return ""
+            return index
+    return None
 
 
 def _sole_number(text: str) -> str | None:
