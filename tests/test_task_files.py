@@ -2,6 +2,7 @@
 
 import json
 
+import pyarrow.parquet
 import pytest
 
 from vllm_dllm.checkpoints.tasks import draw_problems
@@ -86,6 +87,49 @@ def test_a_conversations_last_reply_is_its_answer(tmp_path):
     assert pairs_in(path, json.dumps(row), template=template) == [(rewritten, "3")]
 
 
+def test_parquet_gives_the_same_rows(tmp_path):
+    def pairs_of(**columns):
+        pyarrow.parquet.write_table(pyarrow.table(columns), tmp_path / "test-0.parquet")
+        rows = read_task_file(tmp_path / "test-0.parquet", Columns()).rows
+        return [(row.prompt, row.answer) for row in rows]
+
+    assert pairs_of(Question=[p for p, _ in ROWS], answer=[a for _, a in ROWS]) == ROWS
+    assert pairs_of(messages=[turns(user="1 2", assistant="3")]) == [(turns(user="1 2"), "3")]
+    floats = pyarrow.array([0.1, 3], "float32")
+    assert pairs_of(prompt=["a", "b"], answer=floats) == [("a", "0.1"), ("b", "3")]
+    with pytest.raises(ValueError, match="row 2: the answer is missing"):
+        pairs_of(prompt=["a", "b"], answer=[1, float("nan")])
+
+
+def test_a_file_with_tests_and_no_answers_is_sent_to_a_scorer(tmp_path):
+    row = {"task_id": 2, "prompt": "Write f.", "code": "f = abs", "test_list": ["assert f(-1)"]}
+    (task := tmp_path / "mbpp.jsonl").write_text(json.dumps(row))
+    args = build_parser().parse_args(["eval", "tiny-sdar", f"--task={task}", "--out=unused"])
+    with pytest.raises(ValueError, match=r"has no answers.*'test_list'.*--match FILE\.py"):
+        load_questions(args, answers_needed=True)
+    with pytest.raises(ValueError, match=r"line 1: the answer must be .*--match FILE\.py"):
+        questions_of("--task", task, "--answer-field", "test_list")
+
+
+@pytest.mark.parametrize(
+    ("last_row", "word"),
+    [
+        (",Total,2", "Total"),
+        (",GRAND TOTAL:,2", "GRAND TOTAL:"),
+        ("Average,1,2", "Average"),
+        (",Total (1 rows),2", "Total (1 rows)"),
+        ("2,Total 3 and 4.,7", None),
+        ("2,Sum 3 4,7", None),
+        ("2,Which average is 3 of 2 and 4?,mean", None),
+    ],
+)
+def test_a_row_that_sums_up_a_sheet_is_named(tmp_path, capsys, last_row, word):
+    (task := tmp_path / "a.csv").write_text(f"id,question,answer\n1,1+1,2\n{last_row}\n")
+    assert len(questions_of("--task", task, "--template", "Q: {{prompt}}")) == 2
+    warning = capsys.readouterr().err
+    assert f"a.csv: line 3 says {word!r}" in warning if word else not warning
+
+
 def test_other_columns_and_a_template(tmp_path):
     path, text = tmp_path / "a.csv", "Title\nCity;Country;answer\nOslo;Norway;no\n"
     assert pairs_in(path, text, prompt="city", answer="Country") == [("Oslo", "Norway")]
@@ -142,6 +186,7 @@ def test_the_bundled_task_is_the_demos():
         ("a.csv", b"prompt,answer\n", "no rows"),
         ("a.jsonl", b'{"prompt": "a", "answer": 1}\n{"prompt": "b",}\n', "line 2: not JSON"),
         ("a.jsonl", b'{"prompt": ["a"]}\n', "line 1: the prompt must be text, or a list of mes"),
+        ("a.parquet", b"version https://git-lfs", "cannot be read as Parquet"),
         ("a.jsonl", b"1\n", "line 1: expected an object"),
     ],
 )

@@ -77,8 +77,8 @@ def _add_task(parser: argparse.ArgumentParser) -> None:
     task.add_argument(
         "--task",
         default="all",
-        help="a JSON Lines, JSON, CSV or TSV file, a bundled task's name, or all (the default), "
-        "which is the bundled model's own tasks",
+        help="a JSON Lines, JSON, CSV, TSV or Parquet file, a bundled task's name, or all (the "
+        "default), which is the bundled model's own tasks",
     )
     task.add_argument("--prompts", type=COUNT, help="default: 500, or the whole file")
     task.add_argument(

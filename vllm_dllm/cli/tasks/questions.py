@@ -14,6 +14,12 @@ from vllm_dllm.cli.tasks.matching import Verdict, check_label, holds, parse_matc
 from vllm_dllm.cli.tasks.task_files import Columns, Row, Template, read_task_file
 
 BUNDLED_PROMPTS = 500
+# What to do about a file that has no answers.
+_FOR_SHOTS = "A shot needs one, so choose it with --answer-field."
+_FOR_JUDGING = (
+    "Choose one with --answer-field, or judge with your own code, such as a run of each row's "
+    "tests, with --match FILE.py."
+)
 
 
 class Question(NamedTuple):
@@ -38,7 +44,7 @@ def load_questions(
     columns = Columns(args.prompt_field, args.answer_field, template)
     if args.shots_from and not args.shots:
         raise ValueError("--shots-from needs --shots, the number of examples to take.")
-    shots = _file_rows(args.shots_from, columns, True) if args.shots_from else []
+    shots = _file_rows(args.shots_from, columns, _FOR_SHOTS) if args.shots_from else []
 
     judges: list[Any] = []
     if is_bundled(args.task):
@@ -52,8 +58,8 @@ def load_questions(
             raise ValueError(
                 f"{args.task} is neither a file nor one of all, {', '.join(TASK_NAMES)}."
             )
-        labelled = (answers_needed and matcher.needs_answer) or (args.shots and not shots)
-        rows = _file_rows(path, columns, bool(labelled))
+        remedy = _FOR_JUDGING if answers_needed and matcher.needs_answer else None
+        rows = _file_rows(path, columns, _FOR_SHOTS if args.shots and not shots else remedy)
         if not shots:
             shots, rows = rows[: args.shots], rows[args.shots :]
         rows = rows[: args.prompts]
@@ -67,6 +73,7 @@ def load_questions(
             _warn_of_labels_in_prompts(rows)
         judges = [partial(matcher.judge, row) for row in rows]
     shots = shots[: args.shots]
+    _warn_of_summaries(shots + rows)
     asked = [row.prompt for row in rows]
     if not is_bundled(args.task) and (given := [s for s in shots if s.prompt in asked]):
         warn(f"{given[0].source} is both a shot and a question, so its answer is given away.")
@@ -92,17 +99,26 @@ def _by_own_checker(problem: Problem, text: str) -> Verdict:
     return Verdict(problem.accepts(text), text, problem.answer)
 
 
-def _file_rows(path: Path, columns: Columns, answers_needed: bool) -> list[Row]:
+def _file_rows(path: Path, columns: Columns, remedy: str | None) -> list[Row]:
+    """With a `remedy`, a file that has no answers is refused."""
     file = read_task_file(path, columns)
-    if answers_needed and file.rows[0].answer is None:
-        raise ValueError(
-            f"{path} has no answers. Its fields are {', '.join(map(repr, file.fields[:20]))}. "
-            "Choose one with --answer-field."
-        )
+    if remedy and file.rows[0].answer is None:
+        fields = ", ".join(map(repr, file.fields[:20]))
+        raise ValueError(f"{path} has no answers. Its fields are {fields}. {remedy}")
     prompts = repr(file.prompt_field) if file.prompt_field else "the template"
     answers = f", answers from {file.answer_field!r}" if file.answer_field else ""
     print(f"Read {len(file.rows)} rows of {path}: prompts from {prompts}{answers}.")
     return file.rows
+
+
+def _warn_of_summaries(rows: Sequence[Row]) -> None:
+    if summaries := [row for row in rows if row.summary]:
+        last, others = summaries[-1], len(summaries) - 1
+        warn(
+            f"{last.source} says {last.summary!r}, so it may sum up the sheet. It is used as a "
+            "question; delete it if it is none."
+            + (f" So are {others} more such rows, from {summaries[0].source}." if others else "")
+        )
 
 
 def _warn_of_labels_in_prompts(rows: Sequence[Row]) -> None:

@@ -1,4 +1,4 @@
-"""The records of a file: JSON Lines, a JSON array, or a table as a spreadsheet saves it."""
+"""The records of a file: JSON Lines, a JSON array, Parquet, or a spreadsheet's table."""
 
 import csv
 import io
@@ -36,16 +36,36 @@ def folded(name: str) -> str:
 
 def read_records(path: Path, known: Collection[str]) -> list[Record]:
     """A table's header is the row that has the most of the `known` column names."""
+    if path.suffix.lower() == ".parquet":
+        return _parquet_records(path)
     try:
         text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
-        raise ValueError("it is not UTF-8 text. Save it as JSON Lines, or as 'CSV UTF-8'") from None
+        raise ValueError(
+            "it is not UTF-8 text. Save it as JSON Lines or 'CSV UTF-8', or if it is Parquet, "
+            "end its name in .parquet"
+        ) from None
     text = text.replace("\n\ufeff", "\n")  # files that were joined keep their byte-order marks
     if path.suffix.lower() in (".jsonl", ".ndjson", ".json") or re.match(r"[\s\[]*\{", text):
         return list(_json_records(text))
     delimiters = "\t" + _DELIMITERS if path.suffix.lower() == ".tsv" else _DELIMITERS
     csv.field_size_limit(max(len(text), csv.field_size_limit()))
     return list(_table_records(io.StringIO(text).readlines(), delimiters, known))
+
+
+def _parquet_records(path: Path) -> list[Record]:
+    import pyarrow.parquet  # slow to import
+
+    try:
+        table = pyarrow.parquet.read_table(path)
+    except pyarrow.ArrowException as error:
+        raise ValueError(f"it cannot be read as Parquet: {str(error).rstrip('.')}") from None
+    rows = table.to_pylist()
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        if pyarrow.types.is_floating(column.type):  # or a float32's 0.1 would be 0.10000000149
+            for row, spelling in zip(rows, column.cast("string").to_pylist(), strict=True):
+                row[name] = None if spelling in (None, "nan") else _Spelled(spelling)
+    return [Record(f"row {number}", row) for number, row in enumerate(rows, start=1)]
 
 
 def _json_records(text: str) -> Iterator[Record]:

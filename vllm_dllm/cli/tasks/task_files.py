@@ -13,6 +13,12 @@ from vllm_dllm.cli.answers import Messages, Prompt
 from vllm_dllm.cli.tasks.records import Record, folded, read_records
 
 PROMPT_FIELDS = ("prompt", "question", "problem", "messages")
+# What a spreadsheet calls a row that sums up the others, as in "Grand Total:" or "Total (12 rows)".
+_SUMMARY = re.compile(
+    r"\W*(?:(?:grand |sub-? ?)?total[es]?|sum|summe|gesamt|average|mean|count|итого|[合总總][计計])"
+    r"(?: (?:rows|questions|items))?\W*(?:\d+(?: (?:rows|questions|items))?\W*)?",
+    re.IGNORECASE,
+)
 
 
 class Row(NamedTuple):
@@ -21,6 +27,7 @@ class Row(NamedTuple):
     answer: str | None
     fields: dict[str, Any]
     answer_is_nested: bool = False  # a list or an object, which only the user's scorer can judge
+    summary: str | None = None  # a cell such as "Total", which suggests that this is no question
 
 
 class Template:
@@ -129,7 +136,14 @@ def _row(
         raise ValueError(f"{record.place}: {error}") from None
     label = "" if answer is None else str(answer).strip()
     is_nested = isinstance(answer, list | dict)
-    return Row(f"{path}: {record.place}", prompt, label or None, record.fields, is_nested)
+    source, summary = f"{path}: {record.place}", _summary(values, prompt_field)
+    return Row(source, prompt, label or None, record.fields, is_nested, summary)
+
+
+def _summary(values: dict[str, Any], prompt_field: str | None) -> str | None:
+    """Such a word stands in the first column, or in place of the prompt."""
+    cells = [next(iter(values.values()), None), values.get(prompt_field or "")]
+    return next((c for c in cells if isinstance(c, str) and _SUMMARY.fullmatch(c)), None)
 
 
 def _prompt(field: str, value: Any) -> Prompt:
