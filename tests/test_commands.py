@@ -6,6 +6,7 @@ import json
 import shutil
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 from typing import get_args
 
@@ -24,7 +25,9 @@ from vllm_dllm.cli.answers import Generation
 from vllm_dllm.cli.comparison import plot
 from vllm_dllm.cli.engine_flags import check_engine_flags
 from vllm_dllm.cli.main import main
+from vllm_dllm.config.hardware import describe_hardware
 from vllm_dllm.frontend.flags import read_decoding_config
+from vllm_dllm.policies import registry
 
 SORT_FILE = Path(__file__).parents[1] / "examples/sort.jsonl"
 SORTS = [json.loads(line) for line in SORT_FILE.read_text().splitlines()]
@@ -125,6 +128,64 @@ def test_a_sweep_with_seeds_and_then_another_match(tmp_path, monkeypatch, capsys
         ("threshold", "0.9", "2"),
     ]
     assert float(table[3]["accuracy"]) > 0.5 and texts_in(tmp_path) == texts
+    gain = [
+        float(table[1][f"gain_{k}"]) for k in ("interval_low", "over_threshold", "interval_high")
+    ]
+    assert gain == sorted(gain) and table[1]["options.window"] == "2"
+
+
+@pytest.fixture
+def outside_policy(tmp_path, monkeypatch):
+    """Installs `mine`, which takes its speed from a module beside it. Gives a way to edit that."""
+    (metadata := tmp_path / "mine-1.2.dist-info").mkdir()
+    (metadata / "METADATA").write_text("Name: mine\nVersion: 1.2\n")
+    (metadata / "entry_points.txt").write_text("[vllm_dllm.policies]\nmine = my_policy:Mine\n")
+    (tmp_path / "my_policy.py").write_text("""
+from my_speed import TOKENS
+from vllm_dllm.policies import Number, Policy, top
+
+class Mine(Policy):
+    options = {"share": Number(0.1, 0)}
+
+    def step(self, block, prediction, options):
+        count = (TOKENS + options.share).long()
+        block.commit(top(prediction.confidence, block.masked, count), prediction.candidate)
+""")
+
+    def edit(tokens):
+        (tmp_path / "my_speed.py").write_text(f"TOKENS = {tokens}")
+        for module in ("my_policy", "my_speed"):  # as in a new process
+            sys.modules.pop(module, None)
+        registry._installed.cache_clear()
+
+    edit(2)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    yield edit
+    edit(2)
+
+
+def test_an_edited_policy_runs_again_and_the_results_say_how(tmp_path, capsys, outside_policy):
+    model = shutil.copytree(checkpoint_path("tiny-llada"), tmp_path / "model")
+    command = ["eval", model, "--task", SORT_FILE, "--prompts", 1, "--out", tmp_path / "out"]
+    command += ["--decoding", "mine:cache=none", "--decoding", "asrd-mask", "--max-tokens", 32]
+    command += ["--dtype", "float32", "--kv-cache-memory-bytes", 64 << 20]
+    assert run(*command) == 0
+    mine, asrd = rows_in(tmp_path / "out")
+    assert "blocks of 32, cache dual" in capsys.readouterr().out
+    assert asrd["options"].items() >= {"verify_from": "mask", "cache": "dual", "window": 2}.items()
+    assert (mine["vllm_version"], mine["dtype"]) == (version("vllm"), "float32")
+    assert mine["device"] == describe_hardware() and mine["policy_package"] == "mine 1.2"
+    assert mine["model_revision"].startswith("sha256:")
+    # With no cache, each pass computes the whole text again.
+    assert mine["forward_passes"] == 16 and mine["rows"] % 16 == 0 and mine["rows"] > 16 * 32
+    assert mine["rows_per_token"] == mine["rows"] / mine["tokens"]
+
+    outside_policy(4)
+    assert run(*command) == 0
+    assert "The policy mine changed" in capsys.readouterr().out
+    kept, edited = rows_in(tmp_path / "out")
+    assert kept == asrd and edited["forward_passes"] == 8
 
 
 def test_a_released_folder_takes_more_settings_and_drops_none(tmp_path, monkeypatch):

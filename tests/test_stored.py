@@ -11,12 +11,13 @@ import pytest
 from tests.stored import STORED, assert_keeps_fields
 from vllm_dllm.cli import evaluate
 from vllm_dllm.cli.comparison import plot
-from vllm_dllm.cli.comparison.answer_log import locked
+from vllm_dllm.cli.comparison.answer_log import AnswerLog, locked
 from vllm_dllm.cli.main import main
 from vllm_dllm.cli.settings import check_names, parse_setting
 
 SORT_FILE = Path(__file__).parents[1] / "examples/sort.jsonl"
 SAMPLED = ["--prompts=2", "--temperature=1", "--seeds=2"]  # as version 2's sample was made
+SWEPT = ["--prompts=4", "--sweep=threshold:threshold=0.1,0.9", "--mean=asrd:window=2,3"]  # and 3's
 
 
 @pytest.fixture
@@ -65,7 +66,38 @@ def test_answers_of_version_2_give_the_tables_that_they_gave(tmp_path, rescore):
 
     for name, read in (("results.csv", read_table), ("judged.jsonl", read_lines)):
         for new, old in zip(read(tmp_path / name), read(STORED / "1" / name), strict=True):
-            assert old.items() <= new.items()
+            assert old.items() <= new.items() and list(old) == list(new)[: len(old)]
+
+
+def test_answers_of_version_3_give_the_results_that_they_gave(tmp_path, rescore):
+    shutil.copy(STORED / "3/answers.jsonl", tmp_path)
+    assert rescore(*SWEPT, setting="asrd:window=2") == 0
+    sample = "1/results-with-setup.json"
+    new, old = read_json(tmp_path / "results.json"), read_json(STORED / sample)
+    assert_keeps_fields(new, sample)
+    for key in ("rows", "mean_gains"):
+        for new_row, old_row in zip(new[key], old[key], strict=True):
+            assert old_row.items() <= new_row.items()
+
+
+def test_answers_count_only_for_the_weights_that_gave_them(tmp_path):
+    (model := tmp_path / "model").mkdir()
+    (weights := model / "model.safetensors").write_bytes(b"first")
+    header, *batches = read_lines(STORED / "2/answers.jsonl")
+    header["run"]["model"] = str(model)
+    (path := tmp_path / "answers.jsonl").write_text(
+        "".join(json.dumps(line) + "\n" for line in [header, *batches])
+    )
+    released = AnswerLog(path, header["run"])
+    assert released.adopted == ["checkpoint"] and released.settings
+    (model / "trainer_state.json").write_text("{}")
+    assert AnswerLog(path, header["run"]).settings == released.settings
+    weights.write_bytes(b"other")
+    retrained = AnswerLog(path, header["run"])
+    assert retrained.settings == [] and retrained.outdated()[0][1] == ["checkpoint"]
+    retrained.prepare_to_add([])
+    weights.write_bytes(b"first")
+    assert AnswerLog(path, header["run"]).settings == released.settings
 
 
 def test_a_preset_of_version_1_opens_whole():
@@ -77,7 +109,7 @@ def test_a_preset_of_version_1_opens_whole():
 @pytest.mark.parametrize(
     ("old", "new", "complaint"),
     [
-        ('"version": 1', '"version": 9', "has version 9, and this release reads 2"),
+        ('"version": 1', '"version": 9', "has version 9, and this release reads 3"),
         ('"seconds"', '"secs"', "is damaged"),
         ('"seed": 0', '"seed": 1', "holds a run with another seed"),
     ],

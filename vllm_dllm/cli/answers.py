@@ -40,6 +40,7 @@ class Answer(NamedTuple):
     tokens: int  # as the user receives them, the end token included
     forward_passes: int
     cut_off: bool | None = None  # by max_tokens; None in files that did not record it
+    rows: int | None = None  # that the network computed for it; None in files before version 3
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,7 @@ class Generation:
         setting = defaults_of(llm).with_plain_passes(setting)
         params = [self.params(setting, first_index + i) for i in range(len(prompts))]
         lora = self.adapter.request() if self.adapter else None
+        llm.reset_prefix_cache()  # or a later setting would get the prompts' rows for nothing
         started = time.perf_counter()
         requests = llm.generate(encoded, params, use_tqdm=False, lora_request=lora)
         seconds = time.perf_counter() - started
@@ -101,8 +103,8 @@ class Generation:
 
 
 def _answer_of(output: Any) -> Answer:
-    passes = output.spec_decode_metrics.forward_passes
-    return Answer(output.text, len(output.token_ids), passes, output.finish_reason == "length")
+    report, cut_off = output.spec_decode_metrics, output.finish_reason == "length"
+    return Answer(output.text, len(output.token_ids), report.forward_passes, cut_off, report.rows)
 
 
 @dataclass(frozen=True)
@@ -116,11 +118,14 @@ class Score:
     """Each prompt has this many answers, and the counts above are sums over all of them."""
     prompt_variance: float = 0.0
     """With several seeds: the variance, among the prompts, of the share that is right."""
+    rows: int | None = None
 
     @classmethod
     def of(cls, answers: Sequence[Answer], right: int, seconds: float) -> "Score":
         tokens, passes = sum(a.tokens for a in answers), sum(a.forward_passes for a in answers)
-        return cls(len(answers), right, tokens, passes, seconds)
+        known = [answer.rows for answer in answers if answer.rows is not None]
+        rows = sum(known) if len(known) == len(answers) else None
+        return cls(len(answers), right, tokens, passes, seconds, rows=rows)
 
     @classmethod
     def over_seeds(
@@ -142,6 +147,10 @@ class Score:
     @property
     def tokens_per_pass(self) -> float:
         return self.tokens / self.forward_passes
+
+    @property
+    def rows_per_token(self) -> float | None:
+        return self.rows and self.rows / self.tokens
 
     @property
     def passes_per_answer(self) -> float:

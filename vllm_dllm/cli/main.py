@@ -15,8 +15,8 @@ from vllm_dllm.checkpoints import ALL_NAMES, checkpoint_path
 from vllm_dllm.cli.engine_flags import check_engine_flags
 
 SETTING_HELP = (
-    "a policy with options, as asrd or asrd:window=3,probe=0.1, or a preset's JSON file; "
-    "repeat it to compare several (default: every policy that the model takes)"
+    "a policy with options, as asrd or asrd:window=3,probe=0.1, a bundled preset's name, or a "
+    "preset's JSON file; repeat it to compare several (default: every policy that the model takes)"
 )
 
 
@@ -153,6 +153,13 @@ def build_parser() -> argparse.ArgumentParser:
         help="a policy with several values of its options, as asrd:threshold=0.5,0.7,0.9; "
         "repeatable, and it adds the curve of threshold as a baseline",
     )
+    evaluate.add_argument(
+        "--mean",
+        action="append",
+        default=[],
+        metavar="SETTINGS",
+        help="as --sweep, and gives these settings' mean gain over that curve; repeatable",
+    )
     evaluate.add_argument("--no-baseline", action="store_true", help="leave that curve out")
     evaluate.add_argument("--seeds", type=COUNT, default=1, help="sampled answers to each prompt")
     evaluate.add_argument(
@@ -163,7 +170,12 @@ def build_parser() -> argparse.ArgumentParser:
     tune = command("tune", "Find the fastest setting within a loss of accuracy.", "cli.tune")
     _add_generation(tune)
     _add_task(tune)
-    tune.add_argument("--policy", action="append", help="search only this one; repeatable")
+    tune.add_argument(
+        "--policy",
+        action="append",
+        help="search only this one, with any ranges or values of your own, as "
+        "asrd:threshold=0.5..0.9,window=2,4; repeatable",
+    )
     tune.add_argument("--max-loss", type=_within(float, 0, 100), default=1.0, metavar="POINTS")
     tune.add_argument("--trials", type=COUNT, default=30)
     tune.add_argument("--out", type=_output_file, default=Path("preset.json"), metavar="FILE")

@@ -6,12 +6,16 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from vllm_dllm.cli.answers import Answer
-from vllm_dllm.cli.settings import Setting, canonical
+from vllm_dllm.cli.comparison.setup import Setup
+from vllm_dllm.cli.comparison.sources import Digests, Sources, is_shipped
+from vllm_dllm.cli.settings import Setting, canonical, policy_of
 
-VERSION = 2  # version 1 has one seed, and lacks `policies` and the run's `stop` and `lora`
+# Version 1 has one seed, and lacks `policies` and the run's `stop` and `lora`. Up to version 2,
+# a batch has only a setting, seconds and answers, and so is never outdated.
+VERSION = 3
 _MEANINGS = {
     "prompts": "set of prompts (--task, --prompts, --seed, --template, --system or --shots)",
     "chat": "--no-chat",
@@ -41,16 +45,35 @@ def replacing(path: Path) -> Iterator[Path]:
     partial.replace(path)
 
 
+class Batch(NamedTuple):
+    setting: Setting
+    seconds: float
+    answers: list[Answer]
+    sources: Digests = {}
+    options: dict[str, Any] | None = None  # all that the setting resolved to
+    setup: Setup = {}
+
+
 class AnswerLog:
     """A header line that identifies the run, then a line for each finished batch.
 
     A setting's answers go through the prompts in order, and start again for each further seed.
+    A batch whose sources have changed does not count. It is kept, for the day they change back.
     """
 
     def __init__(self, path: Path, run: dict[str, Any]) -> None:
         self._path, self._run = path, run
-        self._batches: list[dict[str, Any]] = []
+        self._batches: list[Batch] = []
         self.policies: list[str] = []  # those that the model took, when an engine last ran
+        self._read(path, run)
+        self.sources = Sources(run["model"])
+        self.adopted = self._adopt()
+        # A source that has left this machine is taken to be as it last was.
+        self._digests: Digests = {}
+        for digests in [b.sources for b in self._batches] + list(map(self._now, self._batches)):
+            self._digests |= digests
+
+    def _read(self, path: Path, run: dict[str, Any]) -> None:
         # What follows the last newline was cut off by an interruption.
         lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
         if not lines:
@@ -72,12 +95,45 @@ class AnswerLog:
             )
         self.policies = header.get("policies", [])
 
+    def _now(self, batch: Batch) -> Digests:
+        keys = batch.options or (self._run["decoding_config"] or {}) | batch.setting
+        return self.sources.of(policy_of(keys))
+
+    def _adopt(self) -> list[str]:
+        """Give an earlier release's batches today's digests, so that the next edit is noticed."""
+        adopted: Digests = {}
+        for index, batch in enumerate(self._batches):
+            if batch.options is None and not batch.sources:
+                own = {name: d for name, d in self._now(batch).items() if not is_shipped(name)}
+                self._batches[index] = batch._replace(sources=own)
+                adopted |= own
+        if adopted:
+            self.prepare_to_add(self.policies)
+        return list(adopted)
+
+    def _changed(self, batch: Batch) -> list[str]:
+        return [name for name, was in batch.sources.items() if self._digests.get(name, was) != was]
+
+    @property
+    def _current(self) -> list[Batch]:
+        return [batch for batch in self._batches if all(map(is_shipped, self._changed(batch)))]
+
+    @property
+    def changed_shipped_sources(self) -> list[str]:
+        return sorted({name for batch in self._current for name in self._changed(batch)})
+
+    def outdated(self) -> list[tuple[Setting, list[str]]]:
+        """The settings whose every answer is outdated, each with the sources that changed."""
+        current = list(map(canonical, self.settings))
+        last = {str(b.setting): b for b in self._batches if canonical(b.setting) not in current}
+        return [(batch.setting, self._changed(batch)) for batch in last.values()]
+
     @property
     def settings(self) -> list[Setting]:
         unique: list[Setting] = []
-        for batch in self._batches:
-            if batch["setting"] not in unique:
-                unique.append(batch["setting"])
+        for batch in self._current:
+            if batch.setting not in unique:
+                unique.append(batch.setting)
         return unique
 
     def as_stored(self, setting: Setting) -> Setting:
@@ -85,20 +141,22 @@ class AnswerLog:
         alike = (stored for stored in self.settings if canonical(stored) == canonical(setting))
         return setting if setting in self.settings else next(alike, setting)
 
-    def finished(self, setting: Setting, most: int | None = None) -> tuple[list[Answer], float]:
-        """The first `most` answers, and their seconds. No batch spans two seeds."""
-        answers: list[Answer] = []
-        seconds = 0.0
-        for batch in self._batches:
-            if batch["setting"] == setting and (most is None or len(answers) < most):
-                answers += batch["answers"]
-                seconds += batch["seconds"]
-        return answers, seconds
+    def count(self, setting: Setting) -> int:
+        return sum(len(batch.answers) for batch in self._current if batch.setting == setting)
 
-    def add(self, setting: Setting, answers: list[Answer], seconds: float) -> None:
-        self._batches.append({"setting": setting, "seconds": seconds, "answers": answers})
+    def finished(self, setting: Setting, most: int) -> list[Batch]:
+        """Those with the first `most` answers. No batch spans two seeds."""
+        batches = []
+        for batch in self._current:
+            if batch.setting == setting and most > 0:
+                batches.append(batch)
+                most -= len(batch.answers)
+        return batches
+
+    def add(self, batch: Batch) -> None:
+        self._batches.append(batch)
         with self._path.open("a") as file:
-            file.write(_line(self._batches[-1]))
+            file.write(_line(batch))
 
     def prepare_to_add(self, policies: list[str]) -> None:
         """Write the file afresh: in the current version, and without a line that was cut off."""
@@ -108,10 +166,12 @@ class AnswerLog:
             path.write_text(json.dumps(header) + "\n" + "".join(map(_line, self._batches)))
 
 
-def _parsed(batch: dict[str, Any]) -> dict[str, Any]:
-    answers = [Answer(**answer) for answer in batch["answers"]]
-    return {"setting": dict(batch["setting"]), "seconds": batch["seconds"], "answers": answers}
+def _parsed(line: dict[str, Any]) -> Batch:
+    batch = Batch(**line)
+    answers = [Answer(**answer) for answer in line["answers"]]
+    return batch._replace(setting=dict(batch.setting), sources=dict(batch.sources), answers=answers)
 
 
-def _line(batch: dict[str, Any]) -> str:
-    return json.dumps(batch | {"answers": [answer._asdict() for answer in batch["answers"]]}) + "\n"
+def _line(batch: Batch) -> str:
+    answers = [answer._asdict() for answer in batch.answers]
+    return json.dumps(batch._asdict() | {"answers": answers}) + "\n"

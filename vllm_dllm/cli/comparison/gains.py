@@ -1,0 +1,70 @@
+"""How far settings lie above the curve of `threshold`, with intervals that pair the prompts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+RESAMPLES = 2000
+
+
+@dataclass(frozen=True, eq=False)  # points are compared, and arrays cannot be
+class Gain:
+    value: float  # a share, as an accuracy is
+    resampled: np.ndarray  # for each resample of the prompts, which all gains have in common
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        low, high = np.quantile(self.resampled, [0.025, 0.975]).tolist()
+        return min(low, self.value), max(high, self.value)
+
+
+def mean_of(gains: Sequence[Gain]) -> Gain:
+    values, resampled = [gain.value for gain in gains], [gain.resampled for gain in gains]
+    return Gain(float(np.mean(values)), np.mean(resampled, axis=0))
+
+
+def gains_over(baseline: Sequence[int], counts: np.ndarray) -> list[Gain | None]:
+    """`counts` is [settings, 3, prompts]: the share that is right, the tokens and the passes.
+
+    The settings at the indices `baseline` make the curve. They have no gain, and neither has a
+    setting that is faster than all of them.
+    """
+    right, tokens, passes = _totals(counts)
+    accuracy, speed = right / counts.shape[2], tokens / passes
+    order = speed[list(baseline)].argsort(axis=0)
+    curve_speed, curve_accuracy = (
+        np.take_along_axis(values[list(baseline)], order, axis=0) for values in (speed, accuracy)
+    )
+    gains: list[Gain | None] = []
+    for index in range(len(counts)):
+        if index in baseline or speed[index, 0] > curve_speed[-1, 0]:
+            gains.append(None)
+            continue
+        gain = accuracy[index] - _best_at(speed[index], curve_speed, curve_accuracy)
+        gains.append(Gain(float(gain[0]), gain[1:]))
+    return gains
+
+
+def _totals(counts: np.ndarray) -> np.ndarray:
+    """[3, settings, samples]. The first sample is the prompts as they are."""
+    prompts, rng = counts.shape[2], np.random.default_rng(0)
+    totals = [counts.sum(axis=2)]
+    for _ in range(RESAMPLES):
+        times_drawn = np.bincount(rng.integers(prompts, size=prompts), minlength=prompts)
+        totals.append(counts @ times_drawn)
+    return np.array(totals).T
+
+
+def _best_at(speed: np.ndarray, curve_speed: np.ndarray, curve_accuracy: np.ndarray) -> np.ndarray:
+    """The curve's best accuracy at `speed` or above. The curve is [points, samples], slowest first.
+
+    A resample can push a setting past the curve's end. It is then held against that end.
+    """
+    speed = np.minimum(speed, curve_speed[-1])
+    at_points = np.where(curve_speed >= speed, curve_accuracy, 0).max(axis=0)
+    slower, faster = curve_speed[:-1], curve_speed[1:]
+    between = (slower < speed) & (speed < faster)
+    share = (speed - slower) / np.where(between, faster - slower, 1)
+    on_lines = curve_accuracy[:-1] + share * np.diff(curve_accuracy, axis=0)
+    return np.maximum(at_points, np.where(between, on_lines, 0).max(axis=0))
