@@ -130,6 +130,13 @@ def test_a_row_that_sums_up_a_sheet_is_named(tmp_path, capsys, last_row, word):
     assert f"a.csv: line 3 says {word!r}" in warning if word else not warning
 
 
+@pytest.mark.parametrize("match", ["number", "math"])
+def test_a_spreadsheets_error_is_no_number(tmp_path, match):
+    (task := tmp_path / "a.csv").write_text("question,answer\n1/0,#DIV/0!\n")
+    with pytest.raises(ValueError, match="line 2: the answer '#DIV/0!' is a spreadsheet's error"):
+        questions_of("--task", task, "--match", match)
+
+
 def test_other_columns_and_a_template(tmp_path):
     path, text = tmp_path / "a.csv", "Title\nCity;Country;answer\nOslo;Norway;no\n"
     assert pairs_in(path, text, prompt="city", answer="Country") == [("Oslo", "Norway")]
@@ -186,6 +193,7 @@ def test_the_bundled_task_is_the_demos():
         ("a.csv", b"prompt,answer\n", "no rows"),
         ("a.jsonl", b'{"prompt": "a", "answer": 1}\n{"prompt": "b",}\n', "line 2: not JSON"),
         ("a.jsonl", b'{"prompt": ["a"]}\n', "line 1: the prompt must be text, or a list of mes"),
+        ("a.csv", b"id,prompt,answer\n1,a,2\nTotal,,2\n", "line 3: .* It says 'Total'"),
         ("a.parquet", b"version https://git-lfs", "cannot be read as Parquet"),
         ("a.jsonl", b"1\n", "line 1: expected an object"),
     ],

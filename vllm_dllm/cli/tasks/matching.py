@@ -13,6 +13,8 @@ from typing import NamedTuple
 from vllm_dllm.cli.tasks.numbers import final_number, label_number, value_of, with_last_box_closed
 from vllm_dllm.cli.tasks.task_files import Row
 
+_CELL_ERROR = re.compile(r"#[A-Z][A-Z/0]+[!?]?|Err:\d+")  # as #DIV/0!, which is not 0
+
 
 class Verdict(NamedTuple):
     right: bool
@@ -48,6 +50,8 @@ def check_label(matcher: Matcher, row: Row) -> None:
             f"{row.source}: the answer must be text or a number. To judge by any other, "
             "write a scorer and give it as --match FILE.py."
         )
+    if matcher.judge in (_number, _math) and _CELL_ERROR.fullmatch(row.answer or ""):
+        raise ValueError(f"{row.source}: the answer {row.answer!r} is a spreadsheet's error.")
     if matcher.judge is _number and value_of(label_number(row.answer or "")) is None:
         raise ValueError(
             f"{row.source}: the answer {(row.answer or '')[-60:]!r} does not end in a plain "

@@ -120,6 +120,7 @@ def _row(
     path: Path, record: Record, prompt_field: str | None, answer_field: str | None, columns: Columns
 ) -> Row:
     values = {folded(name): value for name, value in record.fields.items()}
+    summary = _summary(values, prompt_field)
     try:
         prompt = _prompt(prompt_field, values.get(prompt_field)) if prompt_field else None
         answer = values.get(answer_field) if answer_field else None
@@ -133,11 +134,11 @@ def _row(
         if not prompt:
             raise ValueError("the prompt is missing")
     except ValueError as error:
-        raise ValueError(f"{record.place}: {error}") from None
+        hint = f". It says {summary!r}, so delete it if it sums up the sheet" if summary else ""
+        raise ValueError(f"{record.place}: {error}{hint}") from None
     label = "" if answer is None else str(answer).strip()
     is_nested = isinstance(answer, list | dict)
-    source, summary = f"{path}: {record.place}", _summary(values, prompt_field)
-    return Row(source, prompt, label or None, record.fields, is_nested, summary)
+    return Row(f"{path}: {record.place}", prompt, label or None, record.fields, is_nested, summary)
 
 
 def _summary(values: dict[str, Any], prompt_field: str | None) -> str | None:
