@@ -42,7 +42,7 @@ def write_verdicts(folder: Path, results: Sequence[Result]) -> None:
 
 
 def _flat(row: ResultRow) -> dict[str, Any]:
-    cells = row | {"version": VERSION}
+    cells: dict[str, Any] = row | {"version": VERSION}
     del cells["setting"], cells["accuracy_by_seed"]
     for name in ("interval", "gain_interval"):
         cells[f"{name}_low"], cells[f"{name}_high"] = cells.pop(name) or (None, None)

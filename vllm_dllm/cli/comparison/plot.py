@@ -61,7 +61,7 @@ def draw(points: Sequence[Point], title: str) -> Figure:
         figure = Figure(figsize=size, dpi=72, layout="constrained")
         FigureCanvasAgg(figure)  # at 72 dpi, a pixel is a point
         if apart:
-            above, below = figure.subfigures(2, height_ratios=heights)
+            above, below = figure.subfigures(2, squeeze=False, height_ratios=heights)[:, 0]
             marks = _draw_accuracies(above, series, title) | _draw_gains(below, apart)
         else:
             marks = _draw_accuracies(figure, series, title)

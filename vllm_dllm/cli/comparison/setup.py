@@ -22,6 +22,7 @@ def setup_of(llm: Any, policy: str, digests: Digests) -> Setup:
     from vllm_dllm.config.hardware import describe_hardware
 
     model, entry = llm.llm_engine.vllm_config.model_config, outside_policy(policy)
+    source = entry.dist if entry else None
     folder = digests.get("checkpoint") or digests.get("bundled checkpoint")
     # vLLM's revision is the name that was asked for, and carries the commit that it stood for.
     commit = getattr(model.revision, "resolved", model.revision)
@@ -30,7 +31,7 @@ def setup_of(llm: Any, policy: str, digests: Digests) -> Setup:
         "device": describe_hardware(),
         "dtype": str(model.dtype).removeprefix("torch."),
         "model_revision": f"sha256:{folder}" if folder else commit,
-        "policy_package": entry and entry.dist and f"{entry.dist.name} {entry.dist.version}",
+        "policy_package": f"{source.name} {source.version}" if source else None,
     }
 
 
