@@ -21,10 +21,13 @@ from tests.stored import STORED, assert_keeps_fields
 from vllm_dllm.checkpoints import ALL_NAMES, checkpoint_path
 from vllm_dllm.checkpoints.tasks import draw_problems
 from vllm_dllm.cli import adapter, evaluate
-from vllm_dllm.cli.answers import Generation
+from vllm_dllm.cli.answers import Generation, Score
 from vllm_dllm.cli.comparison import plot
 from vllm_dllm.cli.engine_flags import check_engine_flags
 from vllm_dllm.cli.main import main
+from vllm_dllm.cli.search import finalists
+from vllm_dllm.cli.spaces import Range, space_of
+from vllm_dllm.cli.trials import Trial
 from vllm_dllm.config.hardware import describe_hardware
 from vllm_dllm.frontend.flags import read_decoding_config
 from vllm_dllm.policies import registry
@@ -49,6 +52,10 @@ def rows_in(folder):
 
 def texts_in(folder):
     return [json.loads(line)["text"] for line in (folder / "judged.jsonl").read_text().splitlines()]
+
+
+def trials_of(preset):
+    return list(map(json.loads, preset.with_suffix(".trials.jsonl").read_text().splitlines()))
 
 
 def write_task(path, rows):
@@ -305,9 +312,14 @@ def test_the_quick_check_passes_every_flag_of_vllm():
 def test_tune_writes_a_preset_that_the_flag_reads(tmp_path, capsys, answers):
     rows = SORTS if answers else [{"prompt": row["prompt"]} for row in SORTS[:4]]
     task, preset = write_task(tmp_path / "task.jsonl", rows), tmp_path / "preset.json"
-    search = ["--trials", 6] if answers else ["--trials", 2, "--policy", "threshold"]
+    search = ["--trials", 6] if answers else ["--trials", 4, "--policy", "threshold"]
     assert run("tune", "tiny-llada", "--task", task, *search, "--out", preset) == 0
     assert ("accuracy, confirmed" if answers else "agreement, confirmed") in capsys.readouterr().out
+    if not answers:
+        modes = [
+            (t["setting"].get("cache"), t["setting"].get("block_length")) for t in trials_of(preset)
+        ]
+        assert modes[2:6] == [(None, None), ("prefix", None), ("none", None), (None, 16)]
     flags = ["--decoding-config", preset, "--decoding", "{}", "--out", tmp_path]
     assert run("eval", "tiny-llada", "--task", SORT_FILE, *flags) == 0
     (row,) = rows_in(tmp_path)
@@ -316,6 +328,50 @@ def test_tune_writes_a_preset_that_the_flag_reads(tmp_path, capsys, answers):
     preset.write_text('{"decoding": "dico"}')
     assert run("eval", "tiny-llada", "--task", SORT_FILE, *flags) == 2
     assert "another decoding_config" in capsys.readouterr().err
+
+
+def test_tune_searches_a_given_range_and_keeps_a_failed_run(tmp_path, capsys, outside_policy):
+    command = ["tune", "tiny-sudoku", "--prompts", 4, "--out", preset := tmp_path / "preset.json"]
+    command += ["--policy", "mine:share=40..60,cache=none,block_length=whole,sub_block=64,48"]
+    assert run(*command, "--trials", 4) == 1
+    trials = trials_of(preset)
+    assert not preset.exists() and [t["stage"] for t in trials[:2]] == ["search", "confirmation"]
+    assert len(trials) == 2 + 4 and all(40 <= t["setting"]["share"] <= 60 for t in trials[2:])
+    for trial in trials[2:]:
+        is_valid = trial["setting"]["sub_block"] == 64
+        assert trial["fault"].startswith("loses" if is_valid else "sub_block must divide")
+    assert f"Searching {command[-1]}" in capsys.readouterr().out
+    for kept, old in zip(trials, trials_of(STORED / "1/preset.json"), strict=False):
+        assert old.keys() <= kept.keys() and kept["version"] == 1
+
+
+@pytest.mark.no_engine
+def test_what_tune_may_try(outside_policy):
+    assert space_of("mine").options == {"share": Range(0, 0.4, 0.1)}
+    assert space_of("MINE:Share=1e-3..5").options == {"share": Range(0.001, 5, 0.1)}
+    asrd = space_of("asrd-mask:threshold=0.85..0.99,window=3,2").options
+    assert (asrd["threshold"], asrd["window"]) == (Range(0.85, 0.99, 0.85), [3, 2])
+    assert asrd["verify_from"] == ["mask"] and asrd["probe"] == Range(0, 1, 0.2)
+    for text, complaint in {
+        "asrd:threshold=0.5..2": "threshold must be a number in",
+        "asrd:threshold=0.9..0.5": "as LOW..HIGH",
+        "asrd:cache=dual..none": "as LOW..HIGH",
+        "asrd:windw=1..2": "Unknown option 'windw'",
+    }.items():
+        with pytest.raises(ValueError, match=complaint):
+            space_of(text)
+
+
+@pytest.mark.no_engine
+def test_tune_falls_back_on_a_more_accurate_or_a_much_slower_setting():
+    def speeds_of(*found):
+        trials = [
+            Trial({}, Score(10, right, speed, 1, 1.0), *fault) for speed, right, *fault in found
+        ]
+        return [score.tokens for _, score in finalists(trials)]
+
+    assert speeds_of((20, 10, "too many rows"), (9, 8), (8, 8), (7, 9), (6, 10)) == [9, 7, 6]
+    assert speeds_of(*((speed, 10) for speed in range(9, 0, -1))) == [9, 4, 2]
 
 
 def test_tune_refuses_a_task_on_which_the_baseline_scores_nothing(tmp_path, capsys):

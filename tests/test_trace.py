@@ -10,12 +10,12 @@ from functools import cache
 from pathlib import Path
 
 import pytest
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
 from tokenizers import Tokenizer, decoders, models
 
 from vllm_dllm.checkpoints import checkpoint_path
 from vllm_dllm.checkpoints.tasks import draw_problems
-from vllm_dllm.cli.canvas import Canvas, Cell, token_texts
+from vllm_dllm.cli.canvas import Canvas, Cell, Reading, token_texts
 from vllm_dllm.cli.main import main
 from vllm_dllm.cli.trace_page import VERSION, page
 
@@ -23,6 +23,7 @@ TOKENIZER = Tokenizer.from_file(str(checkpoint_path("tiny-sdar") / "tokenizer.js
 END = TOKENIZER.token_to_id("<|im_end|>")
 SHUFFLE = draw_problems(4)[3]
 SETTINGS = ["asrd:threshold=0.1,streak_from=commit,final_check=true", "dico", "s2d2:router=always"]
+SETTINGS += ["asrd-mask:threshold=0.1", "fixed:lookahead=7"]
 PHONE = {"width": 390, "height": 800}
 
 
@@ -31,9 +32,18 @@ def decode(tokens):
     return TOKENIZER.decode(list(tokens), skip_special_tokens=False)
 
 
-def frame(tokens, confidence=None, start=0, phase="", **marks):
-    confidence = confidence or [0.5] * len(tokens)
-    return dict(start=start, phase=phase, tokens=tokens, confidence=confidence, marks=marks)
+def frame(tokens, confidence=None, start=0, phase="", guesses=None, shadow=None, **marks):
+    return {
+        "start": start,
+        "phase": phase,
+        "shares_pass": False,
+        "tokens": tokens,
+        "confidence": confidence or [0.5] * len(tokens),
+        "candidate": guesses or tokens,
+        "top": guesses or tokens,
+        "token_probability": shadow or [None] * len(tokens),
+        "marks": marks,
+    }
 
 
 def canvas_of(*frames, label="fixed", max_tokens=1000):
@@ -47,23 +57,34 @@ def ids(text):
     return TOKENIZER.encode(text).ids
 
 
-def test_a_rejected_draft_gives_way_to_a_token_that_is_kept():
+def rejection(likeliest):
     drafted = frame(ids("xyz"), [0.9, 0.4, 0.3], masked=[0, 1, 2], draft=[0, 1, 2])
     flags = {"masked": [2], "written": [0, 1], "accepted": [0], "rejected": [1, 2]}
-    assert canvas_of(drafted, frame(ids("xqz"), [0.1] * 3, **flags)).steps[1].cells == [
-        Cell("x", 0.9, ("written", "accepted")),
-        Cell("q", None, ("written", "replacement"), undone="y"),
-        Cell(None, 0.3, ("discarded",), undone="z"),
+    verified = frame(ids("xqz"), [0.6] * 3, 0, "verify", ids(f"x{likeliest}z"), **flags)
+    return canvas_of(drafted, verified, label="s2d2")
+
+
+def remask():
+    written = frame(ids("xyz"), [0.14, 0.2, 0.3], written=[0, 1, 2], pending=[0, 1, 2])
+    flags = {"masked": [1], "remasked": [1], "written": [2], "shadowed": [0, 1]}
+    checked = frame(ids("xyq"), [0.97, 0.6, 0.8], 0, "", ids("xkq"), [0.97, 0.05, None], **flags)
+    return canvas_of(written, checked, label="asrd")
+
+
+def test_a_rejected_draft_gives_way_to_a_token_that_is_kept():
+    assert rejection("q").steps[1].cells == [
+        Cell("x", 0.9, ("written", "accepted"), reading=Reading("x", 0.6)),
+        Cell("q", 0.6, ("written", "replacement"), "y", 0.4, Reading("q", 0.6)),
+        Cell(None, 0.3, ("discarded",), "z", 0.3, Reading("z", 0.6)),
     ]
+    assert rejection("k").steps[1].cells[1].confidence is None  # 0.6 is then another token's
 
 
 def test_a_token_keeps_the_confidence_with_which_it_was_written():
-    written = frame(ids("xyz"), [0.14, 0.2, 0.3], written=[0, 1, 2], pending=[0, 1, 2])
-    checked = frame(ids("xyq"), [0.97, 0.6, 0.8], masked=[1], remasked=[1], written=[2])
-    assert canvas_of(written, checked).steps[1].cells == [
-        Cell("x", 0.14),
-        Cell(None, 0.6, ("remasked",), undone="y"),
-        Cell("q", 0.8, ("edited",), undone="z"),
+    assert remask().steps[1].cells == [
+        Cell("x", 0.14, ("shadowed",), reading=Reading("x", 0.97, 0.97)),
+        Cell(None, 0.2, ("remasked", "shadowed"), "y", 0.2, Reading("k", 0.6, 0.05)),
+        Cell("q", 0.8, ("edited",), "z", 0.3, Reading("q", 0.8)),
     ]
 
 
@@ -123,6 +144,10 @@ def show(phone, folder, html):
     phone.goto((folder / "trace.html").as_uri() + "#9999")
 
 
+def detail(phone):
+    return phone.locator("#detail").text_content()
+
+
 def scrolls_sideways(phone):
     return phone.evaluate("document.documentElement.scrollWidth") > PHONE["width"]
 
@@ -132,7 +157,10 @@ def test_the_last_picture_is_the_engines_answer(traced):
     for run in data["runs"]:
         kept = [text for text, _, marks, *_ in run["steps"][-1]["cells"] if "past" not in marks]
         assert "".join(kept) == run["answer"] + "<|im_end|>"
-        assert run["passes"] == len(run["steps"])
+        assert run["passes"] == sum(not step["shares_pass"] for step in run["steps"])
+    shared = data["runs"][4]
+    assert f"step {len(shared['steps'])}, done in {shared['passes']} passes" in printed
+    assert shared["passes"] < len(shared["steps"])
     assert SHUFFLE.accepts(data["runs"][2]["answer"])
     best = min(data["runs"], key=lambda run: run["passes"])
     assert f"{best['label']} needed the fewest forward passes: {best['passes']}." in printed
@@ -150,6 +178,7 @@ def test_the_page_steps_through_every_policy_and_explains_what_it_shows(traced, 
     })""")
     marks = set(seen) - {"cell", "token"}
     assert marks >= {"anchor", "remasked", "seed", "cluster", "accepted", "rejected", "replacement"}
+    assert "shadowed" in marks
     assert all(phone.locator(f"#legend .{name}").count() for name in [*marks, *data["phases"]])
     assert data["phases"].keys() >= {"divide", "conquer", "verify"}
     assert not scrolls_sideways(phone)
@@ -166,6 +195,74 @@ def test_the_timeline_leads_to_each_remask_and_verification(traced, phone):
     for event, mark in (("remask", "remasked"), ("rejection", "replacement")):
         phone.locator(f".track .{event}").last.tap()
         assert phone.locator(f".cells .{mark}").count() > 0
+    missed = phone.evaluate("""() => [...tracks.querySelectorAll('.event')].filter(sign => {
+        sign.scrollIntoView({block: 'center', inline: 'center'});
+        const {left, right, top, bottom} = sign.getBoundingClientRect();
+        const corners = [left + 1, right - 1].flatMap(x => [top + 1, bottom - 1].map(y => [x, y]));
+        const isCovered = corners.some(at => document.elementFromPoint(...at) !== sign);
+        return isCovered || Math.min(right - left, bottom - top) < 24;
+    }).map(sign => sign.title)""")
+    assert missed == []
+
+
+def test_the_page_shows_real_shadow_verdicts_and_shared_passes(traced, phone):
+    html, data, _ = traced
+    steps = data["runs"][3]["steps"]
+    number, position = next(
+        (number, position)
+        for number, step in enumerate(steps, 1)
+        for position, (_, _, marks, *_) in enumerate(step["cells"])
+        if {"shadowed", "remasked"} <= set(marks)
+    )
+    token, confidence, *_ = steps[number - 2]["cells"][position]
+    _, guessed, shadow = steps[number - 1]["readings"][str(position)]
+    assert shadow < guessed
+    phone.goto(f"{html.as_uri()}#{number}")
+    phone.locator("section").nth(3).locator(".cell").nth(position).tap()
+    assert f"written with confidence {confidence:.3f}" in detail(phone)
+    assert f"gave {json.dumps(token)} the probability {shadow:.3f}" in detail(phone)
+
+    shares = [step["shares_pass"] for step in data["runs"][4]["steps"]]
+    assert phone.locator(".track .shared").count() == sum(shares)
+    first = shares.index(True)  # counted from 1, this is the step before
+    phone.locator("#step").fill(str(first))
+    caption = phone.locator(".caption").nth(4).text_content()
+    assert re.search(f"Steps {first} (and|to) {shares.index(False, first)} share one pass", caption)
+
+
+def test_a_choice_is_made_by_keyboard_and_outlasts_steps_and_history(phone, tmp_path):
+    show(phone, tmp_path, page("m", "p", [remask(), rejection("q"), rejection("k")]))
+    phone.get_by_label("Confidence as numbers").check()
+    phone.locator(".event").last.focus()
+    for key in ("Tab", "ArrowRight"):
+        phone.keyboard.press(key)
+    assert 'took away "y", written with confidence 0.200. Its shadow gave "y"' in detail(phone)
+    assert 'guessed "k", with confidence 0.600. The token goes.' in detail(phone)
+    phone.keyboard.press("PageUp")
+    assert detail(phone).startswith('Position 2: "y". Written with confidence 0.200.')
+    for key in ("PageDown", "Tab", "Tab", "End", "ArrowLeft"):
+        phone.keyboard.press(key)
+    assert 'likeliest token is "k"' in detail(phone) and "no confidence of its" in detail(phone)
+    phone.locator(".cells .replacement").first.click()
+    replaced = detail(phone)
+    assert '"q". Written with confidence 0.600. This step took away "y", drafted' in replaced
+
+    def assert_shows(step, text):
+        expect(phone.locator("#counter")).to_have_text(f"step {step} of 2")
+        assert phone.locator("#step").input_value() == str(step) and phone.url.endswith(f"#{step}")
+        assert text in detail(phone) and phone.locator(".chosen").count() == 1
+        assert phone.locator("#numbers").is_checked() and phone.locator("#runs.numbers").count()
+
+    phone.goto(phone.url.replace("#2", "#1"))
+    assert_shows(1, "Drafted with confidence 0.400")
+    phone.go_back()
+    assert_shows(2, replaced)
+    phone.goto("data:text/html,elsewhere")
+    phone.go_back()
+    assert_shows(2, replaced)
+    phone.get_by_role("button", name="Back").tap()
+    phone.reload()
+    assert_shows(1, "Drafted with confidence 0.400")
 
 
 def test_a_long_answer_in_many_scripts_reads_whole_on_a_phone(phone, tmp_path):
@@ -191,7 +288,7 @@ def test_a_long_answer_in_many_scripts_reads_whole_on_a_phone(phone, tmp_path):
     assert not scrolls_sideways(phone)
 
     phone.locator(".cells .cell").nth(2).tap()
-    assert '"谢". Written with confidence 0.500.' in phone.locator("#detail").text_content()
+    assert '"谢". Written with confidence 0.500.' in detail(phone)
     phone.get_by_label("Confidence as numbers").press("Space")
     below = phone.evaluate("getComputedStyle(runs.querySelector('.cell'), '::after').content")
     assert below == '"0.50"'

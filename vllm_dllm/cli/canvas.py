@@ -8,21 +8,35 @@ Decode = Callable[[tuple[int, ...]], str]
 _BROKEN = "\N{REPLACEMENT CHARACTER}"
 
 
+class Reading(NamedTuple):
+    """What a step's pass predicted at a position."""
+
+    guess: str
+    confidence: float | None  # of that guess
+    shadow: float | None = None  # the probability that a shadow row gave to the token in place
+
+
 class Cell(NamedTuple):
     text: str | None  # None is a mask
-    confidence: float | None  # for a token, the one with which it was written or drafted
+    confidence: float | None  # of the token that it shows, even struck through, or of its guess
     marks: tuple[str, ...] = ()
     undone: str | None = None  # the token or draft that this step took away
+    undone_confidence: float | None = None
+    reading: Reading | None = None
 
 
 class Picture(NamedTuple):
     phase: str
     cells: list[Cell]
+    shares_pass: bool  # with the step before it
 
 
 class _Position(NamedTuple):
     token: int | None = None
     confidence: float | None = None
+
+
+_Change = tuple[tuple[str, ...], Reading | None]  # a step's marks at a position, and what it read
 
 
 def token_texts(tokens: Sequence[int | None], decode: Decode) -> Iterator[str | None]:
@@ -55,16 +69,24 @@ def _marks_of(flags: list[str], before: _Position) -> tuple[str, ...]:
     return tuple(renamed.get(flag, flag) for flag in flags if flag != "masked")
 
 
+def _prediction_at(frame: dict[str, Any], column: int) -> _Position:
+    """Verification gives its likeliest token's confidence, and any other step its candidate's."""
+    tokens = frame["top" if frame["phase"] == "verify" else "candidate"]
+    return _Position(tokens[column], frame["confidence"][column])
+
+
 def _confidence_of(
-    marks: tuple[str, ...], token: int | None, predicted: float | None, before: _Position
+    marks: tuple[str, ...], token: int | None, predicted: _Position, before: _Position
 ) -> float | None:
     """A later pass that reads a filled position predicts anew, which is no news of its token."""
-    if "replacement" in marks:  # it is drawn from what is left of two distributions
-        return None
-    if "accepted" in marks or "discarded" in marks or predicted is None:
+    if token is None:
+        has_no_guess = predicted.token is None or "discarded" in marks
+        return before.confidence if has_no_guess else predicted.confidence
+    if token == before.token:
         return before.confidence
-    is_news = token is None or not {"written", "edited", "draft"}.isdisjoint(marks)
-    return predicted if is_news else before.confidence
+    if predicted.token is None:  # it was written from an earlier step's guess
+        return before.confidence if before.token is None else None
+    return predicted.confidence if token == predicted.token else None
 
 
 @dataclass
@@ -84,32 +106,43 @@ class Canvas:
     def add(self, frame: dict[str, Any]) -> None:
         start = frame["start"] - self.prompt_length
         positions = self._positions[: max(0, start)]
-        marks: list[tuple[str, ...]] = [()] * len(positions)
+        changes: list[_Change] = [((), None)] * len(positions)
         for column in range(max(0, -start), len(frame["tokens"])):
             index = start + column
             before = self._positions[index] if index < len(self._positions) else _Position()
             flags = [name for name, columns in frame["marks"].items() if column in columns]
             token = None if "masked" in flags and "draft" not in flags else frame["tokens"][column]
-            marks.append(_marks_of(flags, before))
-            confidence = _confidence_of(marks[-1], token, frame["confidence"][column], before)
-            positions.append(_Position(token, confidence))
+            marks, predicted = _marks_of(flags, before), _prediction_at(frame, column)
+            positions.append(_Position(token, _confidence_of(marks, token, predicted, before)))
+            changes.append((marks, self._reading(predicted, frame["token_probability"][column])))
         self._positions = positions
-        self.steps.append(Picture(frame["phase"], list(self._cells(marks))))
+        self.steps.append(Picture(frame["phase"], list(self._cells(changes)), frame["shares_pass"]))
 
-    def _cells(self, step_marks: list[tuple[str, ...]]) -> Iterator[Cell]:
+    def _reading(self, predicted: _Position, shadow: float | None) -> Reading | None:
+        if predicted.token is None:
+            return None
+        text = "∎" if predicted.token in self.end_ids else self.decode((predicted.token,))
+        return Reading(text.replace(_BROKEN, "⋯"), predicted.confidence, shadow)
+
+    def _cells(self, changes: list[_Change]) -> Iterator[Cell]:
         texts = token_texts([position.token for position in self._positions], self.decode)
         ended = False
         for index, text in enumerate(texts):
-            (token, confidence), marks = self._positions[index], step_marks[index]
+            (token, confidence), (marks, reading) = self._positions[index], changes[index]
             kinds = {
                 "past": ended or index >= self.max_tokens,
                 "end": token in self.end_ids,
                 "part": text == "",
             }
             ended |= kinds["end"] and "draft" not in marks
-            undoes = not {"remasked", "replacement", "discarded", "edited"}.isdisjoint(marks)
-            undone = printed(self.steps[-1].cells[index]) if undoes else None
-            yield Cell(text, confidence, marks + tuple(k for k in kinds if kinds[k]), undone)
+            marks += tuple(kind for kind in kinds if kinds[kind])
+            cell = Cell(text, confidence, marks, reading=reading)
+            if not {"remasked", "replacement", "discarded", "edited"}.isdisjoint(marks):
+                was = self.steps[-1].cells[index]
+                cell = cell._replace(undone=printed(was), undone_confidence=was.confidence)
+                if text is None:
+                    cell = cell._replace(confidence=was.confidence)
+            yield cell
 
 
 def printed(cell: Cell) -> str:

@@ -13,6 +13,7 @@ def run_harness(flags: Sequence[str]) -> int:
     from lm_eval.__main__ import cli_evaluate
 
     import vllm_dllm.scoring.harness  # noqa: F401
+    from vllm_dllm.scoring.harness_args import BadModelArgs
 
     # The user's flags come last, so they win.
     flags = flags[1:] if flags and flags[0] == "run" else flags
@@ -20,6 +21,9 @@ def run_harness(flags: Sequence[str]) -> int:
     sys.argv += flags
     try:
         cli_evaluate()
+    except BadModelArgs as error:
+        print(f"vllm-dllm lm-eval: {error}", file=sys.stderr)
+        return 2
     finally:
         sys.argv = usual
     return 0

@@ -1,99 +1,99 @@
 """The search behind `vllm-dllm tune`."""
 
 import argparse
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import optuna
-from tqdm import tqdm
+from vllm.exceptions import VLLMValidationError
 
 from vllm_dllm.cli.answers import Score
-from vllm_dllm.cli.settings import Setting
+from vllm_dllm.cli.settings import Setting, label_of
+from vllm_dllm.cli.spaces import Range, Space, Values
 from vllm_dllm.cli.tasks.judge import Judge
-from vllm_dllm.config.decoding import DecodingDefaults
-from vllm_dllm.policies.options import Choice, Flag, Integer, Number, Option
-from vllm_dllm.policies.registry import policy_class
+from vllm_dllm.cli.trials import Trial
 
-_THRESHOLD = Number(0.9, 0.5, 0.99)
-# The options that trade accuracy for speed, in the ranges where they matter.
-SPACES: dict[str, Mapping[str, Option]] = {
-    "fixed": {"tokens_per_step": Integer(2, 1, 8)},
-    "threshold": {"threshold": _THRESHOLD},
-    "asrd": {
-        "threshold": Number(0.8, 0.3, 0.99),
-        "window": Integer(2, 2, 4),
-        "guidance": Number(0.1, 0, 0.5),
-        "probe": Number(0.2, 0, 1),
-        "streak_from": Choice("commit", "mask"),
-        "final_check": Flag(False),
-    },
-    "dico": {
-        "seeds": Integer(4, 1, 10),
-        "seed_threshold": Number(0.3, 0.2, 0.99),
-        "density": Number(0.6, 0.1, 0.95),
-        "sure_threshold": Number(0.98, 0.7, 1),
-        "logit_margin": Number(3, 1, 6),
-    },
-    "s2d2": {
-        "threshold": _THRESHOLD,
-        "router": Choice("score", "min_span", "always"),
-        "min_span": Integer(4, 2, 16),
-        "score": Choice("dynamic", "static"),
-        "cost": Number(1, 0, 4),
-    },
-}
-
-
-def _space(policy: str) -> Mapping[str, Option]:
-    """An outside policy is searched around its own defaults."""
-    if policy in SPACES:
-        return SPACES[policy]
-    space = dict(policy_class(policy).options)
-    for name, option in space.items():
-        if isinstance(option, Number | Integer):
-            reach = 3 * abs(option.default) or 1
-            low, high = max(option.low, -reach), min(option.high, option.default + reach)
-            space[name] = type(option)(option.default, low, high)  # type: ignore[arg-type]
-    return space
-
-
-def _suggest(trial: optuna.Trial, policies: list[str]) -> Setting:
-    policy = trial.suggest_categorical("decoding", policies)
-    setting: Setting = {"decoding": policy}
-    for name, option in _space(policy).items():
-        key = f"{policy}.{name}"
-        if isinstance(option, Number):
-            setting[name] = round(trial.suggest_float(key, option.low, option.high), 3)
-        elif isinstance(option, Integer):
-            setting[name] = trial.suggest_int(key, option.low, option.high)
-        else:
-            names = option.names if isinstance(option, Choice) else (False, True)
-            setting[name] = trial.suggest_categorical(key, names)
-    return setting
+Modes = Mapping[str, list[Any]]
+_FINALISTS = 3
+_TOO_MANY_ROWS = "more rows than the baseline"
 
 
 def search(
-    defaults: DecodingDefaults, judge: Judge, policies: list[str], args: argparse.Namespace
-) -> Iterator[tuple[Setting, Score]]:
-    """Yields the best setting, then slower and more accurate ones to fall back on."""
+    judge: Judge, spaces: Sequence[Space], modes: Modes, args: argparse.Namespace
+) -> Iterator[Trial]:
+    """Each space's first setting, then the best of those in each other mode, then Optuna's."""
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    sampler = optuna.samplers.TPESampler(seed=args.seed % 2**32, n_startup_trials=2 * len(policies))
-    study, within = optuna.create_study(direction="maximize", sampler=sampler), []
-    for policy in policies:
-        usual = {f"{policy}.{name}": option.default for name, option in _space(policy).items()}
-        study.enqueue_trial({"decoding": policy, **usual})
-    for _ in tqdm(range(args.trials), unit="trial"):
-        setting = _suggest(trial := study.ask(), policies)
-        try:
-            defaults.resolve(setting)
-        except ValueError:
-            study.tell(trial, state=optuna.trial.TrialState.FAIL)
-            continue
+    sampler = optuna.samplers.TPESampler(seed=args.seed % 2**32, n_startup_trials=2 * len(spaces))
+    study = optuna.create_study(direction="maximize", sampler=sampler)
+    for index, space in enumerate(spaces):
+        firsts = {f"{index}.{name}": value for name, value in space.first.items()}
+        study.enqueue_trial({"space": index, **firsts, **{k: v[0] for k, v in modes.items()}})
+    tried: dict[str, Trial] = {}
+    for number in range(args.trials):
+        if number == len(spaces) and any(trial.score for trial in tried.values()):
+            best = study.best_params
+            for name in (name for name in modes if name in best):
+                for value in modes[name][1:]:
+                    study.enqueue_trial(best | {name: value})
+        setting, changes_mode = _suggest(asked := study.ask(), spaces, modes)
+        if (label := label_of(setting)) not in tried:
+            tried[label] = _measure(judge, setting, changes_mode, args.max_loss)
+            yield tried[label]
+        _, score, fault = tried[label]
+        if score is None:
+            study.tell(asked, state=optuna.trial.TrialState.FAIL)
+        else:
+            excess = max(0.0, judge.loss(score) - args.max_loss)
+            study.tell(asked, -excess if fault else score.tokens_per_pass)
+
+
+def _measure(judge: Judge, setting: Setting, changes_mode: bool, max_loss: float) -> Trial:
+    try:
         score = judge.score(setting)
-        excess = judge.loss(score) - args.max_loss
-        study.tell(trial, -excess if excess > 0 else score.tokens_per_pass)
-        within += [(setting, score)] * (excess <= 0)
-    best = -1
-    for setting, score in sorted(within, key=lambda found: -found[1].tokens_per_pass):
-        if score.right > best:
-            best = score.right
-            yield setting, score
+    except (ValueError, VLLMValidationError) as refusal:
+        return Trial(setting, None, str(refusal))
+    # Without a cache, or with long blocks, passes can be fewer and yet take far longer.
+    if changes_mode and (score.rows_per_token or 0) > (judge.baseline.rows_per_token or 0):
+        return Trial(setting, score, _TOO_MANY_ROWS)
+    return Trial(setting, score, loss_fault(judge, score, max_loss))
+
+
+def loss_fault(judge: Judge, score: Score, max_loss: float) -> str | None:
+    return f"loses {judge.loss(score):.1f} points" if judge.loss(score) > max_loss else None
+
+
+def _suggest(trial: optuna.Trial, spaces: Sequence[Space], modes: Modes) -> tuple[Setting, bool]:
+    """Also returns whether the search, and not the user, left the model's own mode."""
+    index = trial.suggest_categorical("space", range(len(spaces)))
+    policy, options = spaces[index]
+    setting = {name: _value(trial, f"{index}.{name}", values) for name, values in options.items()}
+    # All spaces share these, so what one learns of a mode helps the others.
+    mode = {name: _value(trial, name, modes[name]) for name in modes if name not in options}
+    changed = {name: value for name, value in mode.items() if value != modes[name][0]}
+    return {"decoding": policy, **setting, **changed}, bool(changed)
+
+
+def _value(trial: optuna.Trial, key: str, values: Values) -> Any:
+    if not isinstance(values, Range):
+        return trial.suggest_categorical(key, values)
+    low, high, _ = values
+    is_wide = 0 < 100 * low <= high
+    if isinstance(low, int) and isinstance(high, int):
+        return trial.suggest_int(key, low, high, log=is_wide)
+    rounded = float(f"{trial.suggest_float(key, low, high, log=is_wide):.3g}")
+    return min(max(rounded, low), high)
+
+
+def finalists(trials: Sequence[Trial]) -> list[tuple[Setting, Score]]:
+    """The fastest, then slower ones to fall back on: more accurate, or else much slower."""
+    left = [(setting, score) for setting, score, fault in trials if score and not fault]
+    left.sort(key=lambda found: -found[1].tokens_per_pass)
+    chosen: list[tuple[Setting, Score]] = []
+    index = 0
+    while left and len(chosen) < _FINALISTS:
+        chosen.append(left[index])
+        left, right = left[index + 1 :], left[index][1].right
+        index = next(
+            (i for i, (_, score) in enumerate(left) if score.right > right), len(left) // 2
+        )
+    return chosen

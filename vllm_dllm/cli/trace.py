@@ -31,6 +31,7 @@ _STYLES = {
     "edited": "bold cyan",
     "seed": "black on yellow",
     "written": "bold green",
+    "shadowed": "white on dark_violet",
     "anchor": "bold blue",
     "pending": "underline",
     "cluster": "yellow",
@@ -80,12 +81,11 @@ def _styled(cell: Cell) -> Text:
     return text
 
 
-def _picture(canvases: list[Canvas], step: int) -> Group:
+def _picture(canvases: list[Canvas]) -> Group:
     panels: list[Any] = []
     for canvas in (canvas for canvas in canvases if canvas.steps):
-        shown = min(step, len(canvas.steps))
-        phase, cells = canvas.steps[shown - 1]
-        title = Text(f"{canvas.label}: step {shown} {phase}".strip())
+        phase, cells, _ = canvas.steps[-1]  # with lookahead, a pass can take several steps
+        title = Text(f"{canvas.label}: step {len(canvas.steps)} {phase}".strip())
         if canvas.finished:
             title += f", done in {canvas.passes} passes"
         panels.append(Panel(Text().join(map(_styled, cells)), title=title, title_align="left"))
@@ -102,8 +102,8 @@ def run(args: argparse.Namespace) -> int:
     with running_engine(args.model, {"trace": True}, **engine_args) as llm:
         settings = checked_settings(given, defaults_of(llm))
         with Live(console=console, auto_refresh=False) as live:
-            for step, canvases in enumerate(_steps(llm, args.prompt, generation, settings), 1):
-                live.update(_picture(canvases, step), refresh=True)
+            for canvases in _steps(llm, args.prompt, generation, settings):
+                live.update(_picture(canvases), refresh=True)
                 time.sleep(args.delay if console.is_terminal else 0)
     print(f"\n{verdict(canvases)}")
     if args.html:

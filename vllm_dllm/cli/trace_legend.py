@@ -3,7 +3,7 @@
 # A short name and a meaning for each mark. Where a position has several, the first one shows.
 MARKS = {
     "past": ("past the end", "It lies after the end token or the length limit, and is dropped."),
-    "remasked": ("masked again", "The model now predicts another token, so this one is undone."),
+    "remasked": ("masked again", "The policy no longer trusts the token, and takes it back."),
     "rejected": ("rejected draft", "Verification refused this draft."),
     "replacement": ("kept instead", "The verifier's own token takes the rejected draft's place."),
     "discarded": ("discarded draft", "It follows a rejected draft, so it stays a mask."),
@@ -12,6 +12,10 @@ MARKS = {
     "edited": ("edited", "A more confident prediction replaced the token that stood here."),
     "seed": ("seed", "DiCo wrote it in this step, far from the step's other seeds."),
     "written": ("just written", "This step put the token in place of a mask."),
+    "shadowed": (
+        "checked from a mask",
+        "A shadow row, which is a mask that cannot see the token, predicted the position again.",
+    ),
     "anchor": ("anchor", "Its prediction held still, so ASRD trusts it and steers by it."),
     "pending": ("may still change", "It is written, but the policy may yet take it back."),
     "cluster": ("cluster", "It is in a run of likely positions that DiCo fills together."),

@@ -4,15 +4,32 @@ import json
 from importlib.resources import files
 from typing import Any
 
-from vllm_dllm.cli.canvas import Canvas, Cell, marks_used, verdict
+from vllm_dllm.cli.canvas import Canvas, Cell, Picture, marks_used, verdict
 from vllm_dllm.cli.trace_legend import MARKS, OWN_PHASE, PHASES, POLICIES, explain_mark
 
-VERSION = 2
+VERSION = 3
+
+
+def _rounded(probability: float | None) -> float | None:
+    return probability and round(probability, 3)
 
 
 def _entry(cell: Cell) -> list[Any]:
-    entry = [cell.text, cell.confidence and round(cell.confidence, 3), cell.marks]
-    return entry if cell.undone is None else [*entry, cell.undone]
+    entry = [cell.text, _rounded(cell.confidence), cell.marks]
+    return entry if cell.undone is None else [*entry, cell.undone, _rounded(cell.undone_confidence)]
+
+
+def _step(picture: Picture) -> dict[str, Any]:
+    readings = {index: cell.reading for index, cell in enumerate(picture.cells) if cell.reading}
+    return {
+        "phase": picture.phase,
+        "shares_pass": picture.shares_pass,
+        "cells": list(map(_entry, picture.cells)),
+        "readings": {
+            index: [guess, _rounded(confidence), _rounded(shadow)]
+            for index, (guess, confidence, shadow) in readings.items()
+        },
+    }
 
 
 def _run(canvas: Canvas) -> dict[str, Any]:
@@ -21,7 +38,7 @@ def _run(canvas: Canvas) -> dict[str, Any]:
         "about": POLICIES.get(canvas.label.partition(":")[0].lower(), ""),
         "passes": canvas.passes,
         "answer": canvas.answer,
-        "steps": [{"phase": p, "cells": list(map(_entry, cells))} for p, cells in canvas.steps],
+        "steps": list(map(_step, canvas.steps)),
     }
 
 

@@ -3,17 +3,24 @@
 import argparse
 import json
 import random
+from typing import TYPE_CHECKING
 
-from vllm_dllm.cli.answers import Generation
-from vllm_dllm.cli.settings import BASELINE, label_of, policy_of, usable_policies
+from tqdm import tqdm
+
+from vllm_dllm.cli.answers import Generation, Score
+from vllm_dllm.cli.settings import BASELINE, Setting, label_of, mode_of, usable_policies
 from vllm_dllm.cli.start import started_engine
 from vllm_dllm.cli.tables import print_table
 from vllm_dllm.cli.tasks.judge import Judge
 from vllm_dllm.cli.tasks.questions import Question, is_bundled, load_questions
 from vllm_dllm.cli.tasks.review import advice, print_samples, scores_nothing, warn_of_doubts
+from vllm_dllm.cli.trials import Trial, TrialLog
 from vllm_dllm.frontend.flags import PRESET_VERSION
 
-FINALISTS = 3
+if TYPE_CHECKING:
+    from vllm_dllm.cli.spaces import Space
+
+SHOWN_TRIALS = 10
 
 
 def _split(args: argparse.Namespace) -> tuple[list[Question], list[Question]]:
@@ -41,40 +48,93 @@ def _review_baseline(tuner: Judge, examiner: Judge, show: int, max_tokens: int) 
     warn_of_doubts([(label_of(BASELINE), judged)], max_tokens)
 
 
-def run(args: argparse.Namespace) -> int:
-    (tuning, held_back), generation = _split(args), Generation.from_args(args)
-    measure = "accuracy" if tuning[0].judge else "agreement"
-    if measure == "agreement":
-        print("The task has no answers, so the measure is agreement with the baseline's text.")
-    asked = [{"decoding": name} for name in args.policy or ()]
-    with started_engine(args, generation, asked) as (llm, defaults):
-        from vllm_dllm.cli.search import search  # it imports Optuna and torch
+def _spaces(texts: list[str]) -> list["Space"]:
+    from vllm_dllm.cli.spaces import space_of  # it imports torch
 
-        named = list(dict.fromkeys(map(policy_of, asked)))
-        tuner, examiner = Judge(llm, tuning, generation), Judge(llm, held_back, generation)
-        _review_baseline(tuner, examiner, args.show, generation.max_tokens)
-        found = search(defaults, tuner, named or usable_policies(defaults), args)
-        results, winner = [(BASELINE, tuner.baseline, examiner.baseline)], None
-        for _, (setting, score) in zip(range(FINALISTS), found, strict=False):
-            results.append((setting, score, confirmed := examiner.score(setting)))
-            if examiner.loss(confirmed) <= args.max_loss:
-                winner = setting
-                break
+    return list({space.label: space for space in map(space_of, texts)}.values())
 
-    base = examiner.baseline
-    print(f"Tuned on {len(tuning)} prompts, and confirmed on {len(held_back)} others.\n")
+
+def _speeds(score: Score) -> dict[str, str]:
+    return {
+        "tokens per pass": f"{score.tokens_per_pass:.2f}",
+        "rows per token": f"{score.rows_per_token:.1f}",
+    }
+
+
+def _print_best(trials: list[Trial], measure: str) -> None:
+    """Those that could win come first, the fastest at the top. Then come the most accurate."""
+    scored = [(setting, score, fault) for setting, score, fault in trials if score]
+    scored.sort(key=lambda t: (bool(t[2]), -t[1].right if t[2] else -t[1].tokens_per_pass))
+    if shown := scored[:SHOWN_TRIALS]:
+        print(f"The best {len(shown)} of {len(trials)} settings on the tuning prompts:\n")
+        print_table(
+            [
+                {"decoding": label_of(setting), measure: f"{score.accuracy:.1%}"}
+                | _speeds(score)
+                | {"ruled out": fault or ""}
+                for setting, score, fault in shown
+            ]
+        )
+    if refusals := [trial.fault for trial in trials if trial.score is None]:
+        print(f"The engine refused {len(refusals)} of the settings. The first: {refusals[0]}")
+
+
+def _print_confirmed(results: list[tuple[Setting, Score, Score]], measure: str) -> None:
+    """Each has a setting's scores on both halves. The baseline's come first."""
+    _, tuned, base = results[0]
+    print(f"Tuned on {tuned.prompts} prompts, and confirmed on {base.prompts} others.\n")
     print_table(
         [
             {
                 "decoding": label_of(setting),
                 f"{measure}, tuned": f"{tuned.accuracy:.1%}",
                 f"{measure}, confirmed": f"{confirmed.accuracy:.1%}",
-                "tokens per pass": f"{confirmed.tokens_per_pass:.2f}",
+                **_speeds(confirmed),
                 "speed-up": f"{confirmed.tokens_per_second / base.tokens_per_second:.2f}x",
             }
             for setting, tuned, confirmed in results
         ]
     )
+
+
+def run(args: argparse.Namespace) -> int:
+    (tuning, held_back), generation = _split(args), Generation.from_args(args)
+    measure = "accuracy" if tuning[0].judge else "agreement"
+    if measure == "agreement":
+        print("The task has no answers, so the measure is agreement with the baseline's text.")
+    spaces, log = _spaces(args.policy) if args.policy else [], TrialLog(args)
+    with started_engine(args, generation, [space.first for space in spaces]) as (llm, defaults):
+        from vllm_dllm.cli.search import finalists, loss_fault, search  # it imports Optuna
+        from vllm_dllm.cli.spaces import modes_of, spelled
+
+        tuner, examiner = Judge(llm, tuning, generation), Judge(llm, held_back, generation)
+        _review_baseline(tuner, examiner, args.show, generation.max_tokens)
+        log.add("search", Trial(BASELINE, tuner.baseline))
+        log.add("confirmation", Trial(BASELINE, examiner.baseline))
+
+        spaces = spaces or _spaces(usable_policies(defaults))
+        modes = modes_of(defaults, generation.max_tokens)
+        for space in spaces:
+            free = {name: values for name, values in modes.items() if name not in space.options}
+            print(f"Searching {space.label}" + f", and {spelled(free)}" * bool(free))
+        trials = []
+        for trial in tqdm(search(tuner, spaces, modes, args), total=args.trials, unit="trial"):
+            log.add("search", trial)
+            trials.append(trial)
+        _print_best(trials, measure)
+
+        results, winner = [(BASELINE, tuner.baseline, examiner.baseline)], None
+        for setting, score in finalists(trials):
+            results.append((setting, score, confirmed := examiner.score(setting)))
+            fault = loss_fault(examiner, confirmed, args.max_loss)
+            log.add("confirmation", Trial(setting, confirmed, fault))
+            if not fault:
+                winner = setting
+                break
+
+    _print_confirmed(results, measure)
+    usual = mode_of(defaults.resolve(BASELINE, generation.max_tokens))
+    print(f"Unless it says otherwise, a setting ran with {usual}. Every trial is in {log.path}.")
     if winner is None:
         print(f"No setting stayed within {args.max_loss:g} points. Raise --trials or --max-loss.")
         return 1

@@ -1,6 +1,7 @@
 """The model type `vllm-dllm` of lm-evaluation-harness. Importing this module registers it."""
 
 import logging
+from collections import defaultdict
 from typing import Any
 
 import lm_eval.models  # noqa: F401  (the harness lists its own types only into an empty registry)
@@ -9,9 +10,11 @@ from lm_eval.models.vllm_causallms import VLLM
 from tqdm import tqdm
 
 from vllm_dllm.checkpoints import ALL_NAMES, checkpoint_path
+from vllm_dllm.frontend.report import report_of
 from vllm_dllm.offline.engine import defaults_of
 from vllm_dllm.scoring.copies import Estimator, log_likelihood
 from vllm_dllm.scoring.greedy import are_greedy
+from vllm_dllm.scoring.harness_args import BadModelArgs, with_setting
 from vllm_dllm.scoring.offline import read
 from vllm_dllm.scoring.texts import BOUND, DEFAULT_SAMPLES, Pair, checked_method
 
@@ -20,26 +23,78 @@ logger = logging.getLogger("lm_eval.vllm_dllm")
 
 @register_model("vllm-dllm")
 class DiffusionLM(VLLM):
-    """The harness's `vllm` type, with `vllm_dllm.score` for its likelihoods."""
+    """The harness's `vllm` type, with `vllm_dllm.score` for its likelihoods.
+
+    It also takes a setting as `decoding`, and counts each generative task's passes.
+    """
 
     def __init__(
         self,
         pretrained: str,
         samples: int = DEFAULT_SAMPLES,
         method: str | None = None,
-        guidance: float = 0.0,
+        guidance: float | None = None,
         **kwargs: Any,
     ) -> None:
         if int(kwargs.get("data_parallel_size", 1)) > 1:
-            raise ValueError("vllm-dllm takes no data_parallel_size. Use tensor_parallel_size.")
+            raise BadModelArgs("vllm-dllm takes no data_parallel_size. Use tensor_parallel_size.")
+        kwargs = with_setting(kwargs, [] if guidance is None else ["guidance"])
         if pretrained in ALL_NAMES:
             pretrained = str(checkpoint_path(pretrained))
             kwargs = {"dtype": "float32", "kv_cache_memory_bytes": 256 << 20, **kwargs}
         kwargs.pop("device", None)  # the harness always passes one, and vLLM chooses its own
         super().__init__(pretrained, **kwargs)
         defaults = defaults_of(self.model)
-        checked = checked_method(defaults.model, method, samples, self.model_args["seed"], guidance)
+        seed = self.model_args["seed"]
+        checked = checked_method(defaults.model, method, samples, seed, guidance or 0.0)
         self._estimator = Estimator(self.model.llm_engine.vllm_config, defaults, checked)
+        self._task: str | None = None  # whose requests are being answered
+        self._generated: dict[str | None, dict[str, Any]] = {}
+
+    def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
+        """One task at a time, so that each gets its own counts."""
+        by_task = defaultdict(list)
+        texts: dict[int, str] = {}
+        for index, request in enumerate(requests):
+            by_task[request.task_name].append(index)
+        for task, indices in by_task.items():
+            self._task = task
+            answers = super().generate_until([requests[i] for i in indices], disable_tqdm)
+            texts.update(zip(indices, answers, strict=True))
+        return [texts[index] for index in range(len(requests))]
+
+    def _model_generate(
+        self, requests: list[list[int]], generate: bool = False, sampling_params: Any = None
+    ) -> list[Any]:
+        """Only `generate_until` comes here, and it gives each request its own parameters."""
+        defaults = defaults_of(self.model)
+        for params in sampling_params:
+            keys = defaults.with_plain_passes(params.extra_args or {})
+            params.extra_args = keys | {"report": True}
+        outputs = super()._model_generate(requests, generate, sampling_params)
+        counts = dict.fromkeys(["answers", "tokens", "forward_passes", "rows"], 0)
+        entry = self._generated.setdefault(self._task, counts)
+        for answer in (answer for output in outputs for answer in output.outputs):
+            entry["answers"] += 1
+            entry["tokens"] += len(answer.token_ids)
+            entry["forward_passes"] += report_of(answer).forward_passes
+            entry["rows"] += report_of(answer).rows
+        entry["tokens_per_pass"] = entry["tokens"] / entry["forward_passes"]
+        entry["rows_per_token"] = entry["rows"] / entry["tokens"]
+        entry["options"] = defaults.resolve(keys, params.max_tokens)
+        del entry["options"]["report"]
+        return outputs
+
+    def get_model_info(self) -> dict[str, Any]:
+        """The harness asks once all tasks have run, and adds this to its results' `config`."""
+        for task, entry in self._generated.items():
+            figures = (
+                entry["options"]["decoding"],
+                entry["tokens_per_pass"],
+                entry["rows_per_token"],
+            )
+            logger.info("%s under %s: %.2f tokens per pass, %.1f rows per token", task, *figures)
+        return {"decoding_by_task": self._generated}
 
     def _loglikelihood_tokens(
         self, requests: list[tuple[Any, list[int], list[int]]], disable_tqdm: bool = False
