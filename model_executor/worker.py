@@ -9,6 +9,7 @@ from vllm.v1.worker.gpu_worker import Worker
 from vllm_dllm.config.engine import ATTENTION_BACKEND
 from vllm_dllm.model_executor.adapters import adapter_fault
 from vllm_dllm.model_executor.models.base import Weights
+from vllm_dllm.model_executor.ranks import check_ranks_agree
 from vllm_dllm.model_executor.reloading import check_checkpoint
 from vllm_dllm.model_executor.runner import DiffusionModelRunner
 
@@ -18,6 +19,7 @@ class DiffusionWorker(Worker):
         return DiffusionModelRunner(self.vllm_config, self.device)
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
+        check_ranks_agree(self.vllm_config)
         register_backend(AttentionBackendEnum.CUSTOM, ATTENTION_BACKEND)
         super().load_model(*args, **kwargs)
         # Sleep mode offloads this pool. It may discard that of the weights.

@@ -19,7 +19,13 @@ def refuse_unsupported(config: VllmConfig, scheduler_cls: str, worker_cls: str) 
             config.scheduler_config.async_scheduling_depth > 2
         ),
         "context parallelism: a window's attention is not sharded": context_parallel > 1,
-        "dual-batch overlap: it would split a window": parallel.enable_dbo,
+        "dual-batch overlap or --ubatch-size: it would split a window": parallel.use_ubatching,
+        "elastic expert parallelism: all ranks must time their passes together, at the start": (
+            parallel.enable_elastic_ep
+        ),
+        "fault tolerance: its recovery would keep the blocks of the pass that failed": (
+            parallel.enable_fault_tolerance
+        ),
         "batch-sharded sampling: every rank runs every policy": (
             parallel.enable_batch_sharded_sampling
         ),

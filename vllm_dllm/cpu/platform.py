@@ -21,6 +21,9 @@ _OMP_PAUSE_HARD = 2
 class StandardWheelCpuPlatform(CpuPlatform):
     diffusion_worker_cls = "vllm_dllm.cpu.worker.CpuDiffusionWorker"
     simple_compile_backend = "eager"  # so that no C++ compiler is needed
+    # vLLM places a Ray worker only on an accelerator. `ray start --num-gpus N` declares some.
+    ray_device_key = "GPU"
+    ray_noset_device_env_vars = ["RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES"]
 
     @property
     def supported_dtypes(self) -> list[torch.dtype]:
@@ -36,6 +39,10 @@ class StandardWheelCpuPlatform(CpuPlatform):
         from vllm_dllm.config.engine import ATTENTION_BACKEND
 
         return ATTENTION_BACKEND
+
+    @classmethod
+    def get_device_communicator_cls(cls) -> str:
+        return "vllm_dllm.cpu.communicator.UnevenCpuCommunicator"
 
     @classmethod
     def update_block_size_for_backend(cls, vllm_config: "VllmConfig") -> None:
