@@ -5,13 +5,17 @@ base model, and it finds a wrong shape only when a step uses the adapter.
 """
 
 from collections import defaultdict
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
+from vllm.distributed import get_tp_group
 from vllm.exceptions import LoRAAdapterNotFoundError
 from vllm.lora.peft_helper import PEFTHelper
+from vllm.lora.request import LoRARequest
 from vllm.lora.utils import get_adapter_absolute_path
 
 from vllm_dllm.scheduler.side_channel import ADAPTER_REFUSAL
@@ -29,13 +33,72 @@ def adapter_fault(name: str, path: str, manager: Any) -> str | None:
         return str(LoRAAdapterNotFoundError(name, path))  # the server answers 404 to these words
     try:
         PEFTHelper.from_local_dir(str(folder), None).validate_legal(manager.lora_config)
-    except (ValueError, TypeError, AttributeError) as error:
+    except (OSError, ValueError, TypeError, AttributeError) as error:
         return f"{ADAPTER_REFUSAL}adapter_config.json: {error}"
     try:
         _check_layers(_read_shapes(folder), manager)
-    except (ValueError, SafetensorError) as error:
+    except Exception as error:  # each format's reader has its own kinds, for a damaged file
         return f"{ADAPTER_REFUSAL}{error}"
     return None
+
+
+def load_adapters(runner: Any, req_ids: Iterable[str]) -> dict[str, str]:
+    """Load the adapters of a pass's requests. Returns why each request that cannot run cannot.
+
+    vLLM would read an evicted adapter's folder in the middle of the pass, where an error ends the
+    engine. `runner` is vLLM's model runner.
+    """
+    loader, by_request = runner.lora_manager, runner.lora_state.lora_requests
+    users: dict[LoRARequest, list[str]] = defaultdict(list)
+    for req_id in req_ids:
+        if lora := by_request.get(req_id):
+            users[lora].append(req_id)
+    loaded, failed = loader.list_adapters(), dict[str, str]()
+    # Those in memory come first. That marks them as used, so loading another cannot evict them.
+    for lora in sorted(users, key=lambda lora: lora.lora_int_id not in loaded):
+        own = [by_request[req_id] for req_id in users[lora]]
+        reloading = next((each for each in own if each.load_inplace), None)
+        if lora.lora_int_id in loaded and not reloading:
+            loader.add_adapter(lora)
+        elif fault := _load(loader, reloading or lora):
+            failed |= dict.fromkeys(users[lora], fault)
+        elif reloading:  # or vLLM would read the folder again in every pass
+            once = msgspec.structs.replace(reloading, load_inplace=False)
+            by_request |= dict.fromkeys(users[lora], once)
+    return failed
+
+
+def _load(loader: Any, lora: LoRARequest) -> str | None:
+    """Every tensor-parallel rank is left with the same adapters, whichever of them fails."""
+    manager = loader._adapter_manager
+
+    def check() -> str | None:
+        is_on_disk = type(lora) is LoRARequest  # a subclass brings its own tensors
+        return adapter_fault(lora.lora_name, lora.lora_path, manager) if is_on_disk else None
+
+    def read() -> None:
+        if len(manager) == manager.capacity:  # vLLM would make room only after a good read
+            manager.remove_oldest_adapter()
+        loader.add_adapter(lora)
+
+    if fault := _fault_on_any_rank(check):
+        return fault
+    loader.remove_adapter(lora.lora_int_id)
+    if fault := _fault_on_any_rank(read):
+        loader.remove_adapter(lora.lora_int_id)
+    return fault
+
+
+def _fault_on_any_rank(attempt: Callable[[], str | None]) -> str | None:
+    try:
+        fault = attempt()
+    except Exception as error:  # the folder can change at any moment
+        fault = f"{ADAPTER_REFUSAL}{error}"
+    if (group := get_tp_group()).world_size == 1:
+        return fault
+    faults: list[str | None] = [None] * group.world_size
+    torch.distributed.all_gather_object(faults, fault, group.cpu_group)
+    return next(filter(None, faults), None)
 
 
 def _read_shapes(folder: Path) -> Shapes:

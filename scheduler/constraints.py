@@ -14,6 +14,7 @@ from vllm.v1.request import Request
 
 from vllm_dllm.config.sampling import Sampling
 from vllm_dllm.config.traits import ModelTraits
+from vllm_dllm.scheduler.compilers import Compilers
 from vllm_dllm.scheduler.layout import Layout
 from vllm_dllm.scheduler.messages import Repair
 
@@ -23,13 +24,14 @@ class DeadEnd(Exception):
 
 
 class Grammars:
-    """vLLM's StructuredOutputManager, less its advancing of a grammar after each step.
+    """vLLM's StructuredOutputManager, except that it does not advance a grammar after each step.
 
     A `Constraint` has done that by then, and not every backend can roll back.
     """
 
     def __init__(self, manager: Any) -> None:
         self.manager = manager
+        manager.executor = Compilers()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.manager, name)
@@ -45,13 +47,13 @@ class Constraint:
         self._answer: list[int] = []
         # A forced token has no pass, and so no logprobs.
         self._forces_tokens = request.sampling_params.num_logprobs is None
-        # A causal cache promises left-to-right decoding's tokens, however the text is split.
+        # A causal cache promises left-to-right decoding's tokens, which may split a text otherwise.
         self._forces_text = self._forces_tokens and not layout.causal_cache
         self._drawable: np.ndarray | None = None
         self.bitmask: np.ndarray | None = None
         """Set once the request is under repair."""
         self.repair: Repair | None = None
-        """What the worker has yet to hear."""
+        """A repair that has not been sent to the worker yet."""
         self.approved_end = 0
 
     def check(self, tokens: list[int]) -> tuple[list[int], list[int]]:
@@ -87,7 +89,8 @@ class Constraint:
         return stopped or len(answer) >= self._request.max_tokens
 
     def _advance(self, tokens: Sequence[int]) -> int:
-        """Take in the longest valid prefix of `tokens`, up to the answer's end. Its length."""
+        """Take in the longest valid prefix of `tokens` that the answer has room for. Returns its
+        length."""
         structured, grammar_start = self._request.structured_output_request, len(tokens) + 1
         if structured is not None:
             bounds = self._manager._get_constraint_bounds(self._request, tokens)
@@ -100,7 +103,7 @@ class Constraint:
                 break
             self._answer.append(token)
             count += 1
-        # Reasoning ends with a marker before grammar_start, or with a first token at it.
+        # Reasoning is over once the grammar has taken a token, or the end marker was the last.
         if count > grammar_start or (structured and count == bounds.constraint_start):
             structured.reasoning_ended = True
         return count
@@ -171,5 +174,5 @@ class Constraint:
         if len(self._answer) < self._sampling.min_tokens:
             going_on = allowed.copy()
             going_on[stops] = False
-            return going_on if going_on.any() else allowed  # a finished grammar wins
+            return going_on if going_on.any() else allowed  # a finished grammar beats min_tokens
         return allowed

@@ -1,10 +1,11 @@
 """Share the forward passes by the rows that each customer uses. Integers only.
 
 A pass takes as long as its rows, so one wide window slows every request beside it. A customer
-is a request with all its `n` answers. It owes the rows of each wide pass that it runs, and pays
-them off at twice the rate at which the lightest customer uses rows. Until it has, it runs only
-windows within that allowance. A customer that uses no more than the allowance on average owes
-nothing, so similar requests all run in every pass.
+is one client's request, with all its prompts and answers. Its *allowance* is twice the rows that
+the lightest customer uses in a pass. The rows of a wide pass become its *debt*, and each later pass
+takes one allowance off that. While it is in debt, it runs only windows within the allowance. A
+customer that stays within the allowance on average has no debt, so similar requests all run in
+every pass.
 """
 
 from collections import deque
@@ -14,20 +15,25 @@ from dataclasses import dataclass, field
 FREE_ROWS = 128
 """The least allowance. A GPU runs this many rows in about the time of one."""
 ROWS_FOR_ANSWERS = 768
-"""A customer's answers stop joining a pass at this many rows, since a newcomer must sit it out."""
+"""A customer's answers stop joining a pass at this many rows. A new request must wait it out."""
 
 
 @dataclass(slots=True, eq=False)
 class _Customer:
     name: str
     priority: int  # lower is more urgent
-    widest: int  # rows past this are a block-causal prefill, which is not charged
+    widest: int  # of its windows, leaving out a block-causal prefill
     seats: int  # how many of its answers may be queued or running at once
     seated: int = 0
     parked: deque[str] = field(default_factory=deque)
     rows: int = 0
     passes: int = 0
     debt: int = 0
+    pays_for_prefill: bool = False
+
+    def charged(self, rows: int) -> int:
+        """One prompt's prefill is free, as it is soon over. Many prompts, or scoring, are not."""
+        return rows if self.pays_for_prefill else min(rows, self.widest)
 
     @property
     def mean_rows(self) -> int:
@@ -50,12 +56,20 @@ class FairShare:
     def num_parked(self) -> int:
         return len(self._parked)
 
-    def add(self, req_id: str, name: str, priority: int, widest: int, room: int) -> bool:
-        """Whether the answer may join the queue now. The engine has `room` for so many like it."""
+    def add(
+        self, req_id: str, name: str, priority: int, widest: int, room: int, scores: bool = False
+    ) -> bool:
+        """Whether the answer may join the queue now. If not, it is *parked* until `unpark`.
+
+        `room` is how many answers of its size the engine can run at once.
+        """
         if (customer := self._by_name.get(name)) is None:
             seats = max(1, room * 3 // 4)  # the rest is for whoever comes next
             customer = self._by_name[name] = _Customer(name, priority, widest, seats)
+            customer.pays_for_prefill = scores
             self._arrived.append(customer)
+        else:
+            customer.widest, customer.pays_for_prefill = max(customer.widest, widest), True
         self._by_request[req_id] = customer
         if customer.seated < customer.seats:
             customer.seated += 1
@@ -88,6 +102,11 @@ class FairShare:
         self._parked.difference_update(released)
         return released
 
+    def begun(self, started: Iterable[str]) -> set[str]:
+        """All the answers of the customers that have had a pass, or own one of `started`."""
+        owners = {self._by_request[req_id] for req_id in started}
+        return {req_id for req_id, own in self._by_request.items() if own.passes or own in owners}
+
     def start_pass(self, running: Iterable[str]) -> None:
         arrived, self._arrived, self._taken = self._arrived, [], {}
         if not self._allowances:
@@ -112,25 +131,25 @@ class FairShare:
         """Whether a window of so many rows may join the pass."""
         customer = self._by_request[req_id]
         taken = self._taken.get(customer, 0)
-        if customer.debt and taken + min(rows, customer.widest) > self._allowances[customer]:
+        if customer.debt and taken + customer.charged(rows) > self._allowances[customer]:
             return False
         return taken < ROWS_FOR_ANSWERS
 
     def take(self, req_id: str, rows: int) -> None:
         customer = self._by_request[req_id]
         if customer.seated > 1:
-            self._taken[customer] = self._taken.get(customer, 0) + min(rows, customer.widest)
+            self._taken[customer] = self._taken.get(customer, 0) + customer.charged(rows)
 
     def give_back(self, req_id: str, rows: int) -> None:
         if (customer := self._by_request[req_id]) in self._taken:
-            self._taken[customer] -= min(rows, customer.widest)
+            self._taken[customer] -= customer.charged(rows)
 
     def charge(self, scheduled: Mapping[str, int]) -> None:
         """`scheduled` holds the rows of each request that is in the pass."""
         used: dict[_Customer, int] = {}
         for req_id, rows in scheduled.items():
             customer = self._by_request[req_id]
-            used[customer] = used.get(customer, 0) + min(rows, customer.widest)
+            used[customer] = used.get(customer, 0) + customer.charged(rows)
         for customer, rows in used.items():
             customer.rows += rows
             customer.passes += 1

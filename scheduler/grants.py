@@ -21,14 +21,16 @@ from vllm_dllm.scheduler.limits import AHEAD
 
 @dataclass(slots=True)
 class Demand:
+    """What the scheduler knows of one answer's need for rows and pages."""
+
     bounds: Bounds
-    last_turn: int
+    last_turn: int  # the step in which it last ran
     looks_ahead: bool = False
     kept: int = 0  # keys before this are in the cache
-    shared: int = 0  # and those before this were offered to the prefix cache
-    next_rows: int = 0
-    sat_out: bool = False  # its last grant was too small
-    positions: int = 0  # that its pages hold
+    shared: int = 0  # keys before this have been offered to the prefix cache
+    next_rows: int = 0  # of its next window, as the worker last reported
+    sat_out: bool = False  # it missed the last pass, because its grant was too small
+    positions: int = 0  # how many its pages hold
     reach: int = 0  # the positions that it needs while it has fewer than `reach_until` tokens
     reach_until: int = 0
 
@@ -37,8 +39,11 @@ class Demand:
         return self.bounds.layout
 
     def start_from(self, kept: int, known: int, is_new: bool) -> None:
-        """It has the keys before `kept` from the prefix cache. This grant must not be too small,
-        since vLLM offers the pages of a first window to other requests at once."""
+        """Start or resume, with the keys before `kept` from the prefix cache.
+
+        The first grant must cover any window that the worker may pick. vLLM offers that window's
+        pages to other requests at once, so it has to run in this pass.
+        """
         self.kept, self.shared, self.sat_out = kept, kept, False
         possible = self.bounds.possible_windows(known, kept)
         self.next_rows = max(map(count_rows, possible[:1] if is_new else possible))
@@ -67,7 +72,7 @@ class Demand:
         return self.reach
 
     def positions_wanted(self, known: int, in_flight: int) -> int:
-        """For guesses in later blocks, or 0 if it has them already."""
+        """The positions that would let it guess into later blocks, or 0 if it has them."""
         ahead = known + AHEAD * (2 if in_flight else 1) + self.layout.block
         if not self.looks_ahead or self.positions >= min(ahead, self.bounds.positions):
             return 0

@@ -12,7 +12,7 @@ class Progress(NamedTuple):
 
     rows: list[int]  # of its real window. 0 if the request sat the pass out
     step: list[int]  # the number of its last denoising step, from 0
-    kept: list[int]  # where the next window starts
+    kept: list[int]  # the keys before this position stay cached, so the next window starts here
     next_rows: list[int]
 
 
@@ -27,6 +27,8 @@ class DenoisedOutput(ModelRunnerOutput):
     """For each constrained request, the tokens after this pass's that its guesses assume."""
     scored: dict[str, int] = field(default_factory=dict)
     """The rows of each request that scored text in this pass."""
+    failed: dict[str, str] = field(default_factory=dict)
+    """Why each of these requests could not run. They are not among `req_ids`."""
     missed_graphs: bool = False
     """Some of the step ran from Python, although the engine has graphs."""
 
@@ -44,5 +46,6 @@ class Guidance:
     bitmasks: dict[str, np.ndarray] = field(default_factory=dict)
     """The tokens allowed at the first open position, for each request under repair."""
     approved: dict[str, int] = field(default_factory=dict)
-    """The position up to which the assumed tokens keep the constraint."""
+    """Up to this position, the tokens that a request's guesses assume satisfy its constraint."""
     ended: list[str] = field(default_factory=list)
+    """Requests that finished after the pass was scheduled, and must be left out of it."""

@@ -17,7 +17,7 @@ class DecodingParams:
     """Every decoding option. The scheduler carries them for the worker."""
     suffix: Sequence[int] = ()
     customer: str = ""
-    """The same for the `n` answers of one request, which share one turn at the passes."""
+    """The same for all the answers of one client's request, which the scheduler treats as one."""
     alias: str = ""
     """The alias that the request named as its model, if any."""
     scoring: Scoring | None = None
@@ -26,10 +26,12 @@ class DecodingParams:
     """The most guesses that it gets in a pass, or AUTO."""
     prediction: Sequence[int] = ()
     follows_text: bool = False
-    """Its answer is the causal model's own, so it takes drafts from its prediction."""
+    """Its policy verifies drafts left to right, so drafts may be copied from its prediction."""
     repeats_prompt: bool = False
-    """And from its prompt."""
+    """Drafts may be copied from its prompt too."""
     constrained: bool = False
+    slow_grammar: bool = False
+    """Its grammar takes long to compile, so it must not hold up the compiling of others."""
 
     @property
     def looks_ahead(self) -> bool:

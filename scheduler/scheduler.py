@@ -3,6 +3,7 @@
 from typing import Any
 
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks
+from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.request_queue import RequestQueue, SchedulingPolicy
 from vllm.v1.core.sched.scheduler import RequestError, Scheduler
@@ -26,7 +27,8 @@ _DEAD_END = (
 
 
 class WindowScheduler(Scheduler):
-    """`num_computed_tokens` is the kept position. Pages, queues and preemption are vLLM's.
+    """Pages, queues and preemption are vLLM's. A request's `num_computed_tokens` is the position
+    before which its keys stay in the cache, and its next window starts there.
 
     docs/porting.md says what each override of a private method relies on.
     """
@@ -43,7 +45,9 @@ class WindowScheduler(Scheduler):
         self._budget = 0
         self._share = FairShare()
         self.decoding_stats = DecodingStats()
-        self._blocked: Request | None = None  # the budget kept it at the head of the queue
+        # The first waiting request, if the last pass had too few rows left for its window.
+        self._blocked: Request | None = None
+        self._finishing: set[str] = set()  # the answers that a pause waits for
         self._allocate_slots = self.kv_cache_manager.allocate_slots
         self.kv_cache_manager.allocate_slots = self._allocate_pages
         self.structured_output_manager: Grammars = Grammars(kwargs["structured_output_manager"])
@@ -62,23 +66,43 @@ class WindowScheduler(Scheduler):
         self.decoding_stats.open(req_id, decoding)
 
     def _enqueue_waiting_request(self, request: Request) -> None:
-        """Park the answers with which one request would take every seat or every page."""
+        """One request's answers must not fill the batch or the cache, so some wait outside the
+        queue until others of them have ended."""
         decoding = DecodingParams.of(request.sampling_params)
         bounds = self._demands[request.request_id].bounds
         pages = -(-bounds.positions // self.block_size)
         room = min(self.max_num_active_reqs, (self.kv_cache_config.num_blocks - 1) // pages)
         priority = request.priority if self.policy == SchedulingPolicy.PRIORITY else 0
         customer, widest = decoding.customer or request.request_id, bounds.widest_window
-        if self._share.add(request.request_id, customer, priority, widest, room):
+        scores = decoding.scoring is not None
+        if self._share.add(request.request_id, customer, priority, widest, room, scores):
             super()._enqueue_waiting_request(request)
 
     def get_request_counts(self) -> tuple[int, int]:
         running, waiting = super().get_request_counts()
         return running, waiting + self._share.num_parked
 
+    def set_pause_state(self, pause_state: PauseState) -> None:
+        """A pause that waits must also wait for preempted answers, and for a request's others."""
+        if pause_state != PauseState.PAUSED_NEW:
+            self._finishing = set()
+        elif self.pause_state == PauseState.UNPAUSED:
+            begun = RequestStatus.RUNNING, RequestStatus.PREEMPTED
+            started = [req_id for req_id, each in self.requests.items() if each.status in begun]
+            self._finishing = self._share.begun(started)
+        super().set_pause_state(pause_state)
+
+    def get_num_unfinished_requests(self) -> int:
+        return len(self._finishing) or super().get_num_unfinished_requests()
+
     def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
         for req_id in self._share.unpark():
             super()._enqueue_waiting_request(self.requests[req_id])
+        if self._finishing:  # during a pause, vLLM admits requests only from this other queue
+            finishing = [each for each in self.waiting if each.request_id in self._finishing]
+            self.waiting.remove_requests(finishing)
+            for request in finishing:
+                self.kv_holding_waiting.add_request(request)
         self._share_budget()
         return super().schedule(throttle_prefills)
 
@@ -87,7 +111,8 @@ class WindowScheduler(Scheduler):
         self._granted, self._budget = {}, self.max_num_scheduled_tokens
         self._share.start_pass(request.request_id for request in self.running)
         claims, blocked, self._blocked = list(self.running), self._blocked, None
-        if blocked and not blocked.is_finished():
+        is_held = self.pause_state != PauseState.UNPAUSED
+        if blocked and not blocked.is_finished() and not is_held:
             claims.append(blocked)
         ranked, demands = self.policy == SchedulingPolicy.PRIORITY, self._demands
         claims.sort(key=lambda r: (ranked * r.priority, demands[r.request_id].last_turn))
@@ -99,7 +124,8 @@ class WindowScheduler(Scheduler):
         req_id, in_flight = request.request_id, request.num_in_flight_tokens
         demand = self._demands[req_id]
         rows = demand.rows(in_flight)
-        # A wide window must not slip past its turn as an estimate.
+        # With a pass in flight, `rows` is an estimate and the worker may run a wider window.
+        # So fairness is asked about the widest.
         if not self._share.allows(req_id, demand.bounds.widest_window if in_flight else rows):
             return None
         cap = self.scheduler_config.long_prefill_token_threshold or self._budget
@@ -121,7 +147,8 @@ class WindowScheduler(Scheduler):
     def _reserve_prefill_lookahead(
         self, request: Request, num_computed_tokens: int, num_new_tokens: int
     ) -> int:
-        """vLLM's last word on a request's rows, asked of running and waiting ones alike."""
+        """How many rows the request gets. This is the last call in which vLLM's loop lets that
+        number change, for a running request and for a waiting one."""
         if request.status == RequestStatus.RUNNING:
             return self._granted.get(request.request_id, 0)
         self._revoke(request)
@@ -133,7 +160,7 @@ class WindowScheduler(Scheduler):
         return rows or 0
 
     def _next_waiting_queue(self, take_async_kv: bool) -> RequestQueue | None:
-        # Narrow windows must not overtake a wide one for ever.
+        # Admit nobody past a blocked request, or narrow windows could keep it out for ever.
         return None if self._blocked else super()._next_waiting_queue(take_async_kv)
 
     def _allocate_pages(self, request: Request, rows: int, **kwargs: Any) -> KVCacheBlocks | None:
@@ -145,7 +172,8 @@ class WindowScheduler(Scheduler):
         if needed <= demand.positions:
             return self.kv_cache_manager.empty_kv_cache_blocks
         if request.status == RequestStatus.RUNNING:
-            # Its grant is not a promise, so its pages join the prefix cache after the pass.
+            # The worker may run other rows than were granted. So the pages are not offered to
+            # the prefix cache now, but in `_follow`, once it is known which keys are final.
             rows, kwargs["delay_cache_blocks"] = needed - request.num_computed_tokens, True
         else:
             if isinstance(demand, ScoringDemand):
@@ -163,7 +191,7 @@ class WindowScheduler(Scheduler):
         return pool.get_num_free_blocks() - positions / self.block_size > pool.num_gpu_blocks / 2
 
     def _update_after_schedule(self, output: SchedulerOutput) -> None:
-        """vLLM counts every row as kept. Only the worker knows how many are."""
+        """vLLM has counted the granted rows as computed. Undo that, since most will run again."""
         super()._update_after_schedule(output)
         for req_id, rows in output.num_scheduled_tokens.items():
             request, demand = self.requests[req_id], self._demands[req_id]
@@ -173,7 +201,7 @@ class WindowScheduler(Scheduler):
                 output.pending_structured_output_tokens = True
 
     def _preempt_request(self, request: Request, timestamp: float, **_: Any) -> None:
-        """The worker has moved past the tokens of a pass in flight, so they are never dropped."""
+        """Never drop the output of a pass in flight: the worker will not send its tokens again."""
         self._revoke(request)
         super()._preempt_request(request, timestamp)
 
@@ -210,6 +238,7 @@ class WindowScheduler(Scheduler):
         self._share.charge(used)
         if output.scored or self._scores.unsent:
             self._scores.take_in(output)
+        self._fail(output)
         any_failed = bool(self.grammar_compile_error_reqs)
         outputs = super().update_from_output(scheduler_output, output)
         if any_failed:
@@ -221,9 +250,29 @@ class WindowScheduler(Scheduler):
         self.decoding_stats.settle(output.counts, outputs.values(), output.missed_graphs)
         return outputs
 
+    def _fail(self, output: DenoisedOutput) -> None:
+        """End the requests whose adapter the worker could not load."""
+        for req_id, reason in output.failed.items():
+            output.req_ids = [*output.req_ids, req_id]  # vLLM looks up every scheduled request
+            output.sampled_token_ids.append([])
+            if (request := self.requests.get(req_id)) is None:
+                continue
+            # Its pages were offered to the prefix cache and never written. Any other running
+            # request with that adapter may have taken them.
+            for each in {request, *self.running}:
+                if each.lora_request == request.lora_request:
+                    (pages,) = self.kv_cache_manager.get_block_ids(each.request_id)
+                    self.kv_cache_manager.evict_blocks(set(pages))
+                    self._end_with_error(each.request_id, reason)
+
+    def _end_with_error(self, req_id: str, message: str) -> None:
+        """This table is vLLM's only way for a scheduler to fail a request with a message."""
+        self.grammar_compile_error_reqs[req_id] = RequestError("validation_error", message)
+
     def _follow(self, request: Request, kept: int, next_rows: int, sat_out: bool) -> None:
+        """Take in where the worker says that the request has got to."""
         demand = self._demands[request.request_id]
-        # A pass with guesses keeps the keys of tokens that vLLM has not yet hashed.
+        # After right guesses, `kept` can be past the tokens that vLLM has received and hashed.
         shared = min(kept, request.num_tokens)
         if shared // self.block_size > demand.shared // self.block_size:
             self.kv_cache_manager.cache_blocks(request, shared)
@@ -240,9 +289,7 @@ class WindowScheduler(Scheduler):
             valid, forced = self._constraints[req_id].check(tokens)
         except DeadEnd:
             valid = forced = []
-            self.grammar_compile_error_reqs[req_id] = RequestError(
-                code="validation_error", message=_DEAD_END
-            )
+            self._end_with_error(req_id, _DEAD_END)
         output.sampled_token_ids[index] = valid + forced
         if notes := output.notes.get(req_id):
             notes["fixed_at"] = notes["fixed_at"][: len(valid)] + [step] * len(forced)
@@ -253,7 +300,7 @@ class WindowScheduler(Scheduler):
             request = self.requests.get(req_id)
             if request and "frames" in notes and not notes["fixed_at"] and not self.collect_stats:
                 batch = outputs.setdefault(request.client_index, EngineCoreOutputs(outputs=[]))
-                # The front end looks for these in a request's first output.
+                # The front end reads the prefill's statistics only from a request's first output.
                 if prefill := request.take_prefill_stats():
                     prefill.finalize(self.kv_cache_manager.estimate_cached_tokens(request))
                 batch.outputs.append(EngineCoreOutput(req_id, [], prefill_stats=prefill))
@@ -261,6 +308,7 @@ class WindowScheduler(Scheduler):
     def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
         self.decoding_stats.close(request.request_id)
         self._share.remove(request.request_id)
+        self._finishing.discard(request.request_id)
         self._constraints.pop(request.request_id, None)
         self._scores.unsent.pop(request.request_id, None)
         del self._demands[request.request_id]

@@ -18,7 +18,7 @@ class Scoring:
     positions: Sequence[int]
     targets: Sequence[int]
     length: int  # of the text
-    last_token: int  # a prompt cannot fill the context, so it may lack this one
+    last_token: int  # sent apart, since vLLM refuses a prompt that fills the context
     shifted: bool
     block: int  # the positions of one such block are masked together. 0: left to right
     reach: int  # positions of KV cache that the windows may touch
@@ -108,7 +108,7 @@ class Cursor:
 
 @dataclass(slots=True, kw_only=True)
 class ScoringDemand(Demand):
-    """Its grants are exact, so it gets none while a pass is in flight."""
+    """The worker runs exactly the rows granted, so none is granted while a pass is in flight."""
 
     scoring: Scoring
     budget: int

@@ -14,7 +14,7 @@ PHASE = "phase:"  # an event with this prefix counts the steps in one phase of a
 
 @dataclass
 class _Account:
-    counts: Counter[str]  # shared by the requests of one policy
+    counts: Counter[str]  # shared by the requests of one policy and alias
     unsent: dict[str, list[Any]] | None  # None unless the request wants a report
     prediction: PredictionTally | None
     passes: int = 0
@@ -27,7 +27,7 @@ class DecodingStats:
         """By policy, then by event, since the engine started."""
         self._published: dict[str, Counter[str]] = defaultdict(Counter)
         self._accounts: dict[str, _Account] = {}
-        self._stepped: dict[str, _Account] = {}  # outlives a request that ends in this step
+        self._stepped: dict[str, _Account] = {}  # of this pass, even those that it ends
 
     def open(self, req_id: str, decoding: DecodingParams) -> None:
         unsent: dict[str, list[Any]] | None = {} if decoding.values["report"] else None

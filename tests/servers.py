@@ -20,6 +20,12 @@ ALIASES = {
         "lookahead": 0,
     },
     "quick": {"decoding": "threshold", "max_rows": 3000, "policies": ["threshold", "fixed"]},
+    "cut": {
+        "decoding": "threshold",
+        "max_rows": 3000,
+        "clamp_max_tokens": True,
+        "max_grammar_seconds": 0.1,
+    },
 }
 POLICIES = {
     "tiny-llada": ["fixed", "threshold", "asrd", "dico"],

@@ -1,13 +1,14 @@
 """A LoRA adapter is applied as it was trained, or is refused at no cost to other requests."""
 
 import json
+import shutil
 
 import pytest
 import torch
 from safetensors.torch import save_file
 from vllm.lora.request import LoRARequest
 
-from tests.copies import LLADA
+from tests.copies import LLADA, SDAR
 from tests.engines import Case, engine_on
 
 QUERY, HEAD = "model.transformer.blocks.1.q_proj", "model.transformer.ff_out"
@@ -57,6 +58,42 @@ def test_an_unfit_adapter_fails_its_own_request_and_not_the_engine(small_copy, t
         engine.llm.collective_rpc("reload_weights")
         assert engine.tokens(cases * 2, lora_request=[fit, None]) == adapted + plain
 
+        # The folder goes after the request was checked, and the worker has evicted the adapter.
+        core, prompt = engine.llm.llm_engine, {"type": "token", "prompt_token_ids": [1, 2, 3]}
+        core.add_request("adapted", prompt, cases[0].params(), lora_request=fit)
+        core.add_request("plain", prompt, cases[0].params())
+        core.step()
+        core.remove_lora(fit.lora_int_id)
+        (tmp_path / "fit").rename(tmp_path / "moved")
+        answers = {}
+        while core.has_unfinished_requests():
+            answers |= {output.request_id: output.outputs[0] for output in core.step()}
+        assert answers["adapted"].finish_reason == "error"
+        assert "No adapter found" in answers["adapted"].stop_reason
+        assert [list(answers["plain"].token_ids)] == plain
+        (tmp_path / "moved").rename(tmp_path / "fit")
+        assert engine.tokens(cases, lora_request=fit) == adapted
+        engine.assert_idle()
+
+
+def test_the_pages_of_a_request_that_lost_its_adapter_leave_the_prefix_cache(small_copy, tmp_path):
+    """They were offered to it when the request was scheduled, and were never written."""
+    case, layer = Case(list(range(40)), 8, {}), "model.layers.1.self_attn.q_proj"
+    options = {"enable_lora": True, "max_lora_rank": 8, "block_size": 16, "async_scheduling": True}
+    with engine_on(small_copy(SDAR), **options) as engine:
+        shape = engine.runner.model.checkpoint_shapes[f"{layer}.weight"]
+        fit = LoRARequest("fit", 1, write_adapter(tmp_path / "fit", {layer: shape}))
+        core, prompt = engine.llm.llm_engine, {"type": "token", "prompt_token_ids": case.prompt}
+        core.add_request("lost", prompt, case.params(), lora_request=fit)
+        (tmp_path / "fit").rename(tmp_path / "moved")
+        while core.has_unfinished_requests():
+            outputs = core.step()
+        assert outputs[0].outputs[0].finish_reason == "error"
+        (tmp_path / "moved").rename(tmp_path / "fit")
+        cached = [engine.requests([case], lora_request=fit)[0].num_cached_tokens for _ in range(2)]
+        assert cached == [0, 32]
+        engine.assert_idle()
+
 
 def test_the_server_refuses_an_unfit_adapter_with_a_4xx(api, tmp_path):
     if api.name != "tiny-llada":
@@ -76,5 +113,15 @@ def test_the_server_refuses_an_unfit_adapter_with_a_4xx(api, tmp_path):
         replies = [api.post("/v1/completions", body | {"model": m}) for m in ("fit", "model")]
         adapted, plain = (reply.json()["choices"][0]["logprobs"] for reply in replies)
         assert adapted != plain
+
+        # The worker holds one adapter, so it would have to read the first one's folder again.
+        assert load("next", write_adapter(tmp_path / "next", {QUERY: SQUARE})).status_code == 200
+        shutil.rmtree(tmp_path / "fit")
+        shutil.rmtree(tmp_path / "next")
+        for stream in (False, True):
+            gone = api.post("/v1/completions", body | {"model": "fit", "stream": stream})
+            assert gone.status_code == 400 and "No adapter found" in gone.text
+        assert api.post("/v1/completions", body | {"model": "next"}).status_code == 200
     finally:
-        api.post("/v1/unload_lora_adapter", {"lora_name": "fit"})
+        for name in ("fit", "next"):
+            api.post("/v1/unload_lora_adapter", {"lora_name": name})

@@ -28,6 +28,7 @@ PAGE = ROOT / "docs/porting.md"
 OVERRIDES = {
     "config.engine.DiffusionConfigHook": "verify_and_update_config verify_and_update_model_config",
     "scheduler.scheduler.WindowScheduler": """add_request schedule get_request_counts
+        set_pause_state get_num_unfinished_requests
         get_grammar_bitmask update_from_output _enqueue_waiting_request _next_waiting_queue
         _reserve_prefill_lookahead _update_after_schedule _preempt_request _free_request""",
     "scheduler.messages.DenoisedOutput": "",
@@ -48,6 +49,7 @@ OVERRIDES = {
     "model_executor.models.causal.BlockDiffusionForCausalLM": "_init_model",
     "model_executor.models.llada.LLaDAModelLM": "hf_to_vllm_mapper",
     "model_executor.models.qwen.Qwen2Diffusion": "_init_model",
+    "frontend.metrics.DecodingMetrics": "record log_engine_initialized",
     "patches.registry._InspectedInProcess": "inspect_model_cls",
 }
 CPU_OVERRIDES = {

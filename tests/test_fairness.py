@@ -82,3 +82,16 @@ def test_answers_past_a_customers_seats_are_parked_until_others_end():
         share.remove(req_id)
     share.unpark(), share.start_pass([])
     assert vars(share) == vars(FairShare())
+
+
+@pytest.mark.parametrize(
+    ("prompts", "scores", "waits"), [(1, False, 0), (2, False, 1), (1, True, 1)]
+)
+def test_only_one_prompts_prefill_is_free(prompts, scores, waits):
+    share = FairShare()
+    for index in range(prompts):
+        share.add(f"long {index}", "long", 0, 32, room=100, scores=scores)
+    share.add("short", "short", 0, 32, room=100)
+    share.charge({"long 0": 2000, "short": 32})
+    share.start_pass(["long 0", "short"])
+    assert share.allows("long 0", 2000) != waits

@@ -51,7 +51,7 @@ def test_a_flag_takes_every_usual_spelling(value):
         ({}, {"factor": 1e-60}, r"factor must be a number in \(0"),
         ({}, {"block_length": 0}, "block_length must be an integer from 1 to 1024, or whole"),
         ({}, {"sub_block": 5}, "sub_block must divide block_length, which is 16"),
-        ({"policies": "fixed, DICO"}, {"decoding": "asrd"}, "Valid policies: fixed, dico"),
+        ({"policies": "fixed, DICO"}, {"decoding": "asrd"}, "allow .*'asrd'.*: fixed, dico"),
         ({"policies": ["fixed"], "decoding": "asrd"}, {}, "Valid policies: fixed"),
         ({"policies": []}, {}, "policies must be a list of policies"),
     ],

@@ -20,6 +20,7 @@ from vllm.v1.engine.input_processor import InputProcessor
 from vllm.v1.metrics.stats import SchedulerStats
 
 from vllm_dllm import cpu, patches, plugin
+from vllm_dllm.frontend.submission import ROUTING
 from vllm_dllm.model_executor.formats.hf_configs import SDARConfig
 from vllm_dllm.patches.server import patch_routes
 
@@ -28,8 +29,8 @@ on_cpu = pytest.mark.skipif(not current_platform.is_cpu(), reason="the CPU platf
 
 # The parameters that each patch takes by position, and those that it looks up by name.
 BY_POSITION = {
-    "AsyncLLM.generate": "self prompt sampling_params",
-    "AsyncLLM.shutdown": "self",
+    "AsyncLLM.generate": "self prompt sampling_params request_id",
+    "AsyncLLM.shutdown": "self timeout",
     "BaseServing._check_model": "self request",
     "BeamSearchOfflineMixin.beam_search": "self",
     "EngineArgs._set_default_max_num_seqs_and_batched_tokens_args": (
@@ -39,32 +40,23 @@ BY_POSITION = {
     "EngineArgs.create_engine_config": "self",
     "EngineArgs.from_cli_args": "cls args",
     "EngineCore.collective_rpc": "self method",
+    "GenerateBaseServing._with_kv_transfer_rejection_cleanup": "self awaitable",
+    "GenerateStreamResponseBase.model_dump_json": "self",
     "InputProcessor.process_inputs": "self request_id prompt params supported_tasks",
-    "OnlineRenderer.render_completion": "self request",
+    "OpenAIBaseModel.__init__": "self",
     "OpenAIModelRegistry.__init__": "self",
     "OpenAIServingModels.load_lora_adapter": "self",
-    "OpenAIServingModels.model_name": "self",
     "RequestState.make_request_output": (
         "self new_token_ids pooling_output finish_reason stop_reason kv_transfer_params"
     ),
+    "ServingTokens.serve_tokens": "self",
     "StatLoggerManager.__init__": "self vllm_config",
-    "StatLoggerManager.record": "self scheduler_stats",
 }
 BY_NAME = {
-    "AsyncLLM.add_request": "lora_request",
-    "AsyncLLM.generate": "lora_request data_parallel_rank",
-    "InputProcessor.process_inputs": "lora_request data_parallel_rank",
+    "AsyncLLM.generate": " ".join(ROUTING),
+    "InputProcessor.process_inputs": " ".join(ROUTING),
     "LLMEngine.add_request": "lora_request",
-    "OpenAIServingChat.chat_completion_full_generator": "request result_generator",
-    "OpenAIServingChat.chat_completion_stream_generator": "request result_generator",
-    "OpenAIServingChatBatch.chat_completion_full_generator_batch": "generators",
-    "OpenAIServingCompletion.completion_stream_generator": "request result_generator",
-    "OpenAIServingCompletion.request_output_to_completion_response": "request final_res_batch",
     "OpenAIServingResponses._generate_with_builtin_tools": "engine_input sampling_params",
-    "OpenAIServingResponses.responses_full_generator": "context",
-    "ServingTokens.serve_tokens_full_generator": "request result_generator",
-    "ServingTokens.serve_tokens_stream_generator": "request result_generator",
-    "StatLoggerManager.record": "engine_idx",
 }
 
 
@@ -95,6 +87,12 @@ def test_each_patched_method_keeps_the_parameters_that_its_patch_reads():
         leading = BY_POSITION.get(method, "self").split()
         assert parameters[: len(leading)] == leading, method
         assert set(BY_NAME.get(method, "").split()) <= set(parameters), method
+
+
+def test_an_early_admission_passes_on_all_that_vllm_would():
+    """What else `process_inputs` takes is of no use for a prompt that a route has rendered."""
+    names = list(inspect.signature(InputProcessor.process_inputs).parameters)
+    assert set(names[5:]) - set(ROUTING) == {"arrival_time", "tokenization_kwargs", "resumable"}
 
 
 def test_every_patch_is_on_the_porting_page():

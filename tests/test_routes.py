@@ -10,6 +10,7 @@ from transformers import AutoTokenizer
 from scripts.local_server import run_vllm
 from tests.servers import ALIASES, CONTEXT, SORT
 from vllm_dllm.checkpoints import checkpoint_path
+from vllm_dllm.frontend import request_fields
 
 CHAT = [{"role": "user", "content": SORT.prompt}]
 
@@ -55,6 +56,7 @@ def assert_refused(response, cause):
 def test_no_route_is_left_out(api):
     posts = re.findall(r"Route: (\S+), Methods: .*POST", api.server.log.read_text())
     assert {p for p in posts if not re.search(NOT_GENERATING, p)} == {*ROUTES, *OTHER_ROUTES}
+    assert ROUTES.keys() <= request_fields.ROUTES.keys()
 
 
 @pytest.mark.parametrize(("path", "stream"), EVERY_WAY)
@@ -80,13 +82,16 @@ def test_a_route_refuses_before_the_first_byte(api, path, stream):
 
     assert_refused(ask(vllm_xargs={"decoding": "nope"}), "Unknown decoding")
     assert_refused(ask(vllm_xargs={"trace_idd": "a"}), "Unknown option 'trace_idd'")
-    assert_refused(ask(model="quick", vllm_xargs={"decoding": "asrd"}), "policies: threshold, fi")
+    assert_refused(ask(model="quick", vllm_xargs={"decoding": "asrd"}), "does not allow the dec")
     assert_refused(ask(model="quick", vllm_xargs={"max_rows": 10**6}), "Unknown option 'max_rows'")
     assert_refused(ask(model="quick", limit=200), f"max_rows is 3000. Lower {ROUTES[path].limit}")
     assert_refused(ask(vllm_xargs={"vllm_dllm_origin": "quick", "trace": 1}), "Unknown option")
     stop = "stop_sequences" if path == "/v1/messages" else "stop"
     assert ask(**{stop: ["\ud800"]}).status_code == 400
     assert ask(model="slow").status_code == 404
+    place = "sampling_params.extra_args" if path == "/inference/v1/generate" else "vllm_xargs"
+    assert_refused(ask(decoding="fixed"), f'decoding is a decoding key, so send it as \\"{place}')
+    assert_refused(ask(max_token=3), "does not take the field 'max_token'")
 
 
 def asking_for(schema, path):
@@ -142,6 +147,19 @@ def test_beam_search_is_refused_with_all_else_that_is(api, path):
     response = send(api, path, use_beam_search=True, n=2, thinking_token_budget=5)
     assert_refused(response, "use_beam_search (instead, sample several answers")
     assert_refused(response, "thinking_token_budget (instead, limit")
+
+
+def test_a_field_is_never_dropped_in_silence(api):
+    chat = "/v1/chat/completions"
+    assert_refused(send(api, chat, prediction=42), "prediction must be text")
+    assert_refused(send(api, chat, suffix="."), "suffix is a decoding key")
+    assert_refused(send(api, "/v1/messages", prediction="a"), "prediction is a decoding key")
+    assert_refused(send(api, chat, guided_json={"type": "object"}), "the field 'guided_json'")
+    assert_refused(send(api, "/v1/completions", best_of=3), "best_of (instead, sample several")
+    assert_refused(send(api, chat, n=3), "this server decodes greedily by default")
+    assert send(api, "/v1/messages", colour="red").json()["type"] == "error"  # Anthropic's form
+    harmless = {"best_of": 1, "store": True, "audio": None, "Trace_Id": "the operator's key"}
+    assert send(api, chat, **harmless).status_code == 200
 
 
 def test_an_explicit_limit_is_served_whole_or_refused(api):
@@ -214,7 +232,7 @@ def test_no_field_gives_a_500(api):
 
 
 def test_run_batch_serves_aliases(tmp_path):
-    asks = [("careful", 64), ("quick", 64), ("quick", 900)]
+    asks = [("careful", 64), ("quick", 64), ("quick", 900), ("quick", 2**70)]
     with (tmp_path / "in").open("w") as file:
         for index, (model, limit) in enumerate(asks):
             body = {"model": model, "messages": CHAT, "max_tokens": limit}
@@ -223,8 +241,9 @@ def test_run_batch_serves_aliases(tmp_path):
     flags = [f"--model={checkpoint_path('tiny-sdar')}", "--dtype=float32"]
     flags += [f"--decoding-config={json.dumps({'aliases': ALIASES})}"]
     run_vllm("run-batch", f"--input-file={tmp_path}/in", f"--output-file={tmp_path}/out", *flags)
-    *served, refused = map(json.loads, (tmp_path / "out").read_text().splitlines())
+    *served, refused, too_large = map(json.loads, (tmp_path / "out").read_text().splitlines())
     bodies = [line["response"]["body"] for line in served]
     assert [body["model"] for body in bodies] == ["careful", "quick"]
     assert {body["choices"][0]["message"]["content"] for body in bodies} == {SORT.answer}
     assert "max_rows is 3000" in str(refused["error"])
+    assert "max_tokens must fit in 64 bits" in str(too_large["error"])

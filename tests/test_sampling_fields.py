@@ -6,14 +6,28 @@ from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionReque
 from vllm.sampling_params import BeamSearchParams
 
 from tests.test_startup import config_of
+from vllm_dllm.config.decoding import DecodingDefaults
+from vllm_dllm.frontend import request_fields
 from vllm_dllm.frontend.origin import Origin
 from vllm_dllm.frontend.sampling_fields import HONOURED, REFUSED, refused_fields
+from vllm_dllm.testing.simulator import made_up_model
 
 
 def test_every_field_of_sampling_params_is_honoured_or_refused():
     public = {name for name in SamplingParams.__struct_fields__ if not name.startswith("_")}
     assert public == HONOURED | REFUSED.keys()
     assert not HONOURED & REFUSED.keys()
+
+
+@pytest.mark.parametrize("path", [path for path, model in request_fields.ROUTES.items() if model])
+def test_every_field_of_a_route_is_honoured_or_refused(path):
+    fields, tables = request_fields.ROUTES[path].model_fields, request_fields
+    assert fields.keys() - tables.HONOURED - tables.LABELS - tables.REFUSED.keys() == set()
+    defaults = DecodingDefaults(made_up_model(True, False), {"decoding": "fixed"})
+    for name in fields.keys() & tables.REFUSED.keys():
+        tables.check_fields(path, {name: fields[name].default}, defaults)
+        with pytest.raises(ValueError, match=rf"does not take {name} \(instead"):
+            tables.check_fields(path, {name: 7}, defaults)
 
 
 def test_the_defaults_ask_for_nothing_and_each_refused_field_is_noticed():

@@ -1,5 +1,6 @@
 """Scoring through the server."""
 
+import pytest
 from tokenizers import Tokenizer
 
 from tests.likelihoods import Definitions, close_to
@@ -62,3 +63,14 @@ def test_the_route_names_what_is_wrong(api):
         reply = likelihood(api, **body)
         assert reply.status_code == status and cause in reply.json()["error"]["message"], body
     assert SORT.accepts(api.text())
+
+
+def test_every_streamed_choice_echoes_the_prompts_logprobs(api):
+    if api.name != "tiny-sdar":
+        pytest.skip("only a block-causal model has them")
+    ask = {"n": 16, "temperature": 0.8, "echo": True, "logprobs": 1, "max_tokens": 8}
+    first_chunks = {}
+    for chunk in api.complete(xargs={"decoding": "fixed"}, stream=True, **ask):
+        first_chunks.setdefault(chunk.choices[0].index, chunk.choices[0].logprobs.token_logprobs)
+    assert len(first_chunks) == 16
+    assert [index for index, logprobs in first_chunks.items() if None in logprobs[1:]] == []

@@ -34,6 +34,8 @@ class StepInFlight(AsyncModelRunnerOutput):
         self.req_ids, self._granted, self.step = req_ids, granted, step
         self._denoiser, self._reporter, self._keeper = denoiser, reporter, logprobs
         self._lock, self._settled, self._scored = lock, False, scored
+        self.failed: dict[str, str] = {}
+        """Why each of these requests was left out of the pass."""
         self._missed_graphs = step is not None and denoiser.missed_graphs
 
     def settle(self) -> None:
@@ -61,13 +63,15 @@ class StepInFlight(AsyncModelRunnerOutput):
     def get_output(self) -> DenoisedOutput:
         self.settle()
         output, step = DenoisedOutput(self.req_ids, assumed=self._assumed), self.step
+        output.failed = self.failed
         rows, steps, emitted = np.zeros((3, len(self.req_ids)), np.int64)
         tokens: list[int] = []
         if step is not None:
             outcome, request = self._outcome, step.windows.request
             rows = self._by_request(step, step.real_rows)
             emitted = self._by_request(step, outcome.emitted.sum(1))
-            steps[request[outcome.taken]] = step.windows.step[outcome.taken]  # the last stays
+            # With right guesses a request takes several steps, and its last is written last.
+            steps[request[outcome.taken]] = step.windows.step[outcome.taken]
             tokens = outcome.tokens.tolist()
             output.counts = self._reporter.counts(step, outcome, self._entry)
             output.notes = self._reporter.notes(self.req_ids, step, outcome, self._entry)

@@ -14,17 +14,24 @@ def main() -> int:
     parser.add_argument("--requests", type=int, default=5000)
     parser.add_argument("--clients", type=int, default=64)
     parser.add_argument(
+        "--seed", type=int, default=0, help="each gives other requests, so a long run can be split"
+    )
+    parser.add_argument(
         "--fairness",
-        action="store_true",
-        help="instead, time a short request alone and beside the heaviest ones",
+        nargs="*",
+        metavar="KIND",
+        help="instead, time a short request alone and beside the heaviest ones of these kinds, "
+        f"or of all: {', '.join(neighbours.KINDS)}",
     )
     args = parser.parse_args()
     if args.requests < 10 or args.clients < 1:
         parser.error("it needs at least 10 requests and one client")
-    if args.fairness:
-        figures, faults = neighbours.run(args.model)
+    if unknown := set(args.fairness or ()) - set(neighbours.KINDS):
+        parser.error(f"--fairness takes {', '.join(neighbours.KINDS)}, not {min(unknown)}")
+    if args.fairness is not None:
+        figures, faults = neighbours.run(args.model, args.fairness or neighbours.KINDS)
     else:
-        figures, faults = soak.run(args.model, args.requests, args.clients)
+        figures, faults = soak.run(args.model, args.requests, args.clients, args.seed)
     print(json.dumps(figures, indent=2))
     print(f"FAILED: {', '.join(faults)}" if faults else "Passed.")
     return bool(faults)

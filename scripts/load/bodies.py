@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from scripts.load.client import Body
+from scripts.load.upsets import ADAPTERS
 from vllm_dllm.checkpoints.tasks import draw_problems
 from vllm_dllm.policies.options import Choice, Integer, Number, Option
 from vllm_dllm.policies.registry import BUILT_IN
@@ -25,6 +26,17 @@ INVALID: list[Body] = [
     {"stop": ["\ud800"]},
     {"max_tokens": 100_000},
     {"prompt": [10**6]},
+    {"decoding": "fixed"},
+    {"best_of": 3},
+]
+OVERSIZED: list[Body] = [
+    {"suffix": "a b " * 750_000},
+    {"prediction": {"type": "content", "content": "a b " * 100_000}},
+    {"prompt": "a b " * 2_500_000},
+    {"stop": ["a" * 100_000]},
+    {"bad_words": ["a b " * 100_000]},
+    {"structured_outputs": {"choice": [str(number) for number in range(100_000)]}},
+    {"n": 10_000, "temperature": 1},
 ]
 _NAMED = {"type": "object", "properties": {"name": {"type": "string"}}, "required": ["name"]}
 # The share of requests with each feature, and the forms that it takes.
@@ -58,9 +70,9 @@ _FEATURES: dict[str, tuple[float, list[Body]]] = {
 }
 
 
-def valid_bodies(model: str, count: int) -> list[Body]:
-    rng, bodies = random.Random(0), []
-    for seed, problem in enumerate(draw_problems(count)):
+def valid_bodies(model: str, count: int, run_seed: int) -> list[Body]:
+    rng, bodies = random.Random(run_seed), []
+    for seed, problem in enumerate(draw_problems(count), start=run_seed * count):
         body = {"model": "model", "prompt": problem.prompt, "seed": seed, "temperature": 0}
         body["max_tokens"] = rng.choices([1, 4, 8, 16, 40], [4, 12, 10, 4, 1])[0]
         if seed % 8 == 7:  # it takes another page in each pass, which causes preemptions
@@ -71,6 +83,10 @@ def valid_bodies(model: str, count: int) -> list[Body]:
             body |= {"model": rng.choice(list(ALIASES)), "vllm_xargs": {"trace_id": str(seed)}}
         else:
             body["vllm_xargs"] = _decoding_keys(model == "tiny-llada", rng)
+            if rng.random() < 0.1:
+                body["model"] = rng.choice(ADAPTERS)
+            if rng.random() < 0.1:
+                body["prediction"] = {"type": "content", "content": problem.answer}
         for share, forms in _FEATURES.values():
             body |= rng.choice(forms) if rng.random() < share else {}
         bodies.append(body)
@@ -79,7 +95,9 @@ def valid_bodies(model: str, count: int) -> list[Body]:
 
 def _decoding_keys(bidirectional: bool, rng: random.Random) -> Body:
     name = rng.choice([name for name in BUILT_IN if name != "s2d2" or not bidirectional])
-    keys: Body = {"decoding": name}
+    keys: Body = {"decoding": name, "lookahead": rng.choice([0, 2, 7, 16, "auto", "auto"])}
+    if name == "asrd" and rng.random() < 0.5:
+        keys["verify_from"] = "mask"  # it reads shadow rows
     if name == "fixed":
         keys["tokens_per_step"] = rng.choice([4, 8])
     if bidirectional:  # a sliding canvas grows, so it can be preempted
@@ -90,7 +108,7 @@ def _decoding_keys(bidirectional: bool, rng: random.Random) -> Body:
         edges = {key: rng.choice(_edges(options[key])) for key in rng.sample(sorted(options), 2)}
         usual = {key: option.default for key, option in options.items()}
         with suppress(ValueError):  # two options can contradict each other
-            BUILT_IN[name](made_up_model(bidirectional, False)).check(usual | edges)
+            BUILT_IN[name](made_up_model(bidirectional, False)).check(usual | keys | edges)
             keys |= edges
     return keys
 

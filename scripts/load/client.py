@@ -11,10 +11,11 @@ HANG_SECONDS = 300
 
 class Reply(NamedTuple):
     status: int
-    """An error inside a stream counts as 500."""
+    """An error inside a stream gives its own code."""
     choices: dict[int, tuple[str, int]]
     """Each answer's text, and how many logprobs came with it."""
     error: str = ""
+    aborted: bool = False
 
 
 def connect(url: str) -> aiohttp.ClientSession:
@@ -41,9 +42,10 @@ def _join(chunks: list[Body]) -> Reply:
     choices: dict[int, tuple[str, int]] = {}
     for chunk in chunks:
         if "error" in chunk:
-            return Reply(500, {}, str(chunk))
+            return Reply(chunk["error"]["code"], {}, str(chunk))
         for choice in chunk["choices"]:
             text, logprobs = choices.get(choice["index"], ("", 0))
             logprobs += len(choice["logprobs"]["tokens"]) if choice.get("logprobs") else 0
             choices[choice["index"]] = text + choice["text"], logprobs
-    return Reply(200, choices)
+    ends = {choice["finish_reason"] for chunk in chunks for choice in chunk["choices"]}
+    return Reply(200, choices, aborted="abort" in ends)

@@ -1,97 +1,101 @@
 """How much the heaviest valid requests slow a short one down."""
 
 import asyncio
+import json
 import random
 import time
-from statistics import median
+from collections.abc import Collection
+from statistics import median, quantiles
 from typing import Any
 
 import aiohttp
 
-from scripts.load.client import Body, complete, connect
+from scripts.load.client import connect
+from scripts.load.heavy import ASK, Heavy, heavy_requests
+from scripts.load.heavy import KINDS as KINDS
 from scripts.local_server import local_server
 from vllm_dllm.checkpoints import checkpoint_path
-from vllm_dllm.checkpoints.tasks import draw_problems
 
-MOST_SLOWDOWN = 4
-SAMPLES = 15
-_ASK = {"model": "model", "prompt": draw_problems(2)[1].prompt}
+MOST_SLOWDOWN = 3
+SAMPLES = 16
+# A grammar is watched to the end of its answer. The others are steady, and would take minutes.
+MOST_SECONDS = {"generation": 8, "scoring": 8, "grammar": 45}
+_SHORT = ASK | {"max_tokens": 32, "temperature": 0}
 SHORT = {
-    name: _ASK | {"max_tokens": 32, "temperature": 0, "vllm_xargs": {"decoding": name}}
-    for name in ("fixed", "threshold")
+    "fixed": _SHORT | {"vllm_xargs": {"decoding": "fixed"}},
+    "threshold": _SHORT | {"vllm_xargs": {"decoding": "threshold"}},
+    "yes or no": _SHORT | {"structured_outputs": {"choice": ["yes", "no"]}},
 }
-_HEAVY = _ASK | {"temperature": 1, "ignore_eos": True}
-# A neighbour feels the width of a pass, not their number, so these take many tokens a step.
-_WIDE = {"decoding": "fixed", "cache": "none", "canvas": 1024, "tokens_per_step": 192}
-HEAVY: dict[str, dict[str, Body]] = {
-    "tiny-llada": {
-        "n=16, cache=none, canvas=1024, max_tokens=960": (
-            _HEAVY | {"n": 16, "max_tokens": 960, "vllm_xargs": _WIDE | {"block_length": 192}}
-        ),
-        "max_tokens=1, block_length=1024": (
-            _HEAVY | {"max_tokens": 1, "vllm_xargs": {"block_length": 1024, "tokens_per_step": 16}}
-        ),
-    },
-    "tiny-sdar": {
-        "n=512, max_tokens=64": (
-            _HEAVY
-            | {"n": 512, "max_tokens": 64}
-            | {"vllm_xargs": {"decoding": "fixed", "tokens_per_step": 8}}
-        ),
-    },
-}
+Samples = dict[str, list[float]]
 
 
-async def _seconds(http: aiohttp.ClientSession, body: Body) -> float:
-    started = time.monotonic()
-    reply = await complete(http, body)
+async def _seconds(http: aiohttp.ClientSession, path: str, body: str | None) -> float:
+    started, headers = time.monotonic(), {"Content-Type": "application/json"}
+    async with http.request("POST" if body else "GET", path, data=body, headers=headers) as reply:
+        text = await reply.text()
     if reply.status != 200:
-        raise RuntimeError(f"A valid request got status {reply.status}: {reply.error}")
+        raise RuntimeError(f"{path} answered a valid request with {reply.status}: {text}")
     return time.monotonic() - started
 
 
-async def _sample(http: aiohttp.ClientSession, samples: dict[str, list[float]]) -> None:
+async def _sample(http: aiohttp.ClientSession, samples: Samples) -> None:
     for name, body in SHORT.items():
-        await asyncio.sleep(random.uniform(0, 0.1))  # so as to arrive anywhere in a pass
-        samples[name].append(await _seconds(http, body))
+        await asyncio.sleep(random.uniform(0, 0.05))  # so as to arrive anywhere in a pass
+        samples[name].append(await _seconds(http, "/v1/completions", json.dumps(body)))
 
 
-async def _beside(http: aiohttp.ClientSession, heavy: Body) -> dict[str, Any]:
-    """The short requests keep coming until the heavy one has ended, and it is sent again."""
-    alone: dict[str, list[float]] = {name: [] for name in SHORT}
-    beside: dict[str, list[float]] = {name: [] for name in SHORT}
-    heavy_seconds: list[float] = []
+async def _beside(http: aiohttp.ClientSession, heavy: Heavy) -> dict[str, Any]:
+    """The short requests keep coming until the heavy one has ended, or its time is up."""
+    before, beside, after = ({name: list[float]() for name in SHORT} for _ in range(3))
+    path = "/v1/likelihood" if heavy.kind == "scoring" else "/v1/completions"
+    heavy_seconds, health_seconds, first = list[float](), list[float](), json.dumps(heavy.body())
 
     async def keep_heavy() -> None:
-        while not heavy_seconds or len(beside["fixed"]) < SAMPLES:
-            heavy_seconds.append(await _seconds(http, heavy))
+        heavy_seconds.append(await _seconds(http, path, first))
+        while True:
+            heavy_seconds.append(await _seconds(http, path, json.dumps(heavy.body())))
+
+    async def keep_asking_health() -> None:
+        while True:
+            health_seconds.append(await _seconds(http, "/health", None))
+            await asyncio.sleep(0.1)
 
     for _ in range(SAMPLES // 2):
-        await _sample(http, alone)
-    task = asyncio.create_task(keep_heavy())
-    while not task.done():
-        await _sample(http, beside)
-    await task
-    while len(alone["fixed"]) < SAMPLES:  # on both sides, in case the machine's speed drifts
-        await _sample(http, alone)
+        await _sample(http, before)
+    deadline = time.monotonic() + MOST_SECONDS[heavy.kind]
+    async with asyncio.TaskGroup() as group:
+        tasks = [group.create_task(keep_heavy()), group.create_task(keep_asking_health())]
+        while len(beside["fixed"]) < SAMPLES or not (heavy_seconds or time.monotonic() > deadline):
+            await _sample(http, beside)
+        for task in tasks:
+            task.cancel()
+    await asyncio.sleep(1)  # for the server to drop the heavy one
+    for _ in range(SAMPLES // 2):  # on both sides, in case the machine's speed drifts
+        await _sample(http, after)
+
+    alone = {name: median(before[name] + after[name]) for name in SHORT}
     return {
-        "slowdown": {n: round(median(beside[n]) / median(alone[n]), 2) for n in SHORT},
-        "ms alone": {name: round(1000 * median(alone[name])) for name in SHORT},
+        "slowdown": {n: round(median(beside[n]) / alone[n], 2) for n in SHORT},
+        "90th percentile": {n: round(quantiles(beside[n], n=10)[-1] / alone[n], 1) for n in SHORT},
+        "drift of alone": {n: round(median(after[n]) / median(before[n]), 2) for n in SHORT},
+        "ms alone": {name: round(1000 * alone[name]) for name in SHORT},
         "samples": len(beside["fixed"]),
-        "seconds for the heavy one": round(median(heavy_seconds), 1),
+        "slowest /health in ms": round(1000 * max(health_seconds)),
+        "seconds for the heavy one": round(median(heavy_seconds), 1) if heavy_seconds else None,
     }
 
 
-async def _measure(url: str, model: str) -> dict[str, Any]:
+async def _measure(url: str, heavies: list[Heavy]) -> dict[str, Any]:
     async with connect(url) as http:
-        for body in SHORT.values():
-            await _seconds(http, body)
-        return {name: await _beside(http, heavy) for name, heavy in HEAVY[model].items()}
+        await _sample(http, {name: [] for name in SHORT})
+        return {f"{heavy.kind}: {heavy.name}": await _beside(http, heavy) for heavy in heavies}
 
 
-def run(model: str) -> tuple[dict[str, Any], list[str]]:
+def run(model: str, kinds: Collection[str] = KINDS) -> tuple[dict[str, Any], list[str]]:
     """Returns the figures, and what went wrong."""
-    with local_server(checkpoint_path(model), "--dtype=float32") as server:
-        figures = asyncio.run(_measure(server.url, model))
+    heavies = [heavy for heavy in heavy_requests(model) if heavy.kind in kinds]
+    flags = "--dtype=float32", f"--kv-cache-memory-bytes={256 << 20}"
+    with local_server(checkpoint_path(model), *flags) as server:
+        figures = asyncio.run(_measure(server.url, heavies))
     slow = [name for name, f in figures.items() if max(f["slowdown"].values()) > MOST_SLOWDOWN]
     return figures, [f"too slow beside {name}" for name in slow]

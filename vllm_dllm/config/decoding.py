@@ -8,7 +8,7 @@ from typing import Any, cast
 from vllm_dllm.config.presets import normalise
 from vllm_dllm.config.traits import ModelTraits
 from vllm_dllm.policies.base import Policy
-from vllm_dllm.policies.options import Choice, Flag, Integer, Option
+from vllm_dllm.policies.options import Choice, Flag, Integer, Number, Option
 from vllm_dllm.policies.registry import loadable_policies, policy_class, policy_names
 from vllm_dllm.scheduler.bounds import Bounds
 from vllm_dllm.scheduler.geometry import floor
@@ -59,11 +59,8 @@ class _ApplicationKeys(Option):
         if not isinstance(listed, list | tuple) or not all(isinstance(n, str) for n in listed):
             return None
         names = tuple(name.strip().lower() for name in listed)
-        options = {"decoding", "suffix", *ENGINE_OPTIONS, *CANVAS_OPTIONS, *CONFIDENCE_OPTIONS}
-        options.update(
-            OPERATOR_OPTIONS, *(policy.options for policy in loadable_policies().values())
-        )
-        return None if options.intersection(names) else names
+        taken = decoding_keys() - SPEED_OPTIONS.keys() | OPERATOR_OPTIONS.keys()
+        return None if taken.intersection(names) else names
 
     def describe(self) -> str:
         return "a list of names that no decoding option has"
@@ -85,7 +82,7 @@ ENGINE_OPTIONS: dict[str, Option] = {
     "sub_block": Integer(MAX_BLOCK_LENGTH, 1, MAX_BLOCK_LENGTH),
     "report": Flag(False),
 }
-# So do these. An outside policy, or an application, that uses one of their names keeps it.
+# So do these, unless an outside policy or `application_keys` uses the same name.
 SPEED_OPTIONS: dict[str, Option] = {
     "lookahead": _Lookahead(cast(int, "auto"), 0, MAX_GUESSES),
     "prompt_drafts": Flag(True),
@@ -103,11 +100,21 @@ OPERATOR_OPTIONS: dict[str, Option] = {
     "policies": _PolicyNames(),
     "max_steps": Integer(10**9, 1, 10**9),
     "max_rows": Integer(UNLIMITED_ROWS, 1, UNLIMITED_ROWS),
+    "clamp_max_tokens": Flag(False),
+    "max_grammar_seconds": Number(20, 0.01, 3600),
+    "max_body_bytes": Integer(8 << 20, 1024, 1 << 40),
     "application_keys": _ApplicationKeys(),
     "aliases": _Aliases(),
     "trace": Flag(False),
 }
-_WHOLE_SERVER = {"aliases", "trace"}
+_WHOLE_SERVER = {"aliases", "max_body_bytes", "trace"}
+
+
+def decoding_keys() -> set[str]:
+    """Every key that a request can send, under one policy or another."""
+    engine = {*ENGINE_OPTIONS, *SPEED_OPTIONS, *CANVAS_OPTIONS, *CONFIDENCE_OPTIONS}
+    policies = (policy.options for policy in loadable_policies().values())
+    return {"decoding", "suffix", *engine}.union(*policies)
 
 
 def parse_options(
@@ -161,6 +168,10 @@ class DecodingDefaults:
                 raise ValueError(f"Alias {name!r}: {error}") from None
         return found
 
+    def under(self, alias: str) -> "DecodingDefaults":
+        """An `alias` of "" is the model's own name."""
+        return self.aliases[alias] if alias else self
+
     @cached_property
     def _layers(self) -> list[tuple[str, dict[str, Any]]]:
         """The server's options and then the alias's, each with the policy that they are for."""
@@ -206,12 +217,12 @@ class DecodingDefaults:
         return self.operator["policies"] or policy_names()
 
     def _policy_name(self, value: Any) -> str:
-        name = Choice(*self._offered).parse(value)
-        if name is None:
-            raise ValueError(
-                f"Unknown decoding {value!r:.80}. Valid policies: {', '.join(self._offered)}."
-            )
-        return name
+        if name := Choice(*self._offered).parse(value):
+            return cast(str, name)
+        valid = f"Valid policies: {', '.join(self._offered)}."
+        if name := Choice(*policy_names()).parse(value):
+            raise ValueError(f"The operator does not allow the decoding {name!r} here. {valid}")
+        raise ValueError(f"Unknown decoding {value!r:.80}. {valid}")
 
     def _check_blocks(self, values: dict[str, Any], sub_block_given: bool) -> None:
         length, (_, server) = values["block_length"], self._layers[0]
@@ -282,8 +293,8 @@ class DecodingDefaults:
         by_policy = self.policy(values).max_steps(values, size)
         if not constrained:
             return blocks * by_policy
-        # The block of the first refusal starts again. From then on each token takes at most
-        # one step, and one verification.
+        # The block in which the constraint first refuses a token is decoded again. From then on
+        # each token takes at most one step, and one verification.
         under_repair = size * (2 if layout.verifies else 1)
         return blocks * max(by_policy, under_repair) + under_repair
 

@@ -55,8 +55,8 @@ def check_params(
 ) -> Checked:
     """All that can be checked without the prompt."""
     origin = Origin.of_params(params)
-    defaults = defaults.aliases[origin.alias] if origin.alias else defaults
-    copy = is_copy(params)  # it asks for prompt_logprobs on any kind of model
+    defaults = defaults.under(origin.alias)
+    copy = is_copy(params)  # a masked copy of a scored text reads logprobs on any kind of model
     refuse(refused_fields(params, origin.sent, defaults.model.bidirectional and not copy))
     if copy:
         return Checked(origin, defaults, {}, [], [])
@@ -81,6 +81,11 @@ def check_params(
     texts = {"suffix": suffix, PREDICTION: predicted}
     tokens = (_tokens_of(name, text, tokenizer, context) for name, text in texts.items())
     return Checked(origin, defaults, values, *tokens)
+
+
+def check_policy_runs(checked: Checked, failed_policies: Mapping[str, str]) -> None:
+    if reason := failed_policies.get(name := checked.values.get("decoding", "")):
+        raise RequestError(f"The policy {name} failed when the engine started: {reason}")
 
 
 def _is_own_option(key: str, keys: dict[str, Any], defaults: DecodingDefaults) -> bool:
@@ -125,7 +130,8 @@ def admit(request: EngineCoreRequest, checked: Checked, config: VllmConfig) -> N
             f"min_tokens must be at most {layout.max_tokens}, the room that is left."
         )
     params.max_tokens = layout.max_tokens
-    params.top_k = min(params.top_k, defaults.model.vocab_size)  # the worker's are 32-bit
+    # The worker keeps top_k in 32 bits.
+    params.top_k = min(params.top_k, defaults.model.vocab_size)
     decoding = defaults.params(
         values | {"report": True} if prediction else values,  # the report carries its counts
         layout,
@@ -135,6 +141,7 @@ def admit(request: EngineCoreRequest, checked: Checked, config: VllmConfig) -> N
         alias=origin.alias,
         scoring=scoring,
         constrained=is_constrained(params),
+        slow_grammar=origin.slow_grammar,
     )
     kept = {k: v for k, v in (params.extra_args or {}).items() if k not in _DROPPED_KEYS}
     params.extra_args = kept | decoding.as_extra_args()
@@ -165,7 +172,7 @@ def _check_something_is_allowed(sampling: Sampling, model: ModelTraits) -> None:
 def _fit(
     asked: Layout, params: SamplingParams, checked: Checked, config: VllmConfig, scored_rows: int
 ) -> Layout:
-    """Refuse what could never be served. An answer with no limit is cut to what can be."""
+    """Refuse what could never be served, or cut it to what can be if it or the operator allows."""
     (origin, defaults, values, suffix, _), suffix_length = checked, len(checked.suffix)
     answers, constrained = params.n, is_constrained(params)
     cache, scheduler = config.cache_config, config.scheduler_config
@@ -210,15 +217,23 @@ def _fit(
         return None
 
     tokens = asked.max_tokens
-    if origin.max_tokens is None:
-        fitting = bisect_right(range(1, tokens + 1), False, key=lambda n: bool(obstacle(n)))
-        tokens = max(1, fitting)
-    elif asked.prompt_length + origin.max_tokens > asked.context and not suffix:
-        # As on any model in vLLM, such an answer ends where the context does.
+    if not suffix:  # as on any model in vLLM, an answer ends where the context does
         tokens = max(1, min(tokens, context - asked.prompt_length))
-    if reason := obstacle(tokens):
-        raise RequestError(f"This request {reason}")
-    return with_room_for(tokens)
+    if (reason := obstacle(tokens)) is None:
+        return with_room_for(tokens)
+    lengths = range(1, min(tokens, context))
+    longest = bisect_right(lengths, False, key=lambda length: bool(obstacle(length)))
+    # A suffix follows a gap of exactly the length that was asked for.
+    may_cut = origin.max_tokens is None or (defaults.operator["clamp_max_tokens"] and not suffix)
+    if longest and may_cut:
+        return with_room_for(longest)
+    if longest:
+        raise RequestError(
+            f"This request {reason} The largest {limit} that fits is {longest}.", limit
+        )
+    if may_cut or tokens == 1:
+        raise RequestError(f"With an answer of one token, this request {obstacle(1)}")
+    raise RequestError(f"This request {reason} It does not fit even if {limit} is 1.")
 
 
 def _how_to_save_rows(layout: Layout, answers: int, limit: str) -> str:

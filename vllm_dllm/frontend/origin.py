@@ -1,21 +1,20 @@
 """What a client sent, which vLLM has forgotten by the time it checks the request."""
 
 from collections.abc import Mapping
-from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any
 
 from vllm_dllm.frontend.prediction import PREDICTION
 
 ORIGIN_KEY = "vllm_dllm_origin"
-# The Messages route fills the first two with its `max_tokens`. Chat prefers the second.
+# The names for an answer's limit. Messages sets both of the first two, and chat prefers the second.
 _LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 _ASKS_FOR_NOTHING = (None, "auto", "none")
 
 
 @dataclass(frozen=True)
 class Origin:
-    """It travels in `extra_args`. JSON cannot make one, so a client cannot choose its limits."""
+    """It travels in `extra_args` as an object, which a client's JSON cannot forge."""
 
     max_tokens: int | None
     """As sent. vLLM replaces a limit that is missing or too long with the context's room."""
@@ -24,7 +23,9 @@ class Origin:
     sent: frozenset[str] = frozenset()
     """The names of the request's fields that ask for something."""
     customer: str = ""
-    """Set if the request's many parts must share one turn at the passes."""
+    """The same for all the prompts and answers of one HTTP request, which are shared out as one."""
+    slow_grammar: bool = False
+    """Its trial showed that its grammar takes long to compile."""
     prediction: Any = None
     """OpenAI's field, which vLLM does not know."""
 
@@ -56,7 +57,3 @@ class Origin:
 
     def attach_to(self, params: Any) -> None:
         params.extra_args = {**(params.extra_args or {}), ORIGIN_KEY: self}
-
-
-current_origin: ContextVar[Origin | None] = ContextVar("current_origin", default=None)
-"""That of the HTTP request which this task is handling."""

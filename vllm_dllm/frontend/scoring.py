@@ -17,7 +17,10 @@ STATS_NAME = "score"  # in the metrics, where a policy's name would be
 
 @dataclass(frozen=True)
 class Copy:
-    """It travels in `extra_args`, and JSON cannot make one. The prompt lacks `last_token`."""
+    """One masked copy of a scored text, whose tokens but `last_token` are the request's prompt.
+
+    It travels in `extra_args` as an object, which a client's JSON cannot forge.
+    """
 
     positions: Sequence[int]
     targets: Sequence[int]
@@ -85,10 +88,10 @@ def check_room(scoring: Scoring, config: VllmConfig, name: str) -> None:
 def admit_copy(
     request: Any, config: VllmConfig, defaults: DecodingDefaults, customer: str, alias: str
 ) -> None:
-    """`check_room` has passed its pair."""
+    """It checks nothing, since `check_room` has passed the text that this is a copy of."""
     params, known = request.sampling_params, len(request.prompt_token_ids)
     scoring = scoring_of(params.extra_args[COPY_KEY], known + 1, config, defaults)
-    # The scheduler shares seats and passes by the layout.
+    # It generates nothing, but the scheduler reads every request's size from a layout.
     if defaults.model.bidirectional:
         layout = Layout(known, 1, scoring.reach, 1, 1, scoring.shifted, cache="none")
     else:

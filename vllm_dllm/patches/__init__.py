@@ -6,9 +6,8 @@ Each patch leaves other models alone. docs/porting.md lists them, with their tes
 
 def apply() -> None:
     from vllm_dllm.patches import (
-        adapters,
         arguments,
-        outputs,
+        metrics,
         registry,
         reports,
         requests,
@@ -17,6 +16,6 @@ def apply() -> None:
         weights,
     )
 
-    engine = (registry, arguments, requests, outputs, reports, adapters, weights)
+    engine = (registry, arguments, requests, metrics, reports, weights)
     for module in (*engine, server, routes):
         module.apply()

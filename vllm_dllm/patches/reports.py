@@ -1,21 +1,13 @@
-"""Patches that bring a report to its answer, and then to its choice in the server's reply.
+"""Patches that bring a report to its answer, and then into the server's reply."""
 
-vLLM builds every choice field by field, with no hook. So each patch to a route watches the
-engine's results go into the method that builds the reply, and amends what comes out. They rely on
-a choice's index counting the answers prompt by prompt, and on a stream's choice ending with a
-finish reason. Delete them when vLLM passes a plugin's data from an answer on to its choice.
-"""
-
-import inspect
 import json
-from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
 from vllm.v1.engine.output_processor import RequestState
 
-from vllm_dllm.frontend.choice_reports import FIELD, ChoiceReports
-from vllm_dllm.frontend.report import Report, find_report
+from vllm_dllm.frontend.exchange import current_exchange
+from vllm_dllm.frontend.report import Report
 from vllm_dllm.scheduler.side_channel import received_report
 
 
@@ -25,20 +17,8 @@ def apply() -> None:
 
 def patch_routes() -> None:
     """Only a server of a diffusion model calls this, so that nothing else imports the routes."""
-    from vllm.entrypoints.openai.chat_completion.batch_serving import OpenAIServingChatBatch
-    from vllm.entrypoints.openai.chat_completion.serving import OpenAIServingChat
-    from vllm.entrypoints.openai.completion.serving import OpenAIServingCompletion
-    from vllm.entrypoints.openai.responses.serving import OpenAIServingResponses
-    from vllm.entrypoints.scale_out.token_in_token_out.serving import ServingTokens
-
-    _around(OpenAIServingCompletion, "request_output_to_completion_response", _completion)
-    _around(OpenAIServingCompletion, "completion_stream_generator", _stream)
-    _around(OpenAIServingChat, "chat_completion_full_generator", _chat)
-    _around(OpenAIServingChat, "chat_completion_stream_generator", _stream)
-    _around(OpenAIServingChatBatch, "chat_completion_full_generator_batch", _chats)
-    _around(ServingTokens, "serve_tokens_full_generator", _tokens)
-    _around(ServingTokens, "serve_tokens_stream_generator", _stream)
-    _around(OpenAIServingResponses, "responses_full_generator", _response)
+    _amend_replies()
+    _amend_streams_of_token_ids()
 
 
 def _attach_to_answers() -> None:
@@ -74,64 +54,46 @@ def _attach_to_answers() -> None:
     RequestState.make_request_output = make_with_report
 
 
-def _around(owner: type, name: str, wrapper: Callable[..., Any]) -> None:
-    """Replace a method by `wrapper`, which is given the method and its arguments by name."""
-    method = getattr(owner, name)
-    signature = inspect.signature(method)
+def _amend_replies() -> None:
+    """vLLM builds every choice and every usage field by field, with no hook.
 
-    @wraps(method)
-    def with_reports(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(method, signature.bind(*args, **kwargs).arguments)
+    They share this base class. This relies on each being built from keywords, in a task of its
+    request, after the engine's output for it was read, and on a choice's index counting the answers
+    prompt by prompt. Delete it when vLLM passes a plugin's data from an answer on to its choice.
+    """
+    from vllm.entrypoints.serve.engine.protocol import OpenAIBaseModel
 
-    setattr(owner, name, with_reports)
+    from vllm_dllm.frontend.replies import amend
 
+    initialise = OpenAIBaseModel.__init__
 
-def _watch(given: dict[str, Any]) -> ChoiceReports:
-    reports = ChoiceReports(getattr(given["request"], "n", None) or 1)
-    given["result_generator"] = reports.watch(given["result_generator"])
-    return reports
+    @wraps(initialise)
+    def initialise_amended(self: OpenAIBaseModel, /, **fields: Any) -> None:
+        if exchange := current_exchange.get():
+            amend(type(self), fields, exchange)
+        initialise(self, **fields)
 
-
-def _stream(build: Any, given: dict[str, Any]) -> Any:
-    reports = _watch(given)
-    return reports.add_to_stream(build(**given))
-
-
-def _completion(build: Any, given: dict[str, Any]) -> Any:
-    reports = ChoiceReports(given["request"].n or 1)
-    for prompt_index, result in enumerate(given["final_res_batch"]):
-        reports.note(result, prompt_index)
-    return reports.add_to_reply(build(**given))
+    OpenAIBaseModel.__init__ = initialise_amended
 
 
-async def _chat(build: Any, given: dict[str, Any]) -> Any:
-    reports = _watch(given)
-    return reports.add_to_reply(await build(**given))
+def _amend_streams_of_token_ids() -> None:
+    """That route's choices take no extra field, so a report joins its chunk as that is written.
 
+    Delete it with `_amend_replies`, or when those choices share its base class.
+    """
+    from vllm.entrypoints.scale_out.token_in_token_out.protocol import GenerateStreamResponseBase
 
-async def _chats(build: Any, given: dict[str, Any]) -> Any:
-    reports = ChoiceReports()
-    given["generators"] = [reports.watch(each, i) for i, each in enumerate(given["generators"])]
-    return reports.add_to_reply(await build(**given))
+    from vllm_dllm.frontend.replies import add_report
 
+    dump_json = GenerateStreamResponseBase.model_dump_json
 
-async def _tokens(build: Any, given: dict[str, Any]) -> Any:
-    """This route's choices take no extra field, but it can send JSON that is already made."""
-    from vllm.entrypoints.scale_out.token_in_token_out.protocol import RenderedGenerateResponse
+    @wraps(dump_json)
+    def dump_with_reports(self: Any, **options: Any) -> str:
+        if not ((exchange := current_exchange.get()) and exchange.reports):
+            return dump_json(self, **options)
+        chunk = self.model_dump(mode="json", **options)
+        for choice in chunk["choices"]:
+            add_report(choice, exchange)
+        return json.dumps(chunk, ensure_ascii=False, separators=(",", ":"))
 
-    reports = _watch(given)
-    reply = await build(**given)
-    if not reports.unsent or hasattr(reply, "error"):
-        return reply
-    rendered = isinstance(reply, RenderedGenerateResponse)
-    fields = json.loads(b"".join(reply.parts)) if rendered else reply.model_dump()
-    return RenderedGenerateResponse([reports.add_to_json(fields).encode()])
-
-
-async def _response(build: Any, given: dict[str, Any]) -> Any:
-    """A response is one answer, and has no choices. A stream's last event comes from here too."""
-    reply = await build(**given)
-    result = getattr(given["context"], "last_output", None)
-    if result and hasattr(reply, "output") and (report := find_report(result.outputs[0])):
-        setattr(reply, FIELD, report.to_json())
-    return reply
+    GenerateStreamResponseBase.model_dump_json = dump_with_reports

@@ -1,5 +1,6 @@
-"""Add our routes to the API server of a diffusion model."""
+"""Add our route and our middleware to the API server of a diffusion model."""
 
+import sys
 from functools import wraps
 from typing import Any
 
@@ -18,9 +19,18 @@ class _Routes:
 
     async def init_state(self, engine_client: Any, state: Any, args: Any) -> None:
         if engine_client is not None and model_defaults(engine_client.model_config):
+            from starlette.middleware import Middleware
+
+            from vllm_dllm.frontend.gate import Gate
             from vllm_dllm.scoring.route import router
 
             self._app.include_router(router)
+            engine_client.gate = Gate(engine_client)
+            # Last, so that vLLM's check of the API key comes before it.
+            self._app.user_middleware.append(Middleware(engine_client.gate.around))
+            self._app.middleware_stack = None  # it is built again on first use
+            # The event loop waits this long for a busy thread, each time that it wakes.
+            sys.setswitchinterval(0.0002)
 
 
 def apply() -> None:

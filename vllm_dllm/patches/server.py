@@ -4,23 +4,22 @@ Only `_serve_aliases` is applied in every process. It applies the others when a 
 is served, so that nothing else imports the routes.
 """
 
+import json
+import time
+from collections.abc import Awaitable
 from contextlib import suppress
 from functools import cache, wraps
 from http import HTTPStatus
 from typing import Any
 
 from vllm.entrypoints.openai.models.protocol import BaseModelPath
-from vllm.entrypoints.openai.models.serving import OpenAIModelRegistry, OpenAIServingModels
+from vllm.entrypoints.openai.models.serving import OpenAIModelRegistry
 from vllm.exceptions import GracefulHTTPError
-from vllm.sampling_params import RequestOutputKind
 
 from vllm_dllm.config.engine import model_defaults
-from vllm_dllm.frontend.bodies import check_body
-from vllm_dllm.frontend.origin import Origin, current_origin
+from vllm_dllm.frontend.exchange import current_exchange
+from vllm_dllm.frontend.submission import start_admission
 from vllm_dllm.patches import adapters, reports
-
-# vLLM turns a Messages request into a chat request. These are the first's names for the second's.
-_MESSAGES_NAMES = {"response_format": "output_config", "thinking_token_budget": "thinking"}
 
 
 def apply() -> None:
@@ -29,12 +28,11 @@ def apply() -> None:
 
 @cache
 def patch_routes() -> None:
-    _note_origins()
-    _answer_as_the_alias()
-    _check_before_replying()
-    _check_responses_before_replying()
-    _take_suffix()
-    _fail_requests_at_shutdown()
+    _note_arrivals()
+    _admit_before_replying()
+    _admit_responses_early()
+    _reply_with_token_ids()
+    _drain_at_shutdown()
     reports.patch_routes()
     adapters.patch_routes()
 
@@ -60,127 +58,123 @@ def _serve_aliases() -> None:
     OpenAIModelRegistry.__init__ = initialise_with_aliases
 
 
-def _note_origins() -> None:
-    """Check a request's body, and note what it asked for before vLLM rewrites that.
+def _note_arrivals() -> None:
+    """Note what a request asked for, before vLLM rewrites that.
 
     This relies on every route awaiting `_check_model` first, in the task that goes on to call
     `generate`. Delete it when the check of `SamplingParams` is given the HTTP request.
     """
     from vllm.entrypoints.serve.engine.serving import BaseServing
 
+    from vllm_dllm.frontend.arrival import note_arrival
+
     check_model = BaseServing._check_model
 
     @wraps(check_model)
-    async def check_and_note(self: BaseServing, request: Any) -> Any:
+    async def note_and_check(self: BaseServing, request: Any) -> Any:
         if defaults := model_defaults(self.model_config):
-            check_body(request)
-            alias = request.model if request.model in defaults.aliases else ""
-            renamed = _MESSAGES_NAMES if hasattr(self, "create_messages") else {}
-            current_origin.set(Origin.of_http(request, alias, renamed))
+            await note_arrival(self, request, defaults)
         return await check_model(self, request)
 
-    BaseServing._check_model = check_and_note
+    BaseServing._check_model = note_and_check
 
 
-def _answer_as_the_alias() -> None:
-    """A reply names the alias that made it, where vLLM would give the first served name.
+async def _once_admitted(creating: Awaitable[Any]) -> Any:
+    """A route returns a stream without reading it, so a refusal would come after status 200."""
+    reply = await creating
+    if exchange := current_exchange.get():
+        await exchange.admitted()
+    return reply
 
-    It relies on `_note_origins` in the same task, and goes when `_serve_aliases` does.
+
+def _admit_before_replying() -> None:
+    """This relies on completions, chats, messages and responses all being made inside this call.
+
+    Delete it when vLLM checks a streamed request before it starts the reply.
     """
-    model_name = OpenAIServingModels.model_name
+    from vllm.entrypoints.generate.base.serving import GenerateBaseServing
 
-    @wraps(model_name)
-    def alias_or_model_name(self: OpenAIServingModels, *args: Any, **kwargs: Any) -> str:
-        origin = current_origin.get()
-        return origin.alias if origin and origin.alias else model_name(self, *args, **kwargs)
+    create = GenerateBaseServing._with_kv_transfer_rejection_cleanup
 
-    OpenAIServingModels.model_name = alias_or_model_name
+    @wraps(create)
+    async def create_once_admitted(self: Any, awaitable: Any, *args: Any, **kwargs: Any) -> Any:
+        return await create(self, _once_admitted(awaitable), *args, **kwargs)
 
-
-def _check_before_replying() -> None:
-    """vLLM checks a stream when it is first read, which is after status 200 has gone out.
-
-    This relies on the routes calling `generate` before they start their reply. Delete it when
-    vLLM checks a streamed request before that.
-    """
-    from vllm.v1.engine.async_llm import AsyncLLM
-
-    generate = AsyncLLM.generate
-
-    @wraps(generate)
-    def check_and_generate(
-        self: AsyncLLM, prompt: Any, sampling_params: Any, *args: Any, **kwargs: Any
-    ) -> Any:
-        if origin := current_origin.get():
-            origin.attach_to(sampling_params)
-            if sampling_params.output_kind == RequestOutputKind.DELTA:
-                _try_inputs(self, prompt, sampling_params, kwargs)
-        return generate(self, prompt, sampling_params, *args, **kwargs)
-
-    AsyncLLM.generate = check_and_generate
+    GenerateBaseServing._with_kv_transfer_rejection_cleanup = create_once_admitted
 
 
-def _check_responses_before_replying() -> None:
-    """The same for /v1/responses, which calls `generate` only from inside its reply.
+def _admit_responses_early() -> None:
+    """/v1/responses calls `generate` only from inside its reply, which is too late to refuse.
 
-    It relies on this generator being made, with keywords, before the reply starts.
+    This relies on this generator being made, with keywords, before the reply starts, and on its
+    first call of `generate` being for that prompt. It goes with `_admit_before_replying`.
     """
     from vllm.entrypoints.openai.responses.serving import OpenAIServingResponses
 
     generate = OpenAIServingResponses._generate_with_builtin_tools
 
     @wraps(generate)
-    def check_and_generate(self: OpenAIServingResponses, **kwargs: Any) -> Any:
-        if origin := current_origin.get():
-            params = kwargs["sampling_params"]
-            origin.attach_to(params)
-            _try_inputs(self.engine_client, kwargs["engine_input"], params, kwargs)
+    def admit_and_generate(self: OpenAIServingResponses, **kwargs: Any) -> Any:
+        if exchange := current_exchange.get():
+            inputs = self.engine_client, kwargs["engine_input"], kwargs["sampling_params"]
+            exchange.admitted_early = start_admission(exchange, *inputs, kwargs)
         return generate(self, **kwargs)
 
-    OpenAIServingResponses._generate_with_builtin_tools = check_and_generate
+    OpenAIServingResponses._generate_with_builtin_tools = admit_and_generate
 
 
-def _try_inputs(engine: Any, prompt: Any, params: Any, kwargs: dict[str, Any]) -> None:
-    routing = {name: kwargs.get(name) for name in ("lora_request", "data_parallel_rank")}
-    engine.input_processor.process_inputs("check", prompt, params, ("generate",), **routing)
+def _reply_with_token_ids() -> None:
+    """The route that takes token ids shares neither that call, nor the base class of the replies.
 
-
-def _take_suffix() -> None:
-    """The public hook can only fold a suffix into the prompt. Ours follows the answer.
-
-    This relies on a completion being rendered before its `SamplingParams` are made. Delete it
-    when those have a field for the suffix.
+    Its choices take no extra field, so this relies on it sending JSON that is already made.
+    Delete it when it shares both.
     """
-    from vllm.renderers.online_renderer import OnlineRenderer
+    from vllm.entrypoints.scale_out.token_in_token_out import protocol
+    from vllm.entrypoints.scale_out.token_in_token_out.serving import ServingTokens
 
-    render_completion = OnlineRenderer.render_completion
+    from vllm_dllm.frontend.replies import add_report, name_the_alias
 
-    @wraps(render_completion)
-    async def render_with_suffix_as_option(
-        self: OnlineRenderer, request: Any, **kwargs: Any
-    ) -> Any:
-        if request.suffix is not None and model_defaults(self.model_config):
-            request.vllm_xargs = {**(request.vllm_xargs or {}), "suffix": request.suffix}
-            request.suffix = None
-        return await render_completion(self, request, **kwargs)
+    serve_tokens = ServingTokens.serve_tokens
 
-    OnlineRenderer.render_completion = render_with_suffix_as_option
+    @wraps(serve_tokens)
+    async def serve_and_amend(self: ServingTokens, *args: Any, **kwargs: Any) -> Any:
+        reply = await _once_admitted(serve_tokens(self, *args, **kwargs))
+        exchange = current_exchange.get()
+        if not (exchange and exchange.origin and (exchange.reports or exchange.origin.alias)):
+            return reply
+        if isinstance(reply, protocol.RenderedGenerateResponse):
+            fields = json.loads(b"".join(reply.parts))
+        elif isinstance(reply, protocol.GenerateResponseBase):
+            fields = reply.model_dump()
+        else:  # a stream, or an error
+            return reply
+        name_the_alias(fields, exchange)
+        for choice in fields["choices"]:
+            add_report(choice, exchange)
+        return protocol.RenderedGenerateResponse([json.dumps(fields).encode()])
+
+    ServingTokens.serve_tokens = serve_and_amend
 
 
-def _fail_requests_at_shutdown() -> None:
-    """Tell the open requests that the engine is gone, or the server waits for them for ever.
+def _drain_at_shutdown() -> None:
+    """Let the open requests finish while there is time, and then tell the rest that it is over.
 
-    vLLM's output handler would, but `shutdown` cancels it from another thread, sometimes before
-    it has. This relies on `shutdown` returning once the engine is gone, while the event loop
-    still runs. Delete it when `shutdown` itself fails the open requests.
+    vLLM drains only the engine, which takes nothing new, so a request that submits its work in
+    parts could not finish. And it may cancel its output handler before that has failed the open
+    requests, which then wait for ever. This relies on `shutdown` running in a thread, while the
+    event loop still runs. Delete it when vLLM drains HTTP requests, and fails those that are left.
     """
     from vllm.v1.engine.async_llm import AsyncLLM
 
     shutdown = AsyncLLM.shutdown
 
     @wraps(shutdown)
-    def shut_down_and_tell(self: AsyncLLM, *args: Any, **kwargs: Any) -> None:
-        shutdown(self, *args, **kwargs)
+    def drain_and_shut_down(self: AsyncLLM, timeout: float | None = None) -> None:
+        if timeout and (gate := getattr(self, "gate", None)):
+            started = time.monotonic()
+            gate.drain(timeout)
+            timeout = max(1.0, timeout - (time.monotonic() - started))
+        shutdown(self, timeout)
         handler = getattr(self, "output_handler", None)
         if handler is not None and model_defaults(self.model_config):
             error = GracefulHTTPError("The server is stopping.", HTTPStatus.SERVICE_UNAVAILABLE)
@@ -189,4 +183,4 @@ def _fail_requests_at_shutdown() -> None:
                     self.output_processor.propagate_error, error
                 )
 
-    AsyncLLM.shutdown = shut_down_and_tell
+    AsyncLLM.shutdown = drain_and_shut_down

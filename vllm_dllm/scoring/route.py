@@ -1,7 +1,6 @@
 """POST /v1/likelihood: `vllm_dllm.score` on the server."""
 
 import asyncio
-from dataclasses import replace
 from typing import Any
 
 from fastapi import APIRouter, Depends, Request
@@ -16,11 +15,13 @@ from vllm.entrypoints.serve.utils.api_utils import (
 from vllm.utils import random_uuid
 
 from vllm_dllm.config.engine import decoding_defaults
-from vllm_dllm.frontend.origin import Origin, current_origin
+from vllm_dllm.frontend.exchange import current_exchange
+from vllm_dllm.frontend.worker_checks import WorkerChecks
 from vllm_dllm.scoring.copies import Batch, Estimator, log_likelihood
 from vllm_dllm.scoring.texts import DEFAULT_SAMPLES, Pair, checked_method, encode_pairs
 
 router = APIRouter()
+_COPIES_AT_ONCE = 128  # enough for a few passes, even of very short texts
 Texts = str | list[int] | list[str | list[int]]
 
 
@@ -56,19 +57,21 @@ async def create_likelihood(request: LikelihoodRequest, raw_request: Request) ->
     if error := await serving._check_model(request):
         return JSONResponse(error.model_dump(), error.error.code)
     engine, adapter = serving.engine_client, serving._maybe_get_adapters(request)
-    origin, name = current_origin.get(), f"likelihood-{random_uuid()}"
-    assert origin is not None  # the check of the model notes it
-    current_origin.set(replace(origin, customer=name))
+    exchange, name = current_exchange.get(), f"likelihood-{random_uuid()}"
+    assert exchange and exchange.origin and exchange.bill  # from the gate and the check above
+    alias = exchange.origin.alias
+    await WorkerChecks.of(engine).run_async(engine, adapter)
 
     # Tokenising and drawing masks would hold up every other client's stream.
-    estimator, pairs = await asyncio.to_thread(_prepare, request, engine, origin)
+    estimator, pairs = await asyncio.to_thread(_prepare, request, engine, alias)
+    exchange.bill.add_prompt_tokens(sum(pair.positions.stop for pair in pairs))
     batches = estimator.batches(pairs)
     totals: list[float] = []
     while batch := await asyncio.to_thread(next, batches, None):
         outputs = await _run(engine, batch, f"{name}-{len(totals)}", adapter, request.cache_salt)
         totals += map(log_likelihood, await asyncio.to_thread(batch.readings, outputs))
     response = LikelihoodResponse(
-        model=serving.models.model_name(adapter),
+        model=alias or serving.models.model_name(adapter),
         method=estimator.method.name,
         log_likelihoods=totals,
         continuation_tokens=[len(pair.continuation) for pair in pairs],
@@ -76,36 +79,43 @@ async def create_likelihood(request: LikelihoodRequest, raw_request: Request) ->
     return JSONResponse(response.model_dump(mode="json"))
 
 
-def _prepare(
-    request: LikelihoodRequest, engine: Any, origin: Origin
-) -> tuple[Estimator, list[Pair]]:
+def _prepare(request: LikelihoodRequest, engine: Any, alias: str) -> tuple[Estimator, list[Pair]]:
     defaults = decoding_defaults(engine.vllm_config)
     assert defaults is not None
-    defaults = defaults.aliases[origin.alias] if origin.alias else defaults
+    defaults = defaults.under(alias)
     model, tokenizer = defaults.model, engine.renderer.get_tokenizer()
     method = checked_method(model, request.method, request.samples, request.seed, request.guidance)
+    most = envs.VLLM_MAX_COMPLETION_PROMPTS
+    for texts in (request.prompts, request.continuations):
+        if isinstance(texts, list) and len(texts) > most and not isinstance(texts[0], int):
+            raise ValueError(f"A request may hold {most} pairs, and this one has {len(texts)}.")
     pairs = encode_pairs(request.prompts, request.continuations, tokenizer, model.vocab_size)
-    if len(pairs) > (most := envs.VLLM_MAX_COMPLETION_PROMPTS):
-        raise ValueError(f"A request may hold {most} pairs, and this one has {len(pairs)}.")
     estimator = Estimator(engine.vllm_config, defaults, method)
     estimator.check(pairs)
     return estimator, pairs
 
 
 async def _run(engine: Any, batch: Batch, name: str, adapter: Any, salt: str | None) -> list[Any]:
-    """If the client leaves or one copy fails, vLLM aborts the copies as their tasks end."""
+    """Only a few copies are in the engine at a time, so that sending them never holds up others.
 
-    async def run_one(index: int, prompt: dict[str, Any], params: Any) -> Any:
-        prompt |= {"cache_salt": salt} if salt else {}
-        outputs = engine.generate(prompt, params, f"{name}-{index}", lora_request=adapter)
-        return [output async for output in outputs][-1]
+    If the client leaves or one copy fails, vLLM aborts the copies as their tasks end.
+    """
+    outputs: list[Any] = [None] * len(batch.requests)
+    unsent = enumerate(batch.inputs())
+
+    async def run_in_turn() -> None:
+        for index, (prompt, params) in unsent:
+            prompt |= {"cache_salt": salt} if salt else {}
+            results = engine.generate(prompt, params, f"{name}-{index}", lora_request=adapter)
+            outputs[index] = [output async for output in results][-1]
 
     tasks = []
     try:
-        for index, inputs in enumerate(batch.inputs()):
-            tasks.append(asyncio.create_task(run_one(index, *inputs)))
+        for _ in range(min(len(outputs), _COPIES_AT_ONCE)):
+            tasks.append(asyncio.create_task(run_in_turn()))
             await asyncio.sleep(0)
-        return await asyncio.gather(*tasks)
+        await asyncio.gather(*tasks)
+        return outputs
     finally:
         for task in tasks:
             task.cancel()
