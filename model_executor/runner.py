@@ -21,6 +21,7 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from vllm_dllm.config.engine import decoding_defaults
 from vllm_dllm.config.sampling import Sampling
+from vllm_dllm.model_executor.adapters import load_adapters
 from vllm_dllm.model_executor.backbone import Backbone
 from vllm_dllm.model_executor.costs import measure_costs
 from vllm_dllm.model_executor.reporting.logprobs import LogprobKeeper
@@ -166,6 +167,9 @@ class DiffusionModelRunner(GPUModelRunner):
     def sample_tokens(self, grammar_output: Guidance | None) -> Any:
         if self._warming_up:
             return super().sample_tokens(None)  # its grammar would be applied to hidden states
+        failed = load_adapters(self, self._grants) if self.lora_config else {}
+        if failed:
+            self._grants = {key: rows for key, rows in self._grants.items() if key not in failed}
         generating, scoring = self.scorer.split(self._grants)
         # Side by side, windows of one size share a call of a CPU's attention with no copy.
         denoiser, req_ids = self.denoiser, sorted(generating, key=generating.__getitem__)
@@ -189,6 +193,7 @@ class DiffusionModelRunner(GPUModelRunner):
 
         keepers = denoiser, self._reporter, self._logprobs
         self._in_flight = StepInFlight(req_ids, granted, step, *keepers, self._lock, scored)
+        self._in_flight.failed = failed
         if step and self.parallel_config.world_size > 1 and self._logprobs.wanted(step).any():
             self._in_flight.settle()  # every rank must join in, and only one is asked for output
         return self._in_flight

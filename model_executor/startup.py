@@ -49,6 +49,8 @@ class StepBuilder:
             tracing=defaults.operator["trace"],
         )
         self._eager: set[str] = set()
+        self.failed: dict[str, str] = {}
+        """The error of each outside policy that cannot run. Its requests are refused."""
         for name in list(self.usual):
             self._load(name)
 
@@ -61,8 +63,9 @@ class StepBuilder:
         except NotCapturable as reason:
             self._eager.add(name)
             logger.warning("The policy %s %s, so it runs outside CUDA graphs.", name, reason)
-        except Exception:  # someone else's code, which must not stop the other policies
+        except Exception as error:  # someone else's code, which must not stop the other policies
             del self.usual[name]
+            self.failed[name] = repr(error)
             logger.exception("The policy %s failed on an empty batch, and is not prepared.", name)
 
     def profile(self) -> None:

@@ -45,6 +45,9 @@ class DiffusionWorker(Worker):
         self.model_runner.before_new_weights()
         super().start_weight_update()
 
+    def failed_policies(self) -> dict[str, str]:
+        return self.model_runner.builder.failed
+
     def adapter_fault(self, name: str, lora_id: int, path: str, reloads: bool) -> str | None:
         """Why a request cannot use this LoRA adapter, or None. A loaded one needs no files."""
         if lora_id in self.list_loras() and not reloads:

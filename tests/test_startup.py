@@ -279,6 +279,8 @@ def test_an_outside_policy_is_checked_for_host_reads_when_it_loads(outside_polic
         ]
         with pytest.raises(ValueError, match="The policy absent cannot be loaded: AttributeError"):
             engine.tokens([Case([5], 8, {"decoding": "absent"})])
+        with pytest.raises(ValueError, match="raises failed when the engine started: ZeroDivision"):
+            engine.tokens([Case([5], 8, {"decoding": "raises"})])
         tokens = [
             engine.tokens([Case([5, 6, 7], 8, {"decoding": name}, {"ignore_eos": True})])[0]
             for name in ("sound", "reads")
