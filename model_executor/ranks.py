@@ -7,7 +7,7 @@ import torch
 from vllm.config import VllmConfig
 from vllm.distributed import get_world_group
 
-from vllm_dllm.config.engine import decoding_defaults
+from vllm_dllm.decoding.defaults import decoding_defaults
 from vllm_dllm.kernels import switches
 from vllm_dllm.policies.registry import loadable_policies
 

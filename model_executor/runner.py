@@ -19,8 +19,8 @@ from vllm.utils.gc_utils import freeze_gc_for_cudagraph_capture
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
-from vllm_dllm.config.engine import decoding_defaults
 from vllm_dllm.config.sampling import Sampling
+from vllm_dllm.decoding.defaults import decoding_defaults
 from vllm_dllm.model_executor.adapters import load_adapters
 from vllm_dllm.model_executor.backbone import Backbone
 from vllm_dllm.model_executor.costs import measure_costs

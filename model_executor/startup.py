@@ -6,8 +6,9 @@ from typing import Any
 from vllm.config import VllmConfig
 from vllm.logger import init_logger
 
-from vllm_dllm.config.decoding import MAX_BLOCK_LENGTH, DecodingDefaults
-from vllm_dllm.kernels.recorder import NotCapturable
+from vllm_dllm.decoding.defaults import DecodingDefaults
+from vllm_dllm.decoding.keys import MAX_BLOCK_LENGTH
+from vllm_dllm.model_executor.recorder import NotCapturable
 from vllm_dllm.model_executor.step.buckets import Buckets
 from vllm_dllm.model_executor.step.denoiser import Denoiser
 from vllm_dllm.model_executor.step.groups import NEXT_TOKEN

@@ -6,8 +6,8 @@ from vllm.lora.request import LoRARequest
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 from vllm.v1.worker.gpu_worker import Worker
 
-from vllm_dllm.config.engine import ATTENTION_BACKEND
 from vllm_dllm.model_executor.adapters import adapter_fault
+from vllm_dllm.model_executor.attention import ATTENTION_BACKEND
 from vllm_dllm.model_executor.models.base import Weights
 from vllm_dllm.model_executor.ranks import check_ranks_agree
 from vllm_dllm.model_executor.reloading import check_checkpoint

@@ -10,7 +10,6 @@ from vllm.v1.core.sched.scheduler import RequestError, Scheduler
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
 from vllm.v1.request import Request, RequestStatus
 
-from vllm_dllm.config.engine import decoding_defaults
 from vllm_dllm.scheduler.bounds import Bounds
 from vllm_dllm.scheduler.constraints import Constraint, DeadEnd, Grammars
 from vllm_dllm.scheduler.fairness import FairShare
@@ -35,7 +34,7 @@ class WindowScheduler(Scheduler):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        defaults = decoding_defaults(self.vllm_config)
+        defaults = self.vllm_config.model_config.decoding_defaults
         assert defaults is not None
         self._model = defaults.model
         self._demands: dict[str, Demand] = {}

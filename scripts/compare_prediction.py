@@ -13,7 +13,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from vllm_dllm import report_of
-from vllm_dllm.offline.engine import running_engine
+from vllm_dllm.tools.engine import running_engine
 
 T = TypeVar("T")
 MODEL, NEW_TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 160

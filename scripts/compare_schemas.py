@@ -8,8 +8,8 @@ import jsonschema
 
 from vllm_dllm.checkpoints import NAMES
 from vllm_dllm.checkpoints.tasks import draw_problem
-from vllm_dllm.cli.tables import print_table
-from vllm_dllm.offline.engine import running_engine
+from vllm_dllm.tools.engine import running_engine
+from vllm_dllm.tools.tables import print_table
 
 PROMPTS = 40
 TEXT, NUMBER = {"type": "string"}, {"type": "integer"}

@@ -13,11 +13,11 @@ from unittest.mock import patch
 
 import torch
 
-from vllm_dllm.bench.measure import wrapped
 from vllm_dllm.model_executor.attention.paged import PagedAttention, Shape
 from vllm_dllm.model_executor.reporting.output import StepInFlight
 from vllm_dllm.model_executor.step.launcher import GraphLauncher
-from vllm_dllm.offline.engine import running_engine
+from vllm_dllm.tools.bench.measure import wrapped
+from vllm_dllm.tools.engine import running_engine
 
 REQUESTS, ROWS, PREFILLS, PASSES, RUNS = 128, 8192, 3, 20, 60
 WORKLOADS: dict[str, dict[str, Any]] = {

@@ -12,13 +12,11 @@ os.environ["VLLM_LOGGING_LEVEL"] = "INFO"  # the commands would lower it for lat
 # In this process an engine starts in a second or two. The server's tests undo this.
 os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
 
-pytest.register_assert_rewrite("tests.engines")
+pytest.register_assert_rewrite("tests.support.engines")
 
 # No server, no download and no second process. The engine's own tests are among them.
 QUICK_FILES = """attention comparison edge engine fairness head masks matching options
 policy_properties sampling_fields stored task_files worked_examples""".split()
-NO_ENGINE_FILES = """attention build comparison fairness head identify kernels masks matching
-options papers policy_properties sampling_fields stored task_files worked_examples""".split()
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects, and before xdist reads the groups
@@ -29,7 +27,7 @@ def pytest_collection_modifyitems(items):
         if file in QUICK_FILES:
             item.add_marker("quick")
         # One process takes every test that starts an engine, so only one engine runs at a time.
-        beside = file in NO_ENGINE_FILES or item.get_closest_marker("no_engine")
+        beside = item.path.parent.name == "unit" or item.get_closest_marker("no_engine")
         item.add_marker(pytest.mark.xdist_group("beside" if beside else "engine"))
 
 
@@ -51,7 +49,7 @@ def own_environment():
 @pytest.fixture(scope="session")
 def small_copy(tmp_path_factory):
     """Gives the folder of a published model's small copy, with random weights."""
-    from tests.copies import write_small_copy
+    from tests.support.copies import write_small_copy
 
     root = tmp_path_factory.mktemp("copies")
 
@@ -75,7 +73,7 @@ def smollm():
 @pytest.fixture(scope="session", params=["tiny-llada", "tiny-sdar"])
 def api(request):
     """A running server on each toy. pytest groups its tests from all files, so each starts once."""
-    from tests.servers import serving
+    from tests.support.servers import serving
 
     with serving(request.param) as running:
         yield running
@@ -83,7 +81,7 @@ def api(request):
 
 @pytest.fixture(scope="module")
 def baselines():
-    from tests.baselines import baselines_on_offer
+    from tests.support.baselines import baselines_on_offer
 
     with baselines_on_offer():
         yield

@@ -5,15 +5,8 @@ import multiprocessing
 import os
 from functools import cache, partial
 
+from vllm_dllm.config.vllm_version import SUPPORTED_VLLM, is_supported_vllm
 from vllm_dllm.kernels.switches import VARIABLE
-
-SUPPORTED_VLLM = "0.35.0"
-
-
-def is_supported_vllm() -> bool:
-    import vllm
-
-    return vllm.__version__.partition("+")[0] == SUPPORTED_VLLM
 
 
 def declare_variable() -> None:
@@ -40,8 +33,8 @@ def register() -> None:
 
     from vllm.model_executor.models.config import register_model_config
 
-    from vllm_dllm import patches
-    from vllm_dllm.config.engine import DiffusionConfigHook
+    from vllm_dllm.frontend import patches
+    from vllm_dllm.frontend.startup.config_hook import DiffusionConfigHook
     from vllm_dllm.model_executor.formats.families import MODEL_CLASSES
     from vllm_dllm.model_executor.formats.hf_configs import register_tokenizers
 

@@ -8,7 +8,7 @@ from vllm.platforms import current_platform
 from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionMetadataBuilder
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
-from vllm_dllm.config.engine import PLAIN_CACHE_DTYPES
+from vllm_dllm.model_executor.attention import PLAIN_CACHE_DTYPES
 from vllm_dllm.model_executor.attention.cpu import CpuAttentionBuilder
 from vllm_dllm.model_executor.attention.gpu import GpuAttentionBuilder
 from vllm_dllm.model_executor.attention.interface import WindowAttentionMetadata

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from vllm_dllm.kernels.recorder import one_launch
+from vllm_dllm.kernels.launches import one_launch
 
 # The most rows of one sequence. Two of FlashAttention 4's tiles, and a multiple of ours.
 SEQUENCE_ROWS = 256

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from vllm_dllm.config.sampling import Sampling
 from vllm_dllm.config.traits import ModelTraits
-from vllm_dllm.kernels.recorder import record
+from vllm_dllm.model_executor.recorder import record
 from vllm_dllm.model_executor.step import blocks, drafts, groups, rows, windows
 from vllm_dllm.model_executor.step.buckets import Buckets
 from vllm_dllm.model_executor.step.chains import ChainRunner, Lanes

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from vllm_dllm.config.decoding import DecodingDefaults
 from vllm_dllm.config.sampling import Sampling
+from vllm_dllm.decoding.defaults import DecodingDefaults
 from vllm_dllm.model_executor.step import rows
 from vllm_dllm.model_executor.step.denoiser import Denoiser
 from vllm_dllm.model_executor.step.launcher import Launch

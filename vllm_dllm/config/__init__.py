@@ -1,1 +1,1 @@
-"""What a model, a server and a request ask for, resolved into checked settings."""
+"""Plain facts that every layer reads: of the model, of a request's sampling, of the machine."""

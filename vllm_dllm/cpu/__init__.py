@@ -4,7 +4,7 @@ import os
 from contextlib import suppress
 from importlib.metadata import entry_points
 
-from vllm_dllm.plugin import is_supported_vllm
+from vllm_dllm.config.vllm_version import is_supported_vllm
 
 
 def detect() -> str | None:

@@ -36,7 +36,7 @@ class StandardWheelCpuPlatform(CpuPlatform):
 
     @classmethod
     def get_attn_backend_cls(cls, *args: Any, **kwargs: Any) -> str:
-        from vllm_dllm.config.engine import ATTENTION_BACKEND
+        from vllm_dllm.model_executor.attention import ATTENTION_BACKEND
 
         return ATTENTION_BACKEND
 

@@ -1,1 +1,1 @@
-"""What runs beside vLLM's API server: flags, checks of requests, reports and metrics."""
+"""All that runs before the engine or beside it: start-up, admission, the server, the patches."""

@@ -12,14 +12,15 @@ from vllm.sampling_params import SamplingParams
 from vllm.utils import random_uuid
 from vllm.v1.engine import EngineCoreRequest
 
-from vllm_dllm.config.decoding import UNLIMITED_ROWS, DecodingDefaults
-from vllm_dllm.config.presets import normalise
 from vllm_dllm.config.sampling import Sampling, is_constrained
 from vllm_dllm.config.traits import ModelTraits
+from vllm_dllm.decoding.defaults import DecodingDefaults
+from vllm_dllm.decoding.keys import UNLIMITED_ROWS
+from vllm_dllm.decoding.presets import normalise
 from vllm_dllm.frontend.origin import ORIGIN_KEY, Origin
 from vllm_dllm.frontend.prediction import PREDICTION, predicted_text
 from vllm_dllm.frontend.sampling_fields import refused_fields
-from vllm_dllm.frontend.scoring import admit_copy, is_copy, prompt_scoring, salted
+from vllm_dllm.frontend.scored_requests import admit_copy, is_copy, prompt_scoring, salted
 from vllm_dllm.scheduler.bounds import Bounds
 from vllm_dllm.scheduler.layout import Layout
 

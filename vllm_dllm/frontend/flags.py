@@ -4,8 +4,7 @@ import argparse
 from collections.abc import Mapping
 from typing import Any
 
-from vllm_dllm.config.presets import PRESET_VERSION as PRESET_VERSION
-from vllm_dllm.config.presets import normalise, read_preset
+from vllm_dllm.decoding.presets import normalise, read_preset
 
 
 def read_decoding_config(argument: str) -> dict[str, Any]:

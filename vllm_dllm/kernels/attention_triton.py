@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vllm_dllm.kernels.recorder import one_launch
+from vllm_dllm.kernels.launches import one_launch
 
 QUERIES = 64  # of a program: its rows times the query heads of one KV head
 KEY_BYTES = 16 << 10  # of the keys that a program holds at once

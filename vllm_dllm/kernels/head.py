@@ -13,7 +13,7 @@ from torch import Tensor
 
 from vllm_dllm.config.traits import ModelTraits
 from vllm_dllm.kernels import head_numpy, head_torch
-from vllm_dllm.kernels.recorder import one_launch
+from vllm_dllm.kernels.launches import one_launch
 from vllm_dllm.kernels.statistics import Filters
 from vllm_dllm.kernels.switches import enabled
 

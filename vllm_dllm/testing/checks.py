@@ -7,9 +7,9 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from vllm_dllm.config.decoding import DecodingDefaults
 from vllm_dllm.config.sampling import Sampling
-from vllm_dllm.kernels.recorder import NotCapturable
+from vllm_dllm.decoding.defaults import DecodingDefaults
+from vllm_dllm.model_executor.recorder import NotCapturable
 from vllm_dllm.policies.options import Choice, Flag, Integer, Number, Option
 from vllm_dllm.policies.registry import policy_class
 from vllm_dllm.testing.simulator import Job, made_up_denoiser, made_up_model, simulate

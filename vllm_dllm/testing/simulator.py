@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vllm_dllm.config.decoding import DecodingDefaults
 from vllm_dllm.config.sampling import Sampling
 from vllm_dllm.config.traits import ModelTraits, Pattern
+from vllm_dllm.decoding.defaults import DecodingDefaults
 from vllm_dllm.kernels import attention
 from vllm_dllm.model_executor.step.buckets import Buckets
 from vllm_dllm.model_executor.step.denoiser import Denoiser

@@ -1,0 +1,1 @@
+"""Tests of `vllm serve`, over HTTP."""

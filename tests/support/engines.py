@@ -1,0 +1,160 @@
+"""Start real engines, and hold them against the reference loop."""
+
+import random
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from vllm import SamplingParams
+
+from vllm_dllm.config.sampling import Sampling
+from vllm_dllm.decoding.defaults import decoding_defaults
+from vllm_dllm.decoding.keys import PLAIN_PASSES
+from vllm_dllm.policies.registry import BUILT_IN
+from vllm_dllm.testing.checks import random_options
+from vllm_dllm.tools.engine import running_engine
+from vllm_dllm.tools.reference.loop import generate
+from vllm_dllm.tools.reference.s2d2 import Texts
+from vllm_dllm.tools.reference.transformers_model import TransformersModel, load_backbone
+
+FILTERS = [{}, {}, {"top_k": 5}, {"top_p": 0.8}, {"min_p": 0.1}, {"top_k": 20, "top_p": 0.9}]
+
+
+@dataclass
+class Case:
+    prompt: list[int]
+    max_tokens: int
+    keys: dict
+    sampling: dict = field(default_factory=dict)
+
+    def params(self):
+        sampling = {"temperature": 0.0, "seed": 0, **self.sampling}
+        extra_args = {**self.keys, "report": True}
+        return SamplingParams(max_tokens=self.max_tokens, extra_args=extra_args, **sampling)
+
+
+class Engine:
+    def __init__(self, llm):
+        self.llm, self.config = llm, llm.llm_engine.vllm_config
+        self.defaults = decoding_defaults(self.config)
+        self.network = None
+
+    @property
+    def scheduler(self):
+        return self.llm.llm_engine.engine_core.engine_core.scheduler
+
+    @property
+    def worker(self):
+        return self.llm.llm_engine.model_executor.driver_worker.worker
+
+    @property
+    def model_state(self):
+        return self.worker.model_runner.model_state
+
+    @property
+    def runner(self):
+        return self.worker.model_runner
+
+    def requests(self, cases, **kwargs):
+        prompts = [{"prompt_token_ids": case.prompt} for case in cases]
+        params = [case.params() for case in cases]
+        return self.llm.generate(prompts, params, use_tqdm=False, **kwargs)
+
+    def run(self, cases, **kwargs):
+        return [request.outputs[0] for request in self.requests(cases, **kwargs)]
+
+    def tokens(self, cases, **kwargs):
+        return [list(answer.token_ids) for answer in self.run(cases, **kwargs)]
+
+    def reference(self, case, grammar=None):
+        model, params, keys = self.defaults.model, case.params(), dict(case.keys)
+        if self.network is None:
+            self.network = TransformersModel(load_backbone(Path(self.config.model_config.model)))
+        suffix = self.llm.get_tokenizer().encode(keys.pop("suffix", ""), add_special_tokens=False)
+        prediction = self.llm.get_tokenizer().encode(
+            keys.pop("prediction", ""), add_special_tokens=False
+        )
+        params.all_stop_token_ids.update(model.end_ids)
+        params.update_from_tokenizer(tokenizer := self.llm.get_tokenizer())
+        ends = [tokenizer.eos_token_id, *model.end_ids]
+        stops = [*([] if params.ignore_eos else ends), *params.stop_token_ids]
+        options = self.defaults.resolve(keys, case.max_tokens)
+        context = self.config.model_config.max_model_len
+        sampling = Sampling.from_params(params)
+        layout = self.defaults.layout(options, len(case.prompt), case.max_tokens, context)
+        decoding = self.defaults.params(options, layout, prediction)
+        texts = Texts(prediction, case.prompt * decoding.repeats_prompt)
+        return generate(
+            self.network,
+            model,
+            case.prompt,
+            options,
+            sampling,
+            case.max_tokens,
+            stops,
+            context,
+            suffix,
+            grammar,
+            texts if decoding.follows_text else None,
+        )
+
+    def assert_matches_reference(self, cases, expected=None):
+        """Step by step, so the engine must have been started with `trace`."""
+        expected = expected or [self.reference(case) for case in cases]
+        for case, answer, decoded in zip(cases, self.run(cases), expected, strict=True):
+            assert list(answer.token_ids) == decoded.tokens, case
+            frames = answer.spec_decode_metrics.frames
+            assert len(frames) == len(decoded.steps), case
+            for frame, snapshot in zip(frames, decoded.steps, strict=True):
+                masked = frame["marks"]["masked"]
+                shown = [None if i in masked else t for i, t in enumerate(frame["tokens"])]
+                assert shown == snapshot.tokens[frame["start"] :], case
+
+    def assert_idle(self):
+        self.tokens([Case([1], 1, {})])  # the worker hears of ended requests at its next step
+        pool = self.scheduler.kv_cache_manager.block_pool
+        assert pool.get_num_free_blocks() == pool.num_gpu_blocks - 1
+        assert self.runner.denoiser.slots.held == 1
+        assert not self.scheduler.requests and not self.scheduler._demands
+        assert not self.scheduler._constraints
+
+    def random_cases(self, count, seed, longest_prompt=40):
+        """Every policy that the model takes, with random options and sampling."""
+        rng, cases = random.Random(seed), []
+        policies = [p for p in BUILT_IN if p != "s2d2" or not self.defaults.model.bidirectional]
+        while len(cases) < count:
+            name = policies[len(cases) % len(policies)]
+            keys = {"decoding": name, **random_options(BUILT_IN[name].options, rng)}
+            # A cut distribution puts confidences of exactly 1 in a tie, which rounding breaks.
+            sampling = {"temperature": rng.choice([0.7, 1.0, 2.0]), **rng.choice(FILTERS)}
+            keys["confidence_from"] = (
+                "raw" if len(sampling) > 1 else rng.choice(["raw", "sampling"])
+            )
+            sampling = rng.choice([{}, sampling]) | {"seed": rng.getrandbits(40)}
+            if self.defaults.model.bidirectional:
+                keys["cache"] = rng.choice(["none", "prefix", "dual"])
+                keys["block_length"] = rng.choice([3, 8, 16, 32, "whole"])
+                keys["canvas"] = rng.choice([512, 512, 20])
+            keys["lookahead"] = (0, 1, 3, 7, 16, "auto", 2)[len(cases) % 7]
+            if rng.random() < 0.2:
+                keys["sub_block"] = rng.choice([1, 2, 4])
+            size = self.defaults.model.tokenizer_size
+            prompt = rng.choices(range(size), k=rng.randint(1, longest_prompt))
+            with suppress(ValueError):
+                self.defaults.resolve(keys, max_tokens := rng.randint(1, 36))
+                cases.append(Case(prompt, max_tokens, keys, sampling))
+        return cases
+
+
+@contextmanager
+def engine_on(folder, decoding=None, **args):
+    usual = {
+        "dtype": "float32",
+        "max_model_len": 256,
+        "max_num_seqs": 32,
+        "kv_cache_memory_bytes": 32 << 20,
+        "enforce_eager": True,
+        "additional_config": {"decoding": {"trace": True, **PLAIN_PASSES, **(decoding or {})}},
+    }
+    with running_engine(str(folder), **usual | args) as llm:
+        yield Engine(llm)

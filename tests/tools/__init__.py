@@ -1,0 +1,1 @@
+"""Tests of the commands, the benchmarks and the examples."""

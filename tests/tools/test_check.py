@@ -1,0 +1,164 @@
+"""`vllm-dllm check`, and that each of its comparisons can fail."""
+
+import json
+import os
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+from vllm import EngineArgs
+
+from tests.support import copies, gpu_twins
+from tests.unit.test_head import WIDE
+from vllm_dllm import plugin
+from vllm_dllm.checkpoints import NAMES, checkpoint_path
+from vllm_dllm.kernels import attention_triton, embedding, head_numpy, switches
+from vllm_dllm.model_executor.attention.paged import Shape
+from vllm_dllm.tools.checks.answers import Answer, compare_answers
+from vllm_dllm.tools.checks.kernels import KERNELS, Subject, check_kernel
+from vllm_dllm.tools.checks.verdicts import isolated
+from vllm_dllm.tools.cli import check
+from vllm_dllm.tools.cli.main import main
+
+OWN_CODE = """
+import transformers
+
+class Config(transformers.Qwen3Config):
+    model_type = "sdar"
+
+class Model(transformers.Qwen3ForCausalLM):
+    config_class = Config
+
+    def forward(self, input_ids, attention_mask=None, **kwargs):
+        return super().forward(input_ids, attention_mask={mask}, **kwargs)
+"""
+SUBJECT = Subject(torch.device("cpu"), Shape(4, 2, 16, 16, torch.bfloat16), 3, 96, WIDE)
+NEED_A_GPU = [*(name for name in KERNELS if name != "head"), "graphs"]
+on_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="the faults are planted on a CPU")
+
+
+def run_check(capsys, *arguments):
+    status, printed = main(["check", *map(str, arguments)]), capsys.readouterr().out
+    rows = [line.split("|")[1:3] for line in printed.splitlines() if line[:2] == "| "]
+    return status, {name.strip(): result.strip() for name, result in rows[1:]}, printed
+
+
+def with_own_code(folder, mask):
+    copies.write_small_copy(copies.SDAR, folder)
+    config = json.loads((folder / "config.json").read_bytes())
+    config["auto_map"] = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "own.py").write_text(OWN_CODE.format(mask=mask))
+    return folder, "--dtype", "float32", "--trust-remote-code"
+
+
+def having(result, results):
+    return [name for name in results if results[name] == result]
+
+
+@on_cpu
+def test_a_sound_engine_passes_all_that_a_cpu_can_run(tmp_path, capsys):
+    status, results, printed = run_check(capsys, *with_own_code(tmp_path / "a", "attention_mask"))
+    assert having("skipped", results) == NEED_A_GPU
+    passed = {"head", "overlap", "policy s2d2", "the checkpoint's own code"}
+    assert passed < set(having("pass", results))
+    assert status == 0 and "Turn that off" not in printed
+
+
+@on_cpu
+def test_each_fault_is_named_with_its_flag(tmp_path, capsys, monkeypatch):
+    def overlap_drops_a_token(model, args, outputs=check._outputs):
+        result = outputs(model, args)
+        if args["async_scheduling"]:
+            result.answers[0].tokens.pop()
+        return result
+
+    monkeypatch.setenv(switches.VARIABLE, "split_keys")
+    monkeypatch.setattr(check, "_outputs", overlap_drops_a_token)
+    monkeypatch.setattr(head_numpy, "_draw", lambda weights, *_: weights.argmax(1))
+    status, results, printed = run_check(capsys, *with_own_code(tmp_path / "b", "None"))
+    assert having("FAIL", results) == ["head", "overlap", "the checkpoint's own code"]
+    assert "head failed. Turn that off with VLLM_DLLM_DISABLE=head,split_keys\n" in printed
+    assert "overlap failed. Turn that off with --no-async-scheduling\n" in printed
+    assert status == 1 and switches.disabled() == {"split_keys"}
+
+
+@pytest.mark.parametrize(
+    ("name", "owner", "function", "fault"),
+    [
+        ("attention kernel", attention_triton, "attend", lambda _, args, __: args[7][0].zero_()),
+        ("split keys", attention_triton, "attend", lambda _, a, __: a[8] > 1 and a[7].zero_()),
+        (
+            "FlashAttention",
+            gpu_twins.COMPILED,
+            "flash_attn_varlen_func",
+            lambda r, *_: r[1].mul_(2),
+        ),
+        (
+            "fused cache write",
+            gpu_twins.COMPILED,
+            "reshape_and_cache_flash",
+            lambda _, a, __: a[3].neg_(),
+        ),
+        ("head", head_numpy, "resample", lambda result, *_: result[:, 6].mul_(2)),
+        ("ASRD's embeddings", embedding, "guide_and_probe", lambda r, *_: r.fill_(torch.nan)),
+    ],
+)
+def test_each_kernels_check_finds_a_fault(name, owner, function, fault):
+    """On the dense twins, which stand in for a GPU's kernels."""
+
+    def faulty(*args, **kwargs):
+        fault(result := sound(*args, **kwargs), args, kwargs)
+        return result
+
+    with gpu_twins.dense_kernels(), pytest.MonkeyPatch.context() as patch:
+        sound = getattr(owner, function)
+        assert KERNELS[name].check(SUBJECT).result == "pass"
+        patch.setattr(owner, function, faulty)
+        assert KERNELS[name].check(SUBJECT).failed
+
+
+def test_every_switch_has_a_check():
+    assert {kernel.switch for kernel in KERNELS.values()} == {None, *switches.FAST_PATHS}
+
+
+def test_a_check_that_kills_its_process_spares_the_command():
+    with pytest.raises(BrokenProcessPool):
+        isolated(torch.device("cuda"), partial(os._exit, 1))
+    assert isolated(torch.device("cuda"), os.getpid) != os.getpid()
+    verdict = check_kernel(KERNELS["head"], replace(SUBJECT, model=None))
+    assert verdict.failed and verdict.detail.startswith("it did not run: ")
+
+
+def test_only_rounding_may_part_two_answers():
+    def answers(*seconds, shift=0.0):
+        rows = [{1: -0.1 + shift}, {2: -0.7 + shift, 3: -0.7}]
+        return [Answer("fixed", [1, second], rows, "", "length", 1) for second in seconds]
+
+    def result(fast, dtype=torch.bfloat16):
+        return compare_answers(fast, answers(2, 2, 2, 2), dtype).result
+
+    assert result(answers(3, 3, 3, 3)) == result(answers(2, 2, 3, 9)) == "pass"
+    assert result(answers(2, 2, 9, 9)) == result(answers(2, 2, 2, 2, shift=1)) == "FAIL"
+    assert result(answers(2, 2, 2, 3), torch.float32) == "FAIL"
+
+
+def test_vllm_knows_the_switch_and_a_wrong_name_stops_the_start(monkeypatch):
+    from vllm import envs
+
+    monkeypatch.setattr(envs, "environment_variables", dict(envs.environment_variables))
+    monkeypatch.setenv(switches.VARIABLE, "heads")
+    plugin.declare_variable()
+    with pytest.raises(ValueError, match="VLLM_DLLM_DISABLE names 'heads'"):
+        EngineArgs(model=str(checkpoint_path("tiny-sdar"))).create_engine_config()
+    assert envs.environment_variables[switches.VARIABLE]() == "heads"
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+@pytest.mark.parametrize(("name", "dtype"), list(zip(NAMES, ["bfloat16", "float32"], strict=True)))
+def test_every_fast_path_passes_on_this_card(capsys, name, dtype):
+    status, results, printed = run_check(capsys, name, "--dtype", dtype)
+    assert status == 0 and results["graphs"] == results["overlap"] == "pass", printed

@@ -1,0 +1,120 @@
+"""The statistics, curves and figure of `eval`."""
+
+from itertools import combinations
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+
+from vllm_dllm.decoding.presets import read_preset
+from vllm_dllm.tools.cli.answers import Answer, Score
+from vllm_dllm.tools.cli.comparison.curves import Point, curves_of
+from vllm_dllm.tools.cli.comparison.gains import Gain, gains_over, mean_of
+from vllm_dllm.tools.cli.comparison.plot import draw, save_plots
+from vllm_dllm.tools.cli.settings import check_names, label_of, parse_setting, parse_sweeps
+
+
+def point(setting, right, speed):
+    return Point(parse_setting(setting), Score(100, right, int(100 * speed), 100, 1.0))
+
+
+def test_wilsons_interval():
+    assert Score(100, 90, 1, 1, 1).interval == pytest.approx((0.8256, 0.9448), abs=1e-4)
+
+
+def test_seeds_narrow_the_interval_only_as_far_as_their_answers_differ():
+    def interval(right):
+        return Score.over_seeds([Answer("", 1, 1)] * 200, right, 1, prompts=100).interval
+
+    first = [True, False] * 50
+    assert interval(first + first) == pytest.approx(Score(100, 50, 1, 1, 1).interval)
+    unrelated = [True, True, False, False] * 25
+    assert interval(first + unrelated) == pytest.approx(Score(200, 100, 1, 1, 1).interval)
+
+
+def test_a_sweep_is_every_combination_after_the_baseline():
+    labels = list(map(label_of, parse_sweeps(["asrd:probe=0, 1,verify=true,window=2,3"], True)))
+    assert labels[:2] == ["threshold:threshold=0.3", "threshold:threshold=0.5"]
+    assert labels[8:] == [f"asrd:probe={p},verify=true,window={w}" for p in "01" for w in "23"]
+    assert len(parse_sweeps(["asrd:probe=0,1"], False)) == 2
+    assert len(parse_sweeps(["dico", "threshold:threshold=0.5,0.9"], True)) == 3
+    assert parse_setting("asrd:window=2,window=3") == {"decoding": "asrd", "window": "3"}
+
+
+def test_a_bundled_preset_stands_in_a_policys_place():
+    preset = read_preset("asrd-mask")
+    assert parse_setting("ASRD-mask") == preset
+    swept = parse_sweeps(["asrd-mask:threshold=0.5,0.6"], False)
+    assert swept == [preset | {"threshold": value} for value in ("0.5", "0.6")]
+    with pytest.raises(ValueError, match="Bundled presets: asrd-mask"):
+        check_names([parse_setting("asrd-masks")])
+
+
+def test_a_curve_joins_numbers_and_never_two_rules():
+    texts = ["threshold:threshold=0.9,0.5,0.70", "asrd:verify_from=token,mask,window=10,2", "dico"]
+    curves = curves_of([point(label_of(setting), 1, 1) for setting in parse_sweeps(texts, True)])
+    assert [(curve.label, curve.values) for curve in curves] == [
+        ("threshold, by threshold", ["0.5", "0.7", "0.9"]),
+        ("asrd:verify_from=token, by window", ["2", "10"]),
+        ("asrd:verify_from=mask, by window", ["2", "10"]),
+        ("dico", []),
+    ]
+
+
+def counts(right, speed, prompts=100):
+    """The first `right` prompts are the ones that it gets right."""
+    return [np.arange(prompts) < right, np.full(prompts, speed), np.ones(prompts)]
+
+
+def test_a_method_is_held_against_the_baseline_at_its_own_speed():
+    rows = [(88, 2), (50, 8), (90, 4), (80, 6), (89, 1), (10, 9)]
+    gains = gains_over([0, 1, 2], np.array([counts(*row) for row in rows]))
+    values = [gain and gain.value for gain in gains]
+    assert values == [None, None, None, pytest.approx(0.1), pytest.approx(-0.01), None]
+
+
+def test_the_gains_interval_pairs_the_prompts():
+    rows = [(600, 2), (600, 8), (630, 4), (600, 4), (570, 4)]
+    *_, better, same, worse = gains_over([0, 1], np.array([counts(*row, 1000) for row in rows]))
+    # Only 30 prompts differ. Unpaired, the interval would reach 4.3 points each way.
+    radius = 1.96 * (0.03 * 0.97 / 1000) ** 0.5
+    assert better.interval == pytest.approx((0.03 - radius, 0.03 + radius), abs=0.002)
+    assert same.interval == pytest.approx((0, 0))
+    assert mean_of([better, better]).interval == pytest.approx(better.interval)
+    assert mean_of([better, worse]).interval == pytest.approx((-0.0076, 0.0076), abs=0.002)
+
+
+def test_nothing_in_the_figure_hides_anything_else(tmp_path):
+    points = [point(f"threshold:threshold=0.{n}", 100, 4) for n in (7, 8, 9)]
+    points += [point(f"asrd:window={n}", 100, 4 + n // 4 / 2) for n in (2, 3, 4)]
+    points += [point("fixed", 100, 1), point("dico:seeds=2", 60, 9), point("s2d2", 100, 4)]
+    for axes in draw(points, "").axes:
+        tags = sorted(tag.get_text() for tag in axes.texts)
+        assert tags == ["0.7, 0.8, 0.9", "2, 3", "4", "A", "B", "C"]
+        boxes = [tag.get_window_extent() for tag in axes.texts]
+        assert not any(one.overlaps(other) for one, other in combinations(boxes, 2))
+        markers = [line for line in axes.lines if line.get_fillstyle() == "none"]
+        assert len(markers) == len(tags)
+        for one, other in combinations(markers, 2):
+            apart = np.subtract(
+                *(axes.transData.transform(m.get_xydata()[0]) for m in (one, other))
+            )
+            assert np.hypot(*apart) > 3 or abs(one.get_markersize() - other.get_markersize()) > 3
+
+    save_plots(points, title := "<b> & $x_1$", tmp_path)
+    texts = {element.text for element in ElementTree.parse(tmp_path / "plot.svg").iter()}
+    assert {title, "B: dico:seeds=2", "threshold, by threshold (the baseline)"} <= texts
+
+
+def test_each_of_many_curves_gets_a_panel_of_its_gains():
+    points = [point(f"threshold:threshold=0.{n}", 10 * n, 10 - n) for n in range(1, 10)]
+    for policy in "abcde":
+        gain = Gain(0.03, np.array([0.01, 0.05]))
+        points += [point(f"{policy}:k={k}", 50, k)._replace(gain=gain) for k in (2, 3)]
+    points.append(point("e:k=20", 5, 20))  # faster than the baseline, and so without a gain
+    by_pass, _, *panels = draw(points, "").axes
+    assert sorted(tag.get_text() for tag in by_pass.texts) == ["0.1", "0.9", "20"]
+    assert [panel.get_title() for panel in panels] == [f"{policy}, by k" for policy in "abcde"]
+    for panel in panels:
+        assert [tag.get_text() for tag in panel.texts] == ["2", "3"]
+        assert panel.lines[0].get_xydata().tolist() == [[2, 3], [3, 3]]

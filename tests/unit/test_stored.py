@@ -1,0 +1,135 @@
+"""What an earlier release stored opens whole. No test here starts an engine."""
+
+import csv
+import json
+import shutil
+import threading
+
+import pytest
+
+from tests.stored import STORED, assert_keeps_fields
+from tests.support import ROOT
+from vllm_dllm.tools.cli import evaluate
+from vllm_dllm.tools.cli.comparison import plot
+from vllm_dllm.tools.cli.comparison.answer_log import AnswerLog, locked
+from vllm_dllm.tools.cli.main import main
+from vllm_dllm.tools.cli.settings import check_names, parse_setting
+
+SORT_FILE = ROOT / "examples/sort.jsonl"
+SAMPLED = ["--prompts=2", "--temperature=1", "--seeds=2"]  # as version 2's sample was made
+SWEPT = ["--prompts=4", "--sweep=threshold:threshold=0.1,0.9", "--mean=asrd:window=2,3"]  # and 3's
+
+
+@pytest.fixture
+def rescore(tmp_path, monkeypatch):
+    monkeypatch.setattr(evaluate, "started_engine", None)
+    monkeypatch.setattr(plot, "save_plots", lambda *_: None)
+    shutil.copy(STORED / "1/answers.jsonl", tmp_path)
+
+    def run(*flags, setting='{"window": 3.0, "decoding": "ASRD"}'):
+        task = [f"--task={SORT_FILE}", f"--decoding={setting}", f"--out={tmp_path}"]
+        return main(["eval", "tiny-sdar", *task, *flags])
+
+    return run
+
+
+def read_json(path):
+    return json.loads(path.read_bytes())
+
+
+def read_lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def test_answers_of_version_1_give_the_results_that_they_gave(tmp_path, rescore):
+    assert rescore() == 0
+    new, old = read_json(tmp_path / "results.json"), read_json(STORED / "1/results.json")
+    assert_keeps_fields(new, "1/results.json")
+    assert new["version"] == 1 and old["run"].items() <= new["run"].items()
+    for new_row, old_row in zip(new["rows"], old["rows"], strict=True):
+        assert old_row.items() <= new_row.items()
+
+
+def test_version_1_stripped_its_prompts_as_a_template_can(tmp_path, rescore, capsys):
+    (task := tmp_path / "task.jsonl").write_text(SORT_FILE.read_text().replace('.", ', '.\\n", '))
+    assert rescore(f"--task={task}") == 2
+    assert "another set of prompts" in capsys.readouterr().err
+    assert rescore(f"--task={task}", "--template={{prompt|trim}}") == 0
+
+
+def test_answers_of_version_2_give_the_tables_that_they_gave(tmp_path, rescore):
+    shutil.copy(STORED / "2/answers.jsonl", tmp_path)
+    assert rescore(*SAMPLED) == 0
+
+    def read_table(path):
+        return list(csv.DictReader(path.read_text().splitlines()))
+
+    for name, read in (("results.csv", read_table), ("judged.jsonl", read_lines)):
+        for new, old in zip(read(tmp_path / name), read(STORED / "1" / name), strict=True):
+            assert old.items() <= new.items() and list(old) == list(new)[: len(old)]
+
+
+def test_answers_of_version_3_give_the_results_that_they_gave(tmp_path, rescore):
+    shutil.copy(STORED / "3/answers.jsonl", tmp_path)
+    assert rescore(*SWEPT, setting="asrd:window=2") == 0
+    sample = "1/results-with-setup.json"
+    new, old = read_json(tmp_path / "results.json"), read_json(STORED / sample)
+    assert_keeps_fields(new, sample)
+    for key in ("rows", "mean_gains"):
+        for new_row, old_row in zip(new[key], old[key], strict=True):
+            assert old_row.items() <= new_row.items()
+
+
+def test_answers_count_only_for_the_weights_that_gave_them(tmp_path):
+    (model := tmp_path / "model").mkdir()
+    (weights := model / "model.safetensors").write_bytes(b"first")
+    header, *batches = read_lines(STORED / "2/answers.jsonl")
+    header["run"]["model"] = str(model)
+    (path := tmp_path / "answers.jsonl").write_text(
+        "".join(json.dumps(line) + "\n" for line in [header, *batches])
+    )
+    released = AnswerLog(path, header["run"])
+    assert released.adopted == ["checkpoint"] and released.settings
+    (model / "trainer_state.json").write_text("{}")
+    assert AnswerLog(path, header["run"]).settings == released.settings
+    weights.write_bytes(b"other")
+    retrained = AnswerLog(path, header["run"])
+    assert retrained.settings == [] and retrained.outdated()[0][1] == ["checkpoint"]
+    retrained.prepare_to_add([])
+    weights.write_bytes(b"first")
+    assert AnswerLog(path, header["run"]).settings == released.settings
+
+
+def test_a_preset_of_version_1_opens_whole():
+    setting = parse_setting(str(STORED / "1/preset.json"))
+    check_names([setting])
+    assert {"version": 1, **setting} == read_json(STORED / "1/preset.json")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "complaint"),
+    [
+        ('"version": 1', '"version": 9', "has version 9, and this release reads 3"),
+        ('"seconds"', '"secs"', "is damaged"),
+        ('"seed": 0', '"seed": 1', "holds a run with another seed"),
+    ],
+)
+def test_answers_that_cannot_be_used_are_left_alone(tmp_path, rescore, capsys, old, new, complaint):
+    log = tmp_path / "answers.jsonl"
+    log.write_text(text := log.read_text().replace(old, new))
+    assert rescore() == 2 and complaint in capsys.readouterr().err
+    assert log.read_text() == text
+
+
+def test_a_second_run_waits_and_then_sees_what_the_first_added(tmp_path, rescore, capsys):
+    log, said = tmp_path / "answers.jsonl", ""
+    with locked(tmp_path):
+        (second := threading.Thread(target=rescore)).start()
+        while second.is_alive() and "Waiting for another run" not in said:
+            second.join(0.01)
+            said += capsys.readouterr().err
+        added = read_lines(log)[-1] | {"setting": {"decoding": "dico"}}
+        log.write_text(log.read_text() + json.dumps(added) + "\n")
+    second.join()
+    labels = [row["label"] for row in read_json(tmp_path / "results.json")["rows"]]
+    assert labels == ["fixed:tokens_per_step=2", "asrd:window=3", "dico"]

@@ -1,0 +1,1 @@
+"""Import paths that a release documented, and whose code has since moved."""

@@ -1,0 +1,97 @@
+"""Patches to vLLM's command line."""
+
+import argparse
+import copy
+from functools import wraps
+from typing import Any
+
+from vllm.engine.arg_utils import EngineArgs
+
+from vllm_dllm.frontend import flags
+from vllm_dllm.frontend.startup.checkpoint import identity_of, is_ours, takeover_overrides
+from vllm_dllm.frontend.startup.config_hook import check_cache_dtype, family_key, split_decoding
+
+
+def apply() -> None:
+    _add_flags()
+    _identify_the_checkpoint()
+    _fit_the_context_in_a_pass()
+
+
+def _add_flags() -> None:
+    """Add --decoding and --decoding-config.
+
+    Only a platform can add a flag, and on a GPU the platform is not ours. This relies on vLLM
+    loading plugins before it builds a parser. Delete it when a general plugin can add flags.
+    """
+    add_cli_args, from_cli_args = EngineArgs.add_cli_args, EngineArgs.from_cli_args.__func__
+
+    @wraps(add_cli_args)
+    def add_with_flags(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+        flags.add_flags(parser := add_cli_args(parser))
+        return parser
+
+    @wraps(from_cli_args)
+    def read_with_flags(cls: type, args: argparse.Namespace) -> EngineArgs:
+        engine_args = from_cli_args(cls, args)
+        if (keys := flags.decoding_keys(args)) is not None:
+            engine_args.additional_config = flags.with_decoding(engine_args.additional_config, keys)
+            engine_args.has_decoding_flags = True
+        return engine_args
+
+    EngineArgs.add_cli_args = staticmethod(add_with_flags)
+    EngineArgs.from_cli_args = classmethod(read_with_flags)
+
+
+def _identify_the_checkpoint() -> None:
+    """Let the decoding keys bear on the model's config.
+
+    They say whether we take over a model that vLLM also serves, and they can name its family. A
+    model's config hook sees neither them nor --kv-cache-dtype as it was given. Delete this when
+    that hook gets the engine's arguments.
+    """
+    create = EngineArgs.create_model_config
+
+    @wraps(create)
+    def create_and_identify(self: EngineArgs) -> Any:
+        model_config = create(self)
+        asked = isinstance(self.additional_config, dict) and "decoding" in self.additional_config
+        if asked and (overrides := takeover_overrides(model_config)):
+            taken = copy.copy(self)
+            taken.hf_overrides = overrides
+            model_config = create(taken)
+        if is_ours(model_config):
+            _, server = split_decoding(self.additional_config)
+            identity_of(model_config, server.get(family_key(server) or ""))
+            check_cache_dtype(self.kv_cache_dtype, model_config)
+        elif hasattr(self, "has_decoding_flags"):
+            raise ValueError(f"--decoding is for diffusion models, and {self.model} is not one.")
+        return model_config
+
+    EngineArgs.create_model_config = create_and_identify
+
+
+def _fit_the_context_in_a_pass() -> None:
+    """Raise an unset --max-num-batched-tokens to the context of a bidirectional model.
+
+    Its prompt cannot be prefilled in chunks. A model's config hook runs after this call has
+    filled in the default, so it cannot tell that from the operator's choice. Delete this when a
+    model can state the least budget that it needs.
+    """
+    set_defaults = EngineArgs._set_default_max_num_seqs_and_batched_tokens_args
+
+    @wraps(set_defaults)
+    def set_defaults_that_fit(
+        self: EngineArgs, usage_context: Any, model_config: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        unset = self.max_num_batched_tokens is None
+        set_defaults(self, usage_context, model_config, *args, **kwargs)
+        if (
+            unset
+            and is_ours(model_config)
+            and identity_of(model_config).family.pattern.bidirectional
+        ):
+            context = model_config.max_model_len
+            self.max_num_batched_tokens = max(self.max_num_batched_tokens, context)
+
+    EngineArgs._set_default_max_num_seqs_and_batched_tokens_args = set_defaults_that_fit

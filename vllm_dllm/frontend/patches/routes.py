@@ -1,0 +1,48 @@
+"""Add our route and our middleware to the API server of a diffusion model."""
+
+import sys
+from functools import wraps
+from typing import Any
+
+import vllm.plugins
+
+from vllm_dllm.decoding.defaults import model_defaults
+
+
+class _Routes:
+    """One of vLLM's endpoint plugins. It learns which model is served only in `init_state`."""
+
+    name, required_tasks = "vllm_dllm", None
+
+    def attach_router(self, app: Any) -> None:
+        self._app = app
+
+    async def init_state(self, engine_client: Any, state: Any, args: Any) -> None:
+        if engine_client is not None and model_defaults(engine_client.model_config):
+            from starlette.middleware import Middleware
+
+            from vllm_dllm.frontend.scoring.route import router
+            from vllm_dllm.frontend.server.gate import Gate
+
+            self._app.include_router(router)
+            engine_client.gate = Gate(engine_client)
+            # Last, so that vLLM's check of the API key comes before it.
+            self._app.user_middleware.append(Middleware(engine_client.gate.around))
+            self._app.middleware_stack = None  # it is built again on first use
+            # The event loop waits this long for a busy thread, each time that it wakes.
+            sys.setswitchinterval(0.0002)
+
+
+def apply() -> None:
+    """vLLM loads only the endpoint plugins in VLLM_PLUGINS, which switches off all that it omits.
+
+    This relies on the loader being looked up when the app is built, and on `init_state` running
+    before the first request. Delete it when a general plugin can bring an endpoint plugin.
+    """
+    load = vllm.plugins.load_endpoint_plugins
+
+    @wraps(load)
+    def load_with_ours(*args: Any, **kwargs: Any) -> list[Any]:
+        return [*load(*args, **kwargs), _Routes()]
+
+    vllm.plugins.load_endpoint_plugins = load_with_ours

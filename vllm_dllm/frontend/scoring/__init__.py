@@ -1,0 +1,1 @@
+"""The likelihood of given text, offline and on the server."""

@@ -1,0 +1,1 @@
+"""An HTTP request's way: the gate, its arrival, its submission, and what its reply gains."""

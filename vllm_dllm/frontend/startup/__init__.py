@@ -1,0 +1,1 @@
+"""From a checkpoint and the operator's flags to the config of an engine."""

@@ -1,0 +1,174 @@
+"""Set vLLM up for a diffusion model, before the engine starts."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from vllm.config import CUDAGraphMode, ModelConfig, VllmConfig
+from vllm.logger import init_logger
+from vllm.model_executor.models.config import VerifyAndUpdateConfig
+from vllm.platforms import current_platform
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
+
+from vllm_dllm import checkpoints
+from vllm_dllm.decoding.defaults import DecodingDefaults
+from vllm_dllm.decoding.keys import ENGINE_OPTIONS, parse_options
+from vllm_dllm.decoding.presets import expand_preset
+from vllm_dllm.frontend.startup.checkpoint import identity_of, traits_of
+from vllm_dllm.frontend.startup.unsupported import refuse_unsupported
+from vllm_dllm.kernels import switches
+from vllm_dllm.model_executor.attention import PLAIN_CACHE_DTYPES
+from vllm_dllm.model_executor.formats import folder
+from vllm_dllm.policies.registry import loadable_policies
+
+logger = init_logger("vllm.dllm")
+
+_SCHEDULER = "vllm_dllm.scheduler.scheduler.WindowScheduler"
+_GPU_WORKER = "vllm_dllm.model_executor.worker.DiffusionWorker"
+_GRAPH_ROWS = (4, 8, 16, *range(32, 512, 32), *range(512, 2048, 128), *range(2048, 8193, 512))
+
+
+class DiffusionConfigHook(VerifyAndUpdateConfig):
+    @staticmethod
+    def verify_and_update_config(config: VllmConfig) -> None:
+        refuse_unsupported(config, _SCHEDULER, _worker_class())
+        switches.disabled()  # an unknown name is refused before the model loads
+        model_config = config.model_config
+        family, evidence = identity_of(model_config)
+        _check_weights(config)
+        others, server = split_decoding(config.additional_config)
+        config.additional_config = others  # it is part of the key of vLLM's compile cache
+        server = {key: value for key, value in server.items() if key != family_key(server)}
+        block = parse_options({"block_length": family.block_length}, ENGINE_OPTIONS, "the config")
+        traits = traits_of(family, model_config)
+        defaults = DecodingDefaults(traits, {**family.decoding, **block}, server)
+        values = defaults.resolve({})
+        aliases = list(defaults.aliases)
+        # Not a field of the config, so vLLM sends it to its processes and does not hash it.
+        model_config.decoding_defaults = defaults
+
+        config.scheduler_config.scheduler_cls = _SCHEDULER
+        if current_platform.is_cpu() and config.scheduler_config.async_scheduling is None:
+            config.scheduler_config.async_scheduling = False  # there is no device to overlap with
+        config.attention_config = replace(
+            config.attention_config, backend=AttentionBackendEnum.CUSTOM
+        )
+        config.parallel_config.worker_cls = _worker_class()
+        wants_graphs = config.optimization_level > 0 and not model_config.enforce_eager
+        if current_platform.is_cuda_alike() and wants_graphs:
+            _choose_graphs(config)
+        if not family.pattern.shares_prefixes:
+            config.cache_config.enable_prefix_caching = False
+        if not family.pattern.bidirectional:
+            _align_pages(config, values["block_length"])
+        _keep_the_cache_unquantised(config)
+        logger.info(
+            "Diffusion model: family %s (by %s), decoding %s, block length %d, cache %s.",
+            family.name,
+            evidence,
+            values["decoding"],
+            values["block_length"],
+            values.get("cache", "exact"),
+        )
+        if aliases:
+            logger.info("Aliases: %s.", ", ".join(aliases))
+        _warn_of_the_cpu(model_config)
+
+
+def split_decoding(additional_config: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """What else it holds, and the server's decoding keys."""
+    others = dict(additional_config)
+    server = others.pop("decoding", {})
+    if not isinstance(server, dict):
+        raise ValueError('additional_config["decoding"] must be like {"decoding": "asrd"}.')
+    return others, expand_preset(server)
+
+
+def family_key(server: Mapping[str, Any]) -> str | None:
+    """None if the server's policy is an outside one that has an option of that name."""
+    if "family" not in server:
+        return None
+    policy = loadable_policies().get(str(server.get("decoding")).strip().lower())
+    return None if policy and "family" in policy.options else "family"
+
+
+def _check_weights(config: VllmConfig) -> None:
+    model = Path(config.model_config.model)
+    if model.is_dir() and config.load_config.load_format in ("auto", "hf", "safetensors"):
+        folder.check_weights(model)
+
+
+def check_cache_dtype(asked: str, model_config: ModelConfig) -> None:
+    """`asked` is the user's own word, before vLLM reads a checkpoint's KV scales into `auto`."""
+    own = str(model_config.dtype).removeprefix("torch.")
+    if asked not in PLAIN_CACHE_DTYPES:
+        raise ValueError(
+            f"Diffusion models do not support --kv-cache-dtype {asked}: their attention has no "
+            "quantised KV cache. Leave the flag out."
+        )
+    if asked not in ("auto", own):
+        logger.warning("The KV cache has the model's type, %s, and not %s.", own, asked)
+
+
+def _keep_the_cache_unquantised(config: VllmConfig) -> None:
+    """Under `auto`, each layer would take the type of a quantised checkpoint's KV scales."""
+    model = config.model_config
+    own = str(model.dtype).removeprefix("torch.")
+    config.cache_config.cache_dtype = own if model.quantization else "auto"
+
+
+def _warn_of_the_cpu(model_config: ModelConfig) -> None:
+    """A broken driver looks the same as no GPU, and the server would start all the same."""
+    toy = Path(model_config.model).resolve().parent == Path(checkpoints.__file__).resolve().parent
+    if current_platform.is_cpu() and not toy:
+        logger.warning(
+            "\n%s\nNO GPU WAS FOUND, so %s RUNS ON THE CPU, far more slowly.\n"
+            "If this machine has a GPU, check nvidia-smi and CUDA_VISIBLE_DEVICES.\n%s",
+            "=" * 80,
+            model_config.model,
+            "=" * 80,
+        )
+
+
+def _choose_graphs(config: VllmConfig) -> None:
+    """vLLM's defaults expect one row a request, and a window has a block of them."""
+    compilation = config.compilation_config
+    if compilation.cudagraph_mode is None:
+        compilation.cudagraph_mode = CUDAGraphMode.FULL
+    chosen = (
+        compilation.prefill_cudagraph_capture_token_sizes,
+        compilation.max_prefill_cudagraph_capture_tokens,
+        compilation.cudagraph_capture_sizes,
+        compilation.max_cudagraph_capture_size,
+    )
+    if all(choice is None for choice in chosen):
+        most = min(config.scheduler_config.max_num_batched_tokens, _GRAPH_ROWS[-1])
+        smaller = [rows for rows in _GRAPH_ROWS if rows < most]
+        compilation.prefill_cudagraph_capture_token_sizes = [*smaller, most]
+
+
+def _worker_class() -> str:
+    if current_platform.is_cuda_alike():
+        return _GPU_WORKER
+    if worker := getattr(current_platform, "diffusion_worker_cls", None):
+        return worker
+    raise ValueError(
+        f"vllm-dllm cannot run diffusion models on {type(current_platform).__name__}. It needs "
+        "a GPU, or its own CPU platform: vLLM's standard wheel on a machine with no GPU."
+    )
+
+
+def _align_pages(config: VllmConfig, block_length: int) -> None:
+    """A page must hold whole blocks, or a prefix hit could end inside one."""
+    cache = config.cache_config
+    if not cache.user_specified_block_size:
+        unit = math.lcm(16, block_length)  # FlashAttention needs the 16
+        cache.block_size += -cache.block_size % unit
+        cache.user_specified_block_size = True
+    elif cache.block_size % block_length:
+        raise ValueError(
+            f"--block-size {cache.block_size} must be a multiple of the model's block length, "
+            f"{block_length}."
+        )

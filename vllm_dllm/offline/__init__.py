@@ -1,1 +1,0 @@
-"""An engine in the caller's own process, for the commands and the benchmark."""

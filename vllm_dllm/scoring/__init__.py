@@ -1,1 +1,0 @@
-"""The likelihood of given text: offline, on the server and in lm-evaluation-harness."""

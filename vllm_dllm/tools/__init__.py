@@ -1,0 +1,1 @@
+"""Commands, benchmarks, checks and the reference loops. No server imports anything here."""

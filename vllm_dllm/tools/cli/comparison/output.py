@@ -1,0 +1,104 @@
+"""The results as JSON, as CSV, and on the screen."""
+
+import csv
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from vllm_dllm.tools.cli.comparison.answer_log import replacing
+from vllm_dllm.tools.cli.comparison.curves import baseline_of, curves_of
+from vllm_dllm.tools.cli.comparison.results import Result, ResultRow
+from vllm_dllm.tools.cli.settings import mode_of
+from vllm_dllm.tools.tables import print_table
+
+VERSION = 1
+# These and the settings' keys come first, for scripts that read the CSV by position.
+_RELEASED_COLUMNS = """label prompts seeds right tokens forward_passes seconds accuracy
+passes_per_answer tokens_per_pass tokens_per_second at_max_tokens gain_over_threshold interval_low
+interval_high version""".split()
+
+
+def write_results(folder: Path, about: dict[str, Any], rows: Sequence[ResultRow]) -> None:
+    with replacing(folder / "results.json") as path:
+        path.write_text(json.dumps({"version": VERSION, **about, "rows": rows}, indent=2) + "\n")
+    flat = [_flat(row) for row in rows]
+    given = sorted({key for row in rows for key in row["setting"]})
+    columns = dict.fromkeys([*_RELEASED_COLUMNS, *given, *(key for row in flat for key in row)])
+    with replacing(folder / "results.csv") as path, path.open("w", encoding="utf-8") as file:
+        writer = csv.DictWriter(file, list(columns), lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(row["setting"] | cells for row, cells in zip(rows, flat, strict=True))
+
+
+def write_verdicts(folder: Path, results: Sequence[Result]) -> None:
+    """A line for each answer, to audit the judging or to compare settings prompt by prompt."""
+    with replacing(folder / "judged.jsonl") as path, path.open("w") as file:
+        for result in results:
+            for index, (_, answer, verdict) in enumerate(result.judged):
+                seed, prompt = divmod(index, result.point.score.prompts)
+                line = {"version": VERSION, "label": result.label, "prompt": prompt, "seed": seed}
+                file.write(json.dumps(line | verdict._asdict() | answer._asdict()) + "\n")
+
+
+def _flat(row: ResultRow) -> dict[str, Any]:
+    cells: dict[str, Any] = row | {"version": VERSION}
+    del cells["setting"], cells["accuracy_by_seed"]
+    for name in ("interval", "gain_interval"):
+        cells[f"{name}_low"], cells[f"{name}_high"] = cells.pop(name) or (None, None)
+    options = cells.pop("options") or {}
+    return cells | {f"options.{name}": value for name, value in options.items()}
+
+
+def _gain_cells(row: ResultRow) -> dict[str, str]:
+    if row["gain_over_threshold"] is None:
+        return {"points over threshold": "faster than its curve"}
+    low, high = row["gain_interval"]
+    return {
+        "points over threshold": f"{100 * row['gain_over_threshold']:+.1f}",
+        "paired 95% interval": f"{100 * low:+.1f} to {100 * high:+.1f}",
+    }
+
+
+def print_rows(results: Sequence[Result], rows: Sequence[ResultRow]) -> None:
+    baseline, table = baseline_of(curves_of([result.point for result in results])), []
+    modes = [mode_of(row["options"]) if row["options"] else "not recorded" for row in rows]
+    for result, row, mode in zip(results, rows, modes, strict=True):
+        cells = {"decoding": row["label"]}
+        if len(set(modes)) > 1:
+            cells["blocks and cache"] = mode
+        cells |= {
+            "accuracy": f"{row['accuracy']:.1%}",
+            "95% interval": "{:.1%} to {:.1%}".format(*row["interval"]),
+            "passes per answer": f"{row['passes_per_answer']:.2f}",
+            "tokens per pass": f"{row['tokens_per_pass']:.2f}",
+            "rows per token": f"{row['rows_per_token']:.1f}" if row["rows"] else "not recorded",
+            "tokens per second": f"{row['tokens_per_second']:.0f}",
+        }
+        if any(other["seeds"] > 1 for other in rows):
+            cells["seeds"] = str(row["seeds"])
+        if baseline and result.point not in baseline.points:
+            cells |= _gain_cells(row)
+        table.append(cells)
+    print_table(table)
+    print("Tokens are those returned, the end token included. Every forward pass counts.")
+    if len(set(modes)) == 1 and rows[0]["options"]:
+        print(f"Every setting ran with {modes[0]}.")
+    if any((row["options"] or {}).get("cache") in ("dual", "prefix") for row in rows):
+        print(
+            "The dual and prefix caches are approximate, and can cost accuracy. To see how much, "
+            "add a setting with cache=none."
+        )
+
+
+def print_means(means: Sequence[ResultRow]) -> None:
+    table = []
+    for mean in means:
+        used, left_out = len(mean["settings"]), len(mean["left_out"])
+        cells = {"mean over": mean["label"], "settings": f"{used} of {used + left_out}"}
+        table.append(cells | (_gain_cells(mean) if used else {}))
+    if table:
+        print()
+        print_table(table)
+    if any(mean["left_out"] for mean in means):
+        print("A mean leaves out the settings that have no figure in points over threshold.")

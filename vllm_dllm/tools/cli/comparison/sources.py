@@ -1,0 +1,102 @@
+"""Digests of the checkpoint and the policy's code, which tell when saved answers are outdated.
+
+Nothing here imports a policy, so that rescoring does not wait for torch.
+"""
+
+import ast
+import hashlib
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from importlib.metadata import EntryPoint, entry_points
+from importlib.util import find_spec
+from pathlib import Path
+
+from vllm_dllm.checkpoints import ALL_NAMES, checkpoint_path
+
+# What the engine reads of a folder. A trainer's logs and optimizer state do not count.
+_CHECKPOINT_FILES = """config.json generation_config.json *.safetensors *.index.json
+pytorch_model*.bin *token*.json *.model *.tiktoken vocab.json merges.txt chat_template.*""".split()
+_BUILT_IN = Path(__file__).parents[3] / "policies"
+# These change with each release, and a folder must still resume after an upgrade.
+_SHIPPED = ("bundled checkpoint", "built-in policy")
+
+Digests = dict[str, str]  # by the source's name, such as "checkpoint" or "policy wino"
+
+
+def is_shipped(source: str) -> bool:
+    return source.startswith(_SHIPPED)
+
+
+def outside_policy(name: str) -> EntryPoint | None:
+    entries = entry_points(group="vllm_dllm.policies")
+    return next((entry for entry in entries if entry.name.lower() == name), None)
+
+
+class Sources:
+    """Each is read once. One that is not on this machine, such as a hub's model, is left out."""
+
+    def __init__(self, model: str) -> None:
+        is_bundled = model in ALL_NAMES
+        folder = checkpoint_path(model) if is_bundled else Path(model)
+        files = {path for pattern in _CHECKPOINT_FILES for path in folder.glob(pattern)}
+        self._checkpoint = _digests("bundled checkpoint" if is_bundled else "checkpoint", files)
+        self._policies: dict[str, Digests] = {}
+
+    def of(self, policy: str) -> Digests:
+        if policy not in self._policies:
+            self._policies[policy] = _policy_digests(policy)
+        return self._checkpoint | self._policies[policy]
+
+
+def _policy_digests(name: str) -> Digests:
+    if entry := outside_policy(name):
+        return _digests(f"policy {name}", _code_of(entry.module))
+    if (own := _BUILT_IN / f"{name}.py").is_file():
+        return _digests(f"built-in policy {name}", [own])
+    return {}
+
+
+def _digests(source: str, files: Iterable[Path]) -> Digests:
+    with ThreadPoolExecutor() as threads:  # a checkpoint's shards are gigabytes each
+        digests = list(threads.map(_file_digest, sorted(filter(Path.is_file, files))))
+    return {source: hashlib.sha256(b"".join(digests)).hexdigest()} if digests else {}
+
+
+def _file_digest(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
+
+
+def _code_of(module: str) -> set[Path]:
+    """The module's file, and all that it imports from its own package or from files beside that."""
+    package = module.partition(".")[0]
+    if (spec := find_spec(package)) is None:
+        return set()
+    root = Path(next(iter(spec.submodule_search_locations or [spec.origin or ""]))).parent
+    found: set[Path] = set()
+    waiting = [module.split(".")]
+    while waiting:
+        parts = waiting.pop()
+        if parts[0] != package and len(parts) > 1:
+            continue
+        candidates = [root.joinpath(*parts[:-1], f"{parts[-1]}.py")]
+        if parts[0] == package:
+            candidates.append(root.joinpath(*parts, "__init__.py"))
+        for path in set(filter(Path.is_file, candidates)) - found:
+            found.add(path)
+            waiting += filter(None, _imports(path, list(path.relative_to(root).parent.parts)))
+    return found
+
+
+def _imports(path: Path, package: list[str]) -> Iterator[list[str]]:
+    """The dotted names that may be modules. The engine reports a file that does not parse."""
+    with suppress(SyntaxError):
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.Import):
+                yield from (alias.name.split(".") for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                base = package[: len(package) + 1 - node.level] if node.level else []
+                base += node.module.split(".") if node.module else []
+                yield base
+                yield from ([*base, alias.name] for alias in node.names)

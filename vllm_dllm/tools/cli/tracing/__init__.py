@@ -1,0 +1,1 @@
+"""What `vllm-dllm trace` makes of the engine's frames."""

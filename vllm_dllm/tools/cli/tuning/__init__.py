@@ -1,0 +1,1 @@
+"""What `vllm-dllm tune` may try, how it searches, and what it keeps."""

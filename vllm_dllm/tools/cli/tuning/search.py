@@ -1,0 +1,99 @@
+"""The search behind `vllm-dllm tune`."""
+
+import argparse
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import optuna
+from vllm.exceptions import VLLMValidationError
+
+from vllm_dllm.tools.cli.answers import Score
+from vllm_dllm.tools.cli.settings import Setting, label_of
+from vllm_dllm.tools.cli.tasks.judge import Judge
+from vllm_dllm.tools.cli.tuning.spaces import Range, Space, Values
+from vllm_dllm.tools.cli.tuning.trials import Trial
+
+Modes = Mapping[str, list[Any]]
+_FINALISTS = 3
+_TOO_MANY_ROWS = "more rows than the baseline"
+
+
+def search(
+    judge: Judge, spaces: Sequence[Space], modes: Modes, args: argparse.Namespace
+) -> Iterator[Trial]:
+    """Each space's first setting, then the best of those in each other mode, then Optuna's."""
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    sampler = optuna.samplers.TPESampler(seed=args.seed % 2**32, n_startup_trials=2 * len(spaces))
+    study = optuna.create_study(direction="maximize", sampler=sampler)
+    for index, space in enumerate(spaces):
+        firsts = {f"{index}.{name}": value for name, value in space.first.items()}
+        study.enqueue_trial({"space": index, **firsts, **{k: v[0] for k, v in modes.items()}})
+    tried: dict[str, Trial] = {}
+    for number in range(args.trials):
+        if number == len(spaces) and any(trial.score for trial in tried.values()):
+            best = study.best_params
+            for name in (name for name in modes if name in best):
+                for value in modes[name][1:]:
+                    study.enqueue_trial(best | {name: value})
+        setting, changes_mode = _suggest(asked := study.ask(), spaces, modes)
+        if (label := label_of(setting)) not in tried:
+            tried[label] = _measure(judge, setting, changes_mode, args.max_loss)
+            yield tried[label]
+        _, score, fault = tried[label]
+        if score is None:
+            study.tell(asked, state=optuna.trial.TrialState.FAIL)
+        else:
+            excess = max(0.0, judge.loss(score) - args.max_loss)
+            study.tell(asked, -excess if fault else score.tokens_per_pass)
+
+
+def _measure(judge: Judge, setting: Setting, changes_mode: bool, max_loss: float) -> Trial:
+    try:
+        score = judge.score(setting)
+    except (ValueError, VLLMValidationError) as refusal:
+        return Trial(setting, None, str(refusal))
+    # Without a cache, or with long blocks, passes can be fewer and yet take far longer.
+    if changes_mode and (score.rows_per_token or 0) > (judge.baseline.rows_per_token or 0):
+        return Trial(setting, score, _TOO_MANY_ROWS)
+    return Trial(setting, score, loss_fault(judge, score, max_loss))
+
+
+def loss_fault(judge: Judge, score: Score, max_loss: float) -> str | None:
+    return f"loses {judge.loss(score):.1f} points" if judge.loss(score) > max_loss else None
+
+
+def _suggest(trial: optuna.Trial, spaces: Sequence[Space], modes: Modes) -> tuple[Setting, bool]:
+    """Also returns whether the search, and not the user, left the model's own mode."""
+    index = trial.suggest_categorical("space", range(len(spaces)))
+    policy, options = spaces[index]
+    setting = {name: _value(trial, f"{index}.{name}", values) for name, values in options.items()}
+    # All spaces share these, so what one learns of a mode helps the others.
+    mode = {name: _value(trial, name, modes[name]) for name in modes if name not in options}
+    changed = {name: value for name, value in mode.items() if value != modes[name][0]}
+    return {"decoding": policy, **setting, **changed}, bool(changed)
+
+
+def _value(trial: optuna.Trial, key: str, values: Values) -> Any:
+    if not isinstance(values, Range):
+        return trial.suggest_categorical(key, values)
+    low, high, _ = values
+    is_wide = 0 < 100 * low <= high
+    if isinstance(low, int) and isinstance(high, int):
+        return trial.suggest_int(key, low, high, log=is_wide)
+    rounded = float(f"{trial.suggest_float(key, low, high, log=is_wide):.3g}")
+    return min(max(rounded, low), high)
+
+
+def finalists(trials: Sequence[Trial]) -> list[tuple[Setting, Score]]:
+    """The fastest, then slower ones to fall back on: more accurate, or else much slower."""
+    left = [(setting, score) for setting, score, fault in trials if score and not fault]
+    left.sort(key=lambda found: -found[1].tokens_per_pass)
+    chosen: list[tuple[Setting, Score]] = []
+    index = 0
+    while left and len(chosen) < _FINALISTS:
+        chosen.append(left[index])
+        left, right = left[index + 1 :], left[index][1].right
+        index = next(
+            (i for i, (_, score) in enumerate(left) if score.right > right), len(left) // 2
+        )
+    return chosen

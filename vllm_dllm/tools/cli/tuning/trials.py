@@ -1,0 +1,40 @@
+"""The file in which `vllm-dllm tune` keeps every setting that it has tried."""
+
+import argparse
+import json
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
+
+from vllm_dllm.tools.cli.answers import Score
+from vllm_dllm.tools.cli.settings import Setting, label_of
+
+VERSION = 1
+_FIGURES = """prompts right tokens forward_passes rows seconds accuracy tokens_per_pass
+rows_per_token tokens_per_second""".split()
+
+
+class Trial(NamedTuple):
+    setting: Setting
+    score: Score | None  # None if the engine refused the setting
+    fault: str | None = None  # why it cannot win
+
+
+class TrialLog:
+    """A line is added as each trial ends, so an interruption or a later run loses none."""
+
+    def __init__(self, args: argparse.Namespace) -> None:
+        self.path = args.out.with_suffix(".trials.jsonl")
+        self._run: dict[str, Any] = {
+            "version": VERSION,
+            "started": datetime.now(UTC).isoformat(timespec="seconds"),
+            "model": args.model,
+            "task": args.task,
+            "engine_flags": args.engine_flags,
+        }
+
+    def add(self, stage: str, trial: Trial) -> None:
+        setting, score, fault = trial
+        line = {"stage": stage, "label": label_of(setting), "setting": setting, "fault": fault}
+        figures = {name: score and getattr(score, name) for name in _FIGURES}
+        with self.path.open("a") as file:
+            file.write(json.dumps(self._run | line | figures) + "\n")

@@ -1,0 +1,137 @@
+"""Decode one request, block by block."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+
+from vllm_dllm.config.sampling import Sampling
+from vllm_dllm.config.traits import ModelTraits
+from vllm_dllm.tools.reference.asrd import ASRD
+from vllm_dllm.tools.reference.baselines import Fixed, ReferencePolicy, Threshold
+from vllm_dllm.tools.reference.block import Block
+from vllm_dllm.tools.reference.dico import DiCo
+from vllm_dllm.tools.reference.guess import Guesser
+from vllm_dllm.tools.reference.passes import Backbone, BidirectionalPasses, BlockCausalPasses
+from vllm_dllm.tools.reference.repair import Grammar, Repair
+from vllm_dllm.tools.reference.s2d2 import S2D2, Texts, gives_causal_output
+
+POLICIES: dict[str, type[ReferencePolicy]] = {
+    "fixed": Fixed,
+    "threshold": Threshold,
+    "asrd": ASRD,
+    "dico": DiCo,
+    "s2d2": S2D2,
+}
+
+
+class Snapshot(NamedTuple):
+    """The sequence after a forward pass, up to the end of the block being decoded."""
+
+    tokens: list[int | None]  # None is a mask
+    final: int  # the length of the prefix that can no longer change
+
+
+class Decoded(NamedTuple):
+    tokens: list[int]
+    steps: list[Snapshot]
+
+
+@torch.inference_mode()
+def generate(
+    network: Backbone,
+    model: ModelTraits,
+    prompt: list[int],
+    options: Mapping[str, Any],
+    sampling: Sampling,
+    max_tokens: int,
+    stop_ids: Collection[int] = (),
+    context: int = 1 << 30,
+    suffix: Sequence[int] = (),
+    grammar: Grammar | None = None,
+    texts: Texts | None = None,
+) -> Decoded:
+    """`options` has a value for every option, as `DecodingDefaults.resolve` gives them."""
+    sampling = replace(sampling, ends_at=tuple(stop_ids))
+    guesser = Guesser(model, sampling, prompt, options["confidence_from"])
+    if suffix:  # the canvas is exactly the gap before it
+        context, options = len(prompt) + max_tokens, {**options, "canvas": max_tokens}
+    if len(prompt) + max_tokens > context:
+        raise ValueError("The prompt and max_tokens do not fit the context.")
+    if model.pattern.is_causal_model and gives_causal_output(options):
+        options = {**options, "block_length": 1, "sub_block": 1}  # drafts change no step
+    repair = Repair(model, sampling, max_tokens, grammar, not options.get("causal_cache"))
+    decoder = _Decoder(network, guesser, options, len(prompt) + max_tokens, context, suffix)
+    answer: list[int] = []
+    steps = []
+
+    def in_order() -> bool:
+        return bool(texts and not repair.begun and texts.are_repeated_by(answer))
+
+    while not repair.has_ended(answer):
+        for snapshot in decoder.sub_block_after(prompt + answer, in_order()):
+            steps.append(snapshot)
+            guesser.step += 1
+            final = [t for t in snapshot.tokens[len(prompt) : snapshot.final] if t is not None]
+            answer = repair.extend(answer, final[len(answer) :])
+            if repair.has_ended(answer):
+                break
+            if repair.begun:
+                guesser.frontier = len(prompt) + len(answer), repair.allowed(answer)
+            if answer != final or in_order():  # the sub-block starts again from here
+                break
+    return Decoded(answer, steps)
+
+
+class _Decoder:
+    def __init__(
+        self,
+        network: Backbone,
+        guesser: Guesser,
+        options: Mapping[str, Any],
+        answer_end: int,
+        context: int,
+        suffix: Sequence[int],
+    ) -> None:
+        self.guesser, self.model, self.options = guesser, guesser.model, options
+        self.policy = POLICIES[options["decoding"]](options)
+        kind = BidirectionalPasses if self.model.bidirectional else BlockCausalPasses
+        self.passes = kind(network, self.model, options)
+        self.passes.suffix = list(suffix)
+        self.origin = len(guesser.prompt) if self.model.pattern.blocks_follow_prompt else 0
+        self.passes.origin = self.origin
+        size = options["block_length"]
+        self.end = min(self._floor(answer_end - 1, size) + size, context)
+        self.block_start: int | None = None
+
+    def _floor(self, position: int, size: int) -> int:
+        return position - (position - self.origin) % size
+
+    def sub_block_after(self, known: list[int], in_order: bool) -> Iterator[Snapshot]:
+        passes, guesser, size = self.passes, self.guesser, self.options["block_length"]
+        start = self._floor(len(known), size)
+        end = min(start + size, self.end)
+        canvas = range(start, end)
+        if self.model.bidirectional:
+            canvas = range(self.origin, min(self.end, start + max(self.options["canvas"], size)))
+        if start != self.block_start:
+            self.block_start = start
+            passes.begin_block(known, start, canvas.stop)
+        opens_block = self.model.pattern.opens_blocks and len(known) == start
+        if isinstance(passes, BlockCausalPasses) and (opens_block or in_order):
+            hidden = passes.last_written if opens_block else passes.next_token(known)
+            said = known[len(guesser.prompt) :]
+            token = guesser.guess(passes.network.lm_head(hidden), len(known), said).candidate
+            yield Snapshot([*known, token], len(known) + 1)
+            return
+
+        sub_start = self._floor(len(known), self.options["sub_block"])
+        span = range(sub_start, min(sub_start + self.options["sub_block"], end))
+        block = Block(passes, guesser, known, span, end, canvas)
+        for _ in self.policy.decode(block):
+            if guesser.frontier:
+                block.commit_frontier(guesser.frontier[0] - sub_start)
+            shown = [None if i in block.masked else t for i, t in enumerate(block.tokens)]
+            final = min(block.masked | block.pending, default=block.length)
+            yield Snapshot([*known[:sub_start], *shown], sub_start + final)
