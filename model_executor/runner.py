@@ -33,7 +33,7 @@ from vllm_dllm.model_executor.step.launcher import GraphLauncher, Replay
 from vllm_dllm.model_executor.step.policy_runner import Embeddings
 from vllm_dllm.model_executor.step.rehearsal import rehearse
 from vllm_dllm.model_executor.step.step import Step
-from vllm_dllm.scheduler.messages import DenoisedOutput, Guidance
+from vllm_dllm.scheduler.messages import DenoisedOutput, GrammarOrders
 from vllm_dllm.scheduler.params import DecodingParams
 
 logger = init_logger("vllm.dllm")
@@ -101,7 +101,7 @@ class DiffusionModelRunner(GPUModelRunner):
     def measure_costs(self) -> None:
         """These are also the model's first real passes, so one that cannot run fails the start."""
         try:
-            costs = measure_costs(self.denoiser, self.backbone, self.builder.usual)
+            costs = measure_costs(self.denoiser, self.backbone, self.builder.settings)
         except (AttributeError, NotImplementedError) as error:  # how torch says a kernel is missing
             if self.device.type != "cpu" or not self.model_config.quantization:
                 raise
@@ -172,7 +172,7 @@ class DiffusionModelRunner(GPUModelRunner):
             self._logprobs.add(slot, params.num_logprobs, params.logprob_token_ids)
 
     @torch.inference_mode()
-    def sample_tokens(self, grammar_output: Guidance | None) -> Any:
+    def sample_tokens(self, grammar_output: GrammarOrders | None) -> Any:
         if self._warming_up:
             return super().sample_tokens(None)  # its grammar would be applied to hidden states
         failed = load_adapters(self, self._grants) if self.lora_config else {}
@@ -188,7 +188,7 @@ class DiffusionModelRunner(GPUModelRunner):
             self._in_flight.settle()
 
         # From here to the launch, the device has nothing to do.
-        bitmasks = self._follow(grammar_output) if grammar_output else {}
+        bitmasks = self._apply_orders(grammar_output) if grammar_output else {}
         step = denoiser.plan(granted, grants, capacities, bitmasks, sum(scoring.values()))
         scored = []
         if scoring:
@@ -219,16 +219,16 @@ class DiffusionModelRunner(GPUModelRunner):
         self.eplb.step(is_dummy=False, is_profile=False)
         return self.scorer.read(first_row=len(step.input_ids) if step else 0)
 
-    def _follow(self, guidance: Guidance) -> dict[int, np.ndarray]:
+    def _apply_orders(self, orders: GrammarOrders) -> dict[int, np.ndarray]:
         """Returns the bitmasks by slot."""
         slot_of, cursors = self.denoiser.slots.of, self.denoiser.cursors
-        for req_id, (valid_end, forced) in guidance.repairs.items():
+        for req_id, (valid_end, forced) in orders.repairs.items():
             cursors.repair(slot_of[req_id], valid_end, forced)
-        for req_id, end in guidance.approved.items():
+        for req_id, end in orders.approved.items():
             cursors.progress["approved_end"][slot_of[req_id]] = end
-        for req_id in guidance.ended:
+        for req_id in orders.ended:
             cursors.progress["ended"][slot_of[req_id]] = True
-        return {slot_of[req_id]: bitmask for req_id, bitmask in guidance.bitmasks.items()}
+        return {slot_of[req_id]: bitmask for req_id, bitmask in orders.bitmasks.items()}
 
     def before_new_weights(self) -> None:
         """Logprobs and drafts are kept as hidden states, which only the old head can read."""

@@ -31,8 +31,8 @@ class StepBuilder:
         embeddings: Embeddings,
         graphs: bool,
     ) -> None:
-        self.usual = _usual_settings(defaults)
-        widths = [values["sub_block"] for every in self.usual.values() for values in every]
+        self.settings = _served_settings(defaults)
+        widths = [values["sub_block"] for every in self.settings.values() for values in every]
         if defaults.model.bidirectional:
             widths += _CANVAS_WIDTHS
         else:
@@ -52,7 +52,7 @@ class StepBuilder:
         self._eager: set[str] = set()
         self.failed: dict[str, str] = {}
         """The error of each outside policy that cannot run. Its requests are refused."""
-        for name in list(self.usual):
+        for name in list(self.settings):
             self._load(name)
 
     def _load(self, name: str) -> None:
@@ -60,12 +60,12 @@ class StepBuilder:
             self.denoiser.runner(name)
             return
         try:
-            self.denoiser.check_capturable(self.usual[name][0])
+            self.denoiser.check_capturable(self.settings[name][0])
         except NotCapturable as reason:
             self._eager.add(name)
             logger.warning("The policy %s %s, so it runs outside CUDA graphs.", name, reason)
         except Exception as error:  # someone else's code, which must not stop the other policies
-            del self.usual[name]
+            del self.settings[name]
             self.failed[name] = repr(error)
             logger.exception("The policy %s failed on an empty batch, and is not prepared.", name)
 
@@ -73,8 +73,8 @@ class StepBuilder:
         """Run the head and every policy at their worst, before the KV cache is sized."""
         denoiser, buckets = self.denoiser, self.denoiser.buckets
         self._run(denoiser.head.largest_launches())
-        for name, usual in self.usual.items():
-            costliest = denoiser.runner(name).costliest_settings(usual[0])
+        for name, settings in self.settings.items():
+            costliest = denoiser.runner(name).costliest_settings(settings[0])
             for width in {min(16, denoiser.width), denoiser.width}:  # the most rows, the widest
                 for count in {buckets.most_members(width, chained) for chained in (False, True)}:
                     self._run(denoiser.idle_launches(name, count, width, costliest))
@@ -94,17 +94,17 @@ class StepBuilder:
     def _policy_launches(self) -> Iterator[Launch]:
         denoiser = self.denoiser
         for count, width in denoiser.buckets.group_shapes():
-            for name in sorted(self.usual.keys() - self._eager):
-                yield from denoiser.idle_launches(name, count, width, self.usual[name], True)
+            for name in sorted(self.settings.keys() - self._eager):
+                yield from denoiser.idle_launches(name, count, width, self.settings[name], True)
         if not denoiser.model.bidirectional:
             runner = denoiser.runners[NEXT_TOKEN]
             for count, width in runner.buckets.group_shapes():
                 yield from runner.idle_launches(count, width, [{}], True)
 
 
-def _usual_settings(defaults: DecodingDefaults) -> dict[str, Settings]:
+def _served_settings(defaults: DecodingDefaults) -> dict[str, Settings]:
     """For each policy on offer, its options under the server's defaults and under each alias."""
-    usual: dict[str, Settings] = {}
+    settings: dict[str, Settings] = {}
     for served in (defaults, *defaults.aliases.values()):
         for name in served.operator["policies"] or policy_names():
             try:
@@ -114,5 +114,5 @@ def _usual_settings(defaults: DecodingDefaults) -> dict[str, Settings]:
                 if not unsuited:
                     logger.exception("The policy %s cannot be loaded.", name)
                 continue
-            usual.setdefault(name, []).append(values)
-    return usual
+            settings.setdefault(name, []).append(values)
+    return settings

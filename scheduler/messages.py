@@ -7,7 +7,7 @@ import numpy as np
 from vllm.v1.outputs import ModelRunnerOutput
 
 
-class Progress(NamedTuple):
+class ProgressColumns(NamedTuple):
     """Every field has one entry for each of the output's `req_ids`."""
 
     rows: list[int]  # of its real window. 0 if the request sat the pass out
@@ -18,7 +18,7 @@ class Progress(NamedTuple):
 
 @dataclass
 class DenoisedOutput(ModelRunnerOutput):
-    progress: Progress = Progress([], [], [], [])  # noqa: RUF009  (it is never changed)
+    progress: ProgressColumns = ProgressColumns([], [], [], [])  # noqa: RUF009  (it is never changed)
     counts: dict[str, dict[str, int]] = field(default_factory=dict)
     """How often each event happened, by `stats_key`."""
     notes: dict[str, dict[str, list[Any]]] = field(default_factory=dict)
@@ -39,7 +39,7 @@ class Repair(NamedTuple):
 
 
 @dataclass
-class Guidance:
+class GrammarOrders:
     """For the constrained requests of a step. It takes the place of vLLM's GrammarOutput."""
 
     repairs: dict[str, Repair] = field(default_factory=dict)

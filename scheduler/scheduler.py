@@ -14,7 +14,7 @@ from vllm_dllm.scheduler.bounds import Bounds
 from vllm_dllm.scheduler.constraints import Constraint, DeadEnd, Grammars
 from vllm_dllm.scheduler.fairness import FairShare
 from vllm_dllm.scheduler.grants import Demand
-from vllm_dllm.scheduler.messages import DenoisedOutput, Guidance
+from vllm_dllm.scheduler.messages import DenoisedOutput, GrammarOrders
 from vllm_dllm.scheduler.params import DecodingParams
 from vllm_dllm.scheduler.scoring import Scores, ScoringDemand
 from vllm_dllm.scheduler.stats import DecodingStats
@@ -41,13 +41,13 @@ class WindowScheduler(Scheduler):
         self._constraints: dict[str, Constraint] = {}
         self._scores = Scores(self._demands)
         self._granted: dict[str, int] = {}
-        self._budget = 0
-        self._share = FairShare()
+        self._rows_left = 0
+        self._fair_share = FairShare()
         self.decoding_stats = DecodingStats()
         # The first waiting request, if the last pass had too few rows left for its window.
         self._blocked: Request | None = None
-        self._finishing: set[str] = set()  # the answers that a pause waits for
-        self._allocate_slots = self.kv_cache_manager.allocate_slots
+        self._draining: set[str] = set()  # the answers that a pause waits for
+        self._vllm_allocate_slots = self.kv_cache_manager.allocate_slots
         self.kv_cache_manager.allocate_slots = self._allocate_pages
         self.structured_output_manager: Grammars = Grammars(kwargs["structured_output_manager"])
 
@@ -76,47 +76,47 @@ class WindowScheduler(Scheduler):
         priority = request.priority if self.policy == SchedulingPolicy.PRIORITY else 0
         customer, widest = decoding.customer or request.request_id, bounds.widest_window
         scores = decoding.scoring is not None
-        if self._share.add(request.request_id, customer, priority, widest, room, scores):
+        if self._fair_share.add(request.request_id, customer, priority, widest, room, scores):
             super()._enqueue_waiting_request(request)
 
     def get_request_counts(self) -> tuple[int, int]:
         running, waiting = super().get_request_counts()
-        return running, waiting + self._share.num_parked
+        return running, waiting + self._fair_share.num_parked
 
     def set_pause_state(self, pause_state: PauseState) -> None:
         """A pause that waits must also wait for preempted answers, and for a request's others."""
         if pause_state != PauseState.PAUSED_NEW:
-            self._finishing = set()
+            self._draining = set()
         elif self.pause_state == PauseState.UNPAUSED:
             begun = RequestStatus.RUNNING, RequestStatus.PREEMPTED
             started = [req_id for req_id, each in self.requests.items() if each.status in begun]
-            self._finishing = self._share.begun(started)
+            self._draining = self._fair_share.begun(started)
         super().set_pause_state(pause_state)
 
     def get_num_unfinished_requests(self) -> int:
-        return len(self._finishing) or super().get_num_unfinished_requests()
+        return len(self._draining) or super().get_num_unfinished_requests()
 
     def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
-        for req_id in self._share.unpark():
+        for req_id in self._fair_share.unpark():
             super()._enqueue_waiting_request(self.requests[req_id])
-        if self._finishing:  # during a pause, vLLM admits requests only from this other queue
-            finishing = [each for each in self.waiting if each.request_id in self._finishing]
-            self.waiting.remove_requests(finishing)
-            for request in finishing:
+        if self._draining:  # during a pause, vLLM admits requests only from this other queue
+            draining = [each for each in self.waiting if each.request_id in self._draining]
+            self.waiting.remove_requests(draining)
+            for request in draining:
                 self.kv_holding_waiting.add_request(request)
         self._share_budget()
         return super().schedule(throttle_prefills)
 
     def _share_budget(self) -> None:
         """Serve whoever has waited longest, so that wide and narrow windows take turns."""
-        self._granted, self._budget = {}, self.max_num_scheduled_tokens
-        self._share.start_pass(request.request_id for request in self.running)
+        self._granted, self._rows_left = {}, self.max_num_scheduled_tokens
+        self._fair_share.start_pass(request.request_id for request in self.running)
         claims, blocked, self._blocked = list(self.running), self._blocked, None
-        is_held = self.pause_state != PauseState.UNPAUSED
-        if blocked and not blocked.is_finished() and not is_held:
+        is_paused = self.pause_state != PauseState.UNPAUSED
+        if blocked and not blocked.is_finished() and not is_paused:
             claims.append(blocked)
-        ranked, demands = self.policy == SchedulingPolicy.PRIORITY, self._demands
-        claims.sort(key=lambda r: (ranked * r.priority, demands[r.request_id].last_turn))
+        by_priority, demands = self.policy == SchedulingPolicy.PRIORITY, self._demands
+        claims.sort(key=lambda r: (by_priority * r.priority, demands[r.request_id].last_turn))
         for request in claims:
             self._grant(request)
 
@@ -127,23 +127,23 @@ class WindowScheduler(Scheduler):
         rows = demand.rows(in_flight)
         # With a pass in flight, `rows` is an estimate and the worker may run a wider window.
         # So fairness is asked about the widest.
-        if not self._share.allows(req_id, demand.bounds.widest_window if in_flight else rows):
+        if not self._fair_share.allows(req_id, demand.bounds.widest_window if in_flight else rows):
             return None
-        cap = self.scheduler_config.long_prefill_token_threshold or self._budget
-        if (rows > self._budget or rows > cap) and self.scheduler_config.enable_chunked_prefill:
-            limit = min(self._budget, max(cap, demand.layout.block))
+        cap = self.scheduler_config.long_prefill_token_threshold or self._rows_left
+        if (rows > self._rows_left or rows > cap) and self.scheduler_config.enable_chunked_prefill:
+            limit = min(self._rows_left, max(cap, demand.layout.block))
             rows = demand.chunk(request.num_tokens, in_flight, limit) or rows
-        if rows > self._budget:
+        if rows > self._rows_left:
             return 0
         self._granted[req_id] = rows
-        self._budget -= rows
-        self._share.take(req_id, rows)
+        self._rows_left -= rows
+        self._fair_share.take(req_id, rows)
         return rows
 
     def _revoke(self, request: Request) -> None:
         if rows := self._granted.pop(request.request_id, 0):
-            self._budget += rows
-            self._share.give_back(request.request_id, rows)
+            self._rows_left += rows
+            self._fair_share.give_back(request.request_id, rows)
 
     def _reserve_prefill_lookahead(
         self, request: Request, num_computed_tokens: int, num_new_tokens: int
@@ -173,8 +173,8 @@ class WindowScheduler(Scheduler):
         if needed <= demand.positions:
             return self.kv_cache_manager.empty_kv_cache_blocks
         if request.status == RequestStatus.RUNNING:
-            # The worker may run other rows than were granted. So the pages are not offered to
-            # the prefix cache now, but in `_follow`, once it is known which keys are final.
+            # The worker may run other rows than were granted. So the pages are offered to the
+            # prefix cache only in `_record_progress`, once it is known which keys are final.
             rows, kwargs["delay_cache_blocks"] = needed - request.num_computed_tokens, True
         else:
             if isinstance(demand, ScoringDemand):
@@ -183,7 +183,7 @@ class WindowScheduler(Scheduler):
             elif demand.layout.is_off_grid and request.num_output_tokens:
                 kwargs["delay_cache_blocks"] = True
             kwargs["num_lookahead_tokens"] = max(0, needed - demand.kept - rows)
-        pages = self._allocate_slots(request, rows, **kwargs)
+        pages = self._vllm_allocate_slots(request, rows, **kwargs)
         if pages is not None:
             demand.positions = -(-needed // self.block_size) * self.block_size
         return pages
@@ -208,20 +208,20 @@ class WindowScheduler(Scheduler):
         self._revoke(request)
         super()._preempt_request(request, timestamp)
 
-    def get_grammar_bitmask(self, scheduler_output: SchedulerOutput) -> Guidance | None:
+    def get_grammar_bitmask(self, scheduler_output: SchedulerOutput) -> GrammarOrders | None:
         if not (self._constraints or scheduler_output.pending_structured_output_tokens):
             return None
-        guidance = Guidance()
+        orders = GrammarOrders()
         for req_id in scheduler_output.num_scheduled_tokens:
             if req_id not in self.requests:
-                guidance.ended.append(req_id)
+                orders.ended.append(req_id)
             elif constraint := self._constraints.get(req_id):
                 if constraint.repair:
-                    guidance.repairs[req_id], constraint.repair = constraint.repair, None
-                guidance.approved[req_id] = constraint.approved_end
+                    orders.repairs[req_id], constraint.repair = constraint.repair, None
+                orders.approved[req_id] = constraint.approved_end
                 if constraint.bitmask is not None:
-                    guidance.bitmasks[req_id] = constraint.bitmask
-        return guidance
+                    orders.bitmasks[req_id] = constraint.bitmask
+        return orders
 
     def update_from_output(
         self, scheduler_output: SchedulerOutput, model_runner_output: DenoisedOutput
@@ -232,20 +232,20 @@ class WindowScheduler(Scheduler):
             if (request := self.requests.get(req_id)) is None:
                 continue
             if request.status == RequestStatus.RUNNING:
-                self._follow(request, kept, next_rows, sat_out=not rows)
+                self._record_progress(request, kept, next_rows, sat_out=not rows)
             if rows:
                 used[req_id] = rows
                 if req_id in self._constraints:
-                    self._constrain(req_id, output, index, step)
+                    self._apply_constraint(req_id, output, index, step)
                 self.decoding_stats.count_pass(req_id, rows, output.notes.get(req_id))
-        self._share.charge(used)
+        self._fair_share.charge(used)
         if output.scored or self._scores.unsent:
             self._scores.take_in(output)
-        self._fail(output)
+        self._end_failed_requests(output)
         any_failed = bool(self.grammar_compile_error_reqs)
         outputs = super().update_from_output(scheduler_output, output)
         if any_failed:
-            _name_errors(outputs)
+            _copy_errors_to_stop_reasons(outputs)
         for req_id, assumed in output.assumed.items():
             if (constraint := self._constraints.get(req_id)) and constraint.bitmask is None:
                 constraint.approve(assumed)
@@ -253,7 +253,7 @@ class WindowScheduler(Scheduler):
         self.decoding_stats.settle(output.counts, outputs.values(), output.missed_graphs)
         return outputs
 
-    def _fail(self, output: DenoisedOutput) -> None:
+    def _end_failed_requests(self, output: DenoisedOutput) -> None:
         """End the requests whose adapter the worker could not load."""
         for req_id, reason in output.failed.items():
             output.req_ids = [*output.req_ids, req_id]  # vLLM looks up every scheduled request
@@ -272,7 +272,7 @@ class WindowScheduler(Scheduler):
         """This table is vLLM's only way for a scheduler to fail a request with a message."""
         self.grammar_compile_error_reqs[req_id] = RequestError("validation_error", message)
 
-    def _follow(self, request: Request, kept: int, next_rows: int, sat_out: bool) -> None:
+    def _record_progress(self, request: Request, kept: int, next_rows: int, sat_out: bool) -> None:
         """Take in where the worker says that the request has got to."""
         demand = self._demands[request.request_id]
         # After right guesses, `kept` can be past the tokens that vLLM has received and hashed.
@@ -284,7 +284,7 @@ class WindowScheduler(Scheduler):
         demand.next_rows, demand.sat_out = max(1, next_rows), sat_out
         request.is_prefill_chunk = next_rows > demand.bounds.widest_window
 
-    def _constrain(self, req_id: str, output: DenoisedOutput, index: int, step: int) -> None:
+    def _apply_constraint(self, req_id: str, output: DenoisedOutput, index: int, step: int) -> None:
         """Replace the request's tokens in `output` by what its constraint makes of them."""
         if not (tokens := output.sampled_token_ids[index]):
             return
@@ -310,15 +310,15 @@ class WindowScheduler(Scheduler):
 
     def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
         self.decoding_stats.close(request.request_id)
-        self._share.remove(request.request_id)
-        self._finishing.discard(request.request_id)
+        self._fair_share.remove(request.request_id)
+        self._draining.discard(request.request_id)
         self._constraints.pop(request.request_id, None)
         self._scores.unsent.pop(request.request_id, None)
         del self._demands[request.request_id]
         return super()._free_request(request, *args, **kwargs)
 
 
-def _name_errors(outputs: dict[int, EngineCoreOutputs]) -> None:
+def _copy_errors_to_stop_reasons(outputs: dict[int, EngineCoreOutputs]) -> None:
     """Offline, vLLM drops an error's message, so the stop reason carries it too."""
     for batch in outputs.values():
         for output in batch.outputs:

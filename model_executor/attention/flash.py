@@ -39,7 +39,7 @@ def usable_version(dtype: torch.dtype, head_size: int, page_size: int) -> int | 
     return version if version in (3, 4) else None
 
 
-def compiled() -> Any:
+def vllm_kernels() -> Any:
     """Only on a GPU does this module hold the kernels."""
     from vllm.v1.attention.backends import fa_utils
 
@@ -88,7 +88,7 @@ class FlashAttention:
         """Version 3 shares out its work once for a pass, and not again in every layer."""
         if self.version != 3:
             return
-        schedule = one_launch(compiled().get_scheduler_metadata)(
+        schedule = one_launch(vllm_kernels().get_scheduler_metadata)(
             batch_size=len(sequences.seqused_k),
             cache_seqlens=sequences.seqused_k,
             **self._bounds(sequences, rows),
@@ -101,7 +101,7 @@ class FlashAttention:
     ) -> Tensor:
         """Returns the log-sum-exp of each row's scores, as [heads, rows]."""
         keys, values = _paged(cache, self.page_size)
-        _, lse = one_launch(compiled().flash_attn_varlen_func)(
+        _, lse = one_launch(vllm_kernels().flash_attn_varlen_func)(
             q=query,
             k=keys,
             v=values,
@@ -123,7 +123,7 @@ class FusedWrite:
         self._scale = torch.ones((), dtype=torch.float32, device=device)  # read only for FP8
 
     def __call__(self, key: Tensor, value: Tensor, cache: Tensor, cells: Tensor) -> None:
-        one_launch(compiled().reshape_and_cache_flash)(
+        one_launch(vllm_kernels().reshape_and_cache_flash)(
             key, value, *_paged(cache, self.page_size), cells, "auto", self._scale, self._scale
         )
 

@@ -13,7 +13,7 @@ from vllm_dllm.model_executor.scorer import Scored, add_scores
 from vllm_dllm.model_executor.step.denoiser import Denoiser
 from vllm_dllm.model_executor.step.step import Step
 from vllm_dllm.model_executor.step.windows import next_windows
-from vllm_dllm.scheduler.messages import DenoisedOutput, Progress
+from vllm_dllm.scheduler.messages import DenoisedOutput, ProgressColumns
 
 
 class StepInFlight(AsyncModelRunnerOutput):
@@ -50,7 +50,7 @@ class StepInFlight(AsyncModelRunnerOutput):
     def _take_in_results(self) -> None:
         if (step := self.step) is not None:
             self._outcome = self._denoiser.settle(step)
-            self._entry = self._reporter.record(step, self._outcome)
+            self._snapshot = self._reporter.record(step, self._outcome)
             self._logprobs = self._keeper.collect(step, self._outcome)
         cursors, lookahead = self._denoiser.cursors, self._denoiser.lookahead
         self._next = next_windows(cursors, self._granted)
@@ -73,14 +73,14 @@ class StepInFlight(AsyncModelRunnerOutput):
             # With right guesses a request takes several steps, and its last is written last.
             steps[request[outcome.taken]] = step.windows.step[outcome.taken]
             tokens = outcome.tokens.tolist()
-            output.counts = self._reporter.counts(step, outcome, self._entry)
-            output.notes = self._reporter.notes(self.req_ids, step, outcome, self._entry)
+            output.counts = self._reporter.counts(step, outcome, self._snapshot)
+            output.notes = self._reporter.notes(self.req_ids, step, outcome, self._snapshot)
             output.logprobs = self._logprobs_lists(step)
             output.missed_graphs = self._missed_graphs
         bounds = accumulate(emitted.tolist(), initial=0)
         output.sampled_token_ids = [tokens[first:end] for first, end in pairwise(bounds)]
         columns = rows, steps, self._next["start"], self._next["rows"]
-        output.progress = Progress(*(column.tolist() for column in columns))
+        output.progress = ProgressColumns(*(column.tolist() for column in columns))
         if self._scored:
             add_scores(output, self._scored)
         return output

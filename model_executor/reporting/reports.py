@@ -14,7 +14,7 @@ from vllm_dllm.scheduler.stats import PHASE
 Notes = dict[str, dict[str, list[Any]]]
 
 
-class Entry(NamedTuple):
+class Snapshot(NamedTuple):
     """What a pass's reports need of the state that later passes change. All are by window."""
 
     stats_keys: np.ndarray
@@ -37,7 +37,7 @@ class Reporter:
         self._key_of[slot] = self._key_index.setdefault(stats_key, len(self._key_index))
         self._reported[slot] = report
 
-    def record(self, step: Step, outcome: Outcome) -> Entry:
+    def record(self, step: Step, outcome: Outcome) -> Snapshot:
         """The part that must be done before the next pass. The rest can wait for the device."""
         slots, fixed_at = step.slots, None
         if (reported := self._reported[slots]).any():
@@ -47,42 +47,44 @@ class Reporter:
             self._fixed_at[slots[window], places[window, column]] = step.windows.step[window]
             fixed_at = self._fixed_at[slots[:, None], places]
         policies = self._denoiser.cursors.requests["policy"][slots]
-        return Entry(self._key_of[slots], policies, reported, fixed_at)
+        return Snapshot(self._key_of[slots], policies, reported, fixed_at)
 
-    def counts(self, step: Step, outcome: Outcome, entry: Entry) -> dict[str, dict[str, int]]:
+    def counts(self, step: Step, outcome: Outcome, snapshot: Snapshot) -> dict[str, dict[str, int]]:
         """How often each event happened, under each request's `stats_key`."""
         events, keys, counts = _events(step, outcome), list(self._key_index), {}
         table = np.array(list(events.values()))
         stepped = outcome.taken & (step.windows.kind != Kind.NEXT_TOKEN)
-        for key in set(entry.stats_keys.tolist()):
-            own = entry.stats_keys == key
+        for key in set(snapshot.stats_keys.tolist()):
+            own = snapshot.stats_keys == key
             found = dict(zip(events, table[:, own].sum(1).tolist(), strict=True))
-            if phases := self._denoiser.runners[entry.policies[own][0]].policy.phases:
+            if phases := self._denoiser.runners[snapshot.policies[own][0]].policy.phases:
                 steps = np.bincount(outcome.remarks.phase[own & stepped, 0], minlength=len(phases))
                 found |= {PHASE + name: int(n) for name, n in zip(phases, steps, strict=False)}
             counts[keys[key]] = found
         return counts
 
-    def notes(self, req_ids: list[str], step: Step, outcome: Outcome, entry: Entry) -> Notes:
+    def notes(self, req_ids: list[str], step: Step, outcome: Outcome, snapshot: Snapshot) -> Notes:
         """Only for the requests with `report=true`, so the others pay nothing for it."""
         notes: Notes = {}
-        if entry.fixed_at is None:
+        if snapshot.fixed_at is None:
             return notes
         events = _events(step, outcome)
-        for index in np.flatnonzero(entry.reported & outcome.taken).tolist():
+        for index in np.flatnonzero(snapshot.reported & outcome.taken).tolist():
             own = notes.setdefault(req_ids[step.windows.request[index]], {})
-            fixed_at = entry.fixed_at[index, outcome.emitted[index]].tolist()
+            fixed_at = snapshot.fixed_at[index, outcome.emitted[index]].tolist()
             own.setdefault("fixed_at", []).extend(fixed_at)
             happened = {name: int(values[index]) for name, values in events.items()}
             own.setdefault("events", []).append(happened)
             if self._denoiser.tracing:
-                own.setdefault("frames", []).append(self._frame(step, outcome, entry, index))
+                own.setdefault("frames", []).append(self._frame(step, outcome, snapshot, index))
         return notes
 
-    def _frame(self, step: Step, outcome: Outcome, entry: Entry, index: int) -> dict[str, Any]:
+    def _frame(
+        self, step: Step, outcome: Outcome, snapshot: Snapshot, index: int
+    ) -> dict[str, Any]:
         """A request's block after one step. Marks are lists of columns."""
         kind, remarks = step.windows.kind[index], outcome.remarks
-        policy = NEXT_TOKEN if kind == Kind.NEXT_TOKEN else entry.policies[index]
+        policy = NEXT_TOKEN if kind == Kind.NEXT_TOKEN else snapshot.policies[index]
         runner = self._denoiser.runners[policy]
         assert remarks.marks is not None and remarks.confidence is not None
         assert remarks.top is not None and remarks.token_probability is not None

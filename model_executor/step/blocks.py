@@ -182,15 +182,17 @@ def read_frontiers(
 def commit_frontiers(step: Step, blocks: Blocks, candidates: np.ndarray) -> None:
     """A request under repair gains a valid token in each step, or in the verification after it.
     Then nothing before its first mask stays pending, so the constraint sees it at once."""
-    guided = np.array(list(step.bitmasks))
-    column = (step.windows.known - step.windows.sub_start)[guided]
-    token = blocks.tokens[guided, column]
+    repairing = np.array(list(step.bitmasks))
+    column = (step.windows.known - step.windows.sub_start)[repairing]
+    token = blocks.tokens[repairing, column]
     words = [mask[t // 32] for mask, t in zip(step.bitmasks.values(), token, strict=True)]
     refused = (np.array(words) >> token % 32) & 1 == 0
-    draws = ((blocks.masked[guided, column] > 0) | refused) & (blocks.span[guided, column] == 0)
-    cell = guided[draws], column[draws]
+    draws = ((blocks.masked[repairing, column] > 0) | refused) & (
+        blocks.span[repairing, column] == 0
+    )
+    cell = repairing[draws], column[draws]
     blocks.tokens[cell], blocks.masked[cell] = candidates[cell], 0
 
-    still_open = blocks.masked[guided].cumsum(1) > 0
+    still_open = blocks.masked[repairing].cumsum(1) > 0
     for plane in (blocks.pending, blocks.answer, blocks.shadowed, blocks.reads):
-        plane[guided] *= still_open
+        plane[repairing] *= still_open

@@ -40,7 +40,7 @@ _MARKS = 2  # before a chain's latest block: its place among the upcoming blocks
 class Lanes:
     """What one link of a chain leaves for the next, on the device. It lasts for one pass.
 
-    A request has a lane for each depth. The first one, its *seat*, stands for the request.
+    A request has a lane for each depth. The first one, its *first_lane*, stands for the request.
     """
 
     def __init__(self, slots: Slots, width: int) -> None:
@@ -49,7 +49,7 @@ class Lanes:
 
         self.spare = slots.lanes
         self.on_track = table(1, dtype=torch.bool)
-        self.latest = table(_MARKS + PLANES * width)  # by seat; the planes are interleaved
+        self.latest = table(_MARKS + PLANES * width)  # by first_lane; the planes are interleaved
         self.forecasts = table(policy_plans.horizon(width))
 
 
@@ -89,7 +89,7 @@ class ChainRunner:
     def _check(self, cells: Tensor, header: Header, options: Options, forecast: Tensor) -> Tensor:
         runner, lanes = self._runner, self._lanes
         in_block = torch.arange(cells.size(2), device=cells.device) < header.length
-        holds = lanes.on_track.index_select(0, header.seat[:, 0])
+        holds = lanes.on_track.index_select(0, header.first_lane[:, 0])
         if runner.alters_embeddings:
             sources = header.slot, header.state_row
             true, assumed = (runner.embedded(cells, header, options, row) for row in sources)
@@ -102,16 +102,18 @@ class ChainRunner:
         outcome = self._take_step(block, prediction, options, header, target, in_block)
         runner.remember(cells, target == header.slot)
         as_assumed = (outcome == cells[-PLANES:]).all(0).all(1, keepdim=True)
-        lanes.on_track.index_copy_(0, header.target_seat[:, 0], taken & as_assumed)
+        lanes.on_track.index_copy_(0, header.target_lane[:, 0], taken & as_assumed)
         self._keep(
-            header.target_seat.where(taken, lanes.spare), header.upcoming, header.depth, outcome
+            header.target_lane.where(taken, lanes.spare), header.upcoming, header.depth, outcome
         )
         lanes.forecasts[:, : forecast.size(1)].index_copy_(0, header.lane[:, 0], forecast)
         return torch.cat([outcome, runner.remarks(block, prediction, missed=~taken)])
 
     def _guess(self, cells: Tensor, header: Header, options: Options, upcoming: Tensor) -> Tensor:
         runner, (_, count, width) = self._runner, cells.shape
-        latest = self._lanes.latest[:, : _MARKS + PLANES * width].index_select(0, header.seat[:, 0])
+        latest = self._lanes.latest[:, : _MARKS + PLANES * width].index_select(
+            0, header.first_lane[:, 0]
+        )
         place, depth, last = latest.split([1, 1, PLANES * width], dim=1)
         planes = last.view(count, width, PLANES).permute(2, 0, 1)
 
@@ -132,7 +134,7 @@ class ChainRunner:
         header = header._replace(fresh=fresh, step=header.step + depth, **shape.of_header())
         block = runner.block(planes, header, header.state_row)
         # A wrong guess of the same step has its noise, and nearly its input. It is the best guide.
-        lane = header.seat + (depth + header.depth).minimum(header.last_depth)
+        lane = header.first_lane + (depth + header.depth).minimum(header.last_depth)
         at = (shape.offset + columns).clamp(max=policy_plans.horizon(width) - 1)
         places = self._lanes.forecasts[lane, at]
         # The likeliest outcome of a verification is that every draft passes.
@@ -142,7 +144,7 @@ class ChainRunner:
 
         prediction = self._forecast(places * wanted, block)
         outcome = self._take_step(block, prediction, options, header, header.target, in_block)
-        self._keep(header.target_seat, place, depth, outcome)
+        self._keep(header.target_lane, place, depth, outcome)
         return torch.cat(
             [outcome, header.start.masked_fill(is_blind, NONE).expand(1, count, width)]
         )
@@ -178,6 +180,6 @@ class ChainRunner:
             outcome[TOKENS + 1 : READS + 1] *= ~opens
         return outcome * in_block
 
-    def _keep(self, seats: Tensor, place: Tensor, depth: Tensor, outcome: Tensor) -> None:
+    def _keep(self, first_lanes: Tensor, place: Tensor, depth: Tensor, outcome: Tensor) -> None:
         latest = torch.cat([place, depth, outcome.permute(1, 2, 0).flatten(1)], dim=1)
-        self._lanes.latest[:, : latest.size(1)].index_copy_(0, seats[:, 0], latest)
+        self._lanes.latest[:, : latest.size(1)].index_copy_(0, first_lanes[:, 0], latest)

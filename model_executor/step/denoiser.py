@@ -78,7 +78,7 @@ class Denoiser:
     def _add_runner(self, policy: Policy, buckets: Buckets) -> int:
         parts = self.slots, buckets, self.head, self.embeddings, self.width, self.tracing
         self.runners.append(runner := PolicyRunner(policy, *parts))
-        self.head.provide(runner.extras, policy.wants_top_k)
+        self.head.reserve_extras(runner.extras, policy.wants_top_k)
         if runner.remembers:
             self.head.memories.open_pool(long_blocks=self.model.bidirectional)
         self.chains.append(ChainRunner(self.runners[-1], self._lanes))
@@ -146,8 +146,8 @@ class Denoiser:
         runner.add(slot, values)
         passes = runner.policy.passes(values)
         resamples = passes.verifies and (sampling.temperature > 0 or passes.resamples_greedy)
-        from_p = values["confidence_from"] == "sampling"
-        self.head.add(slot, sampling, prompt, from_p, resamples, runner.extras)
+        from_filtered = values["confidence_from"] == "sampling"
+        self.head.add(slot, sampling, prompt, from_filtered, resamples, runner.extras)
         return decoding.layout.sub_block * (resamples or runner.policy.wants_divergence)
 
     def remove(self, req_id: str, preempted: bool = False) -> None:
@@ -171,7 +171,7 @@ class Denoiser:
             cursors.reopen(outdated)
             self.lookahead.forget(outdated)
             self._version_of[outdated] = self.weights_version
-        if waiting := self.head.memories.seat():
+        if waiting := self.head.memories.assign_rows():
             capacities = capacities * ~np.isin(granted, waiting)
         budget = len(self.head.hidden) - other_rows
         chosen = windows.choose(cursors, granted, grants, capacities, budget)

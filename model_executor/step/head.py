@@ -43,10 +43,10 @@ PREDICTION_FIELDS = 7
 _CERTAINTY = 0, 0, 1, 0, 1, 20, 1  # the fields of a prediction that leaves no doubt
 
 # What a row needs. Rows with equal needs share a launch, and pay for nothing else.
-SAMPLED, ADJUSTED, MASKED, RESAMPLED = 1, 2, 4, 8
+SAMPLED, ADJUSTED, BITMASKED, RESAMPLED = 1, 2, 4, 8
 # What only some policies ask for: the likeliest tokens, a token's probability, the divergence.
-RANKED, JUDGED, COMPARED = 16, 32, 64
-_EXTRAS, _PAIRED = RANKED | JUDGED | COMPARED, RESAMPLED | COMPARED
+TOP_TOKENS, TOKEN_PROBABILITY, DIVERGENCE = 16, 32, 64
+_EXTRAS, _PAIRED = TOP_TOKENS | TOKEN_PROBABILITY | DIVERGENCE, RESAMPLED | DIVERGENCE
 # What a launch adds if any of its rows needs it. A graph always does.
 PENALISED = 128
 
@@ -109,7 +109,7 @@ class Head:
         """[rows, hidden size]: the backbone's output."""
         return self.memories.hidden
 
-    def provide(self, extras: int, top_k: int) -> None:
+    def reserve_extras(self, extras: int, top_k: int) -> None:
         """Be ready for a policy that asks for these. Call it before any capture."""
         self._extras_in_use.add(extras)
         if top_k > self.ranked.size(2):
@@ -120,22 +120,24 @@ class Head:
         slot: int,
         sampling: Sampling,
         prompt: Sequence[int],
-        from_p: bool,
+        from_filtered: bool,
         resamples: bool,
         extras: int,
     ) -> None:
         vocab, greedy = self.model.vocab_size, sampling.temperature == 0
         kept = Sampling() if greedy else sampling
         top_k = kept.top_k if 0 < kept.top_k < vocab else vocab
-        filters = [kept.temperature, kept.min_p, top_k, kept.top_p, from_p]
+        filters = [kept.temperature, kept.min_p, top_k, kept.top_p, from_filtered]
         self._filters[slot] = float_bits(np.array(filters))
         self.seeds[slot] = (sampling.seed + 2**63) % 2**64 - 2**63
         self.greedy[slot], self._resamples[slot] = greedy, resamples
         self.adjustments.add(slot, sampling, prompt)
-        self.adjustments.compares[slot] = extras & COMPARED
+        self.adjustments.compares[slot] = extras & DIVERGENCE
         needs = SAMPLED if resamples or not greedy else 0
         needs |= SAMPLED | ADJUSTED if sampling.adjusts_logits else 0
-        self._needs[slot] = needs | extras | (SAMPLED if extras & (JUDGED | COMPARED) else 0)
+        self._needs[slot] = (
+            needs | extras | (SAMPLED if extras & (TOKEN_PROBABILITY | DIVERGENCE) else 0)
+        )
 
     def chunk_count(self, rows: int, needs: int = 0) -> int:
         return max(1, -(-rows // (self._paired_rows if needs & _PAIRED else self.chunk_rows)))
@@ -152,9 +154,9 @@ class Head:
         needs = needs[reads.window]
         if step.bitmasks:
             frontier = np.full(len(step.slots), -1)
-            guided = list(step.bitmasks)
-            frontier[guided] = (step.windows.known - step.windows.sub_start)[guided]
-            needs[reads.column == frontier[reads.window]] |= SAMPLED | ADJUSTED | MASKED
+            repairing = list(step.bitmasks)
+            frontier[repairing] = (step.windows.known - step.windows.sub_start)[repairing]
+            needs[reads.column == frontier[reads.window]] |= SAMPLED | ADJUSTED | BITMASKED
         launches = self.adjustments.plan_counts(step, cursors.history)
         for kind in np.flatnonzero(np.bincount(needs)).tolist():
             launches.append(self._plan_rows(step, kind, np.flatnonzero(needs == kind)))
@@ -169,7 +171,7 @@ class Head:
         if needs & ADJUSTED:
             parts.append(self.adjustments.plan_edits(step, index))
             needs |= PENALISED if self.adjustments.penalised[step.slots[window]].any() else 0
-        if needs & MASKED:
+        if needs & BITMASKED:
             parts.append(np.array([step.bitmasks[member] for member in window.tolist()]).T)
         if not self._buckets.padded:
             return Launch(None, partial(self._predict, needs), np.concatenate(parts))
@@ -186,17 +188,17 @@ class Head:
             row += self.adjustments.idle_edits()
             needs |= PENALISED
         plan = np.array(row, np.int64)
-        if needs & MASKED:
+        if needs & BITMASKED:
             plan = np.append(plan, np.full(-(-self.model.vocab_size // 32), -1))
         key = "head", needs, rows
         return Launch(key, partial(self._predict, needs), plan[:, None].repeat(rows, axis=1))
 
     def _every_need(self) -> list[int]:
-        kinds = [SAMPLED, SAMPLED | ADJUSTED, SAMPLED | ADJUSTED | MASKED]
+        kinds = [SAMPLED, SAMPLED | ADJUSTED, SAMPLED | ADJUSTED | BITMASKED]
         kinds += [] if self.model.bidirectional else [kind | RESAMPLED for kind in kinds]
         kinds.append(0)
         plain = {
-            extras: kinds[:-1] if extras & (JUDGED | COMPARED) else kinds
+            extras: kinds[:-1] if extras & (TOKEN_PROBABILITY | DIVERGENCE) else kinds
             for extras in self._extras_in_use
         }
         return [kind | extras for extras, own in sorted(plain.items()) for kind in own]
@@ -205,14 +207,14 @@ class Head:
         buckets = self._buckets
         for needs in self._every_need():
             sizes = buckets.rare_reads if _is_rare(needs) else buckets.reads
-            most = buckets.read_rows(self._slots.capacity, True) if needs & MASKED else sizes[-1]
+            most = buckets.read_rows(self._slots.capacity, True) if needs & BITMASKED else sizes[-1]
             yield from (self.idle_launch(needs, rows) for rows in sizes[::-1] if rows <= most)
         yield from map(self.adjustments.count_launch, buckets.rare_reads)
 
     def largest_launches(self) -> Iterator[Launch]:
         """They reach the most scratch memory that a step's head can need."""
         for needs in self._every_need():
-            rows = self._slots.capacity if needs & MASKED else len(self.hidden)
+            rows = self._slots.capacity if needs & BITMASKED else len(self.hidden)
             yield self.idle_launch(
                 needs, min(rows, self._paired_rows if needs & _PAIRED else self.chunk_rows)
             )
@@ -257,19 +259,19 @@ class Head:
         edits = Edits(*plan[_EDITS])
         if as_drafted:
             edits = edits._replace(context=edits.context + 1)
-        bitmask = plan[_EDITS.stop :].T if needs & MASKED else None
+        bitmask = plan[_EDITS.stop :].T if needs & BITMASKED else None
         return self.adjustments.apply(logits, edits, bool(needs & PENALISED), bitmask)
 
     def _add_extras(self, needs: int, logits: Tensor, previous: Tensor, plan: Tensor) -> None:
         logprobs, places = self._logprobs(logits), plan[1]
         probabilities = logprobs.exp()
-        if needs & RANKED:
+        if needs & TOP_TOKENS:
             ranked, tokens = probabilities.topk(self.ranked.size(2))
             self.ranked.index_copy_(0, places, torch.stack([tokens.float(), ranked], dim=1))
-        if needs & JUDGED:
+        if needs & TOKEN_PROBABILITY:
             own = probabilities.gather(1, _Draws(*plan[_DRAWS]).token[:, None])
             self.extras[0].index_copy_(0, places, own[:, 0])
-        if needs & COMPARED:
+        if needs & DIVERGENCE:
             divergence = (probabilities * (logprobs - self._logprobs(previous))).sum(1).clamp(min=0)
             is_first = _Draws(*plan[_DRAWS]).previous_row == NONE
             self.extras[1].index_copy_(0, places, divergence.masked_fill(is_first, torch.inf))
@@ -282,7 +284,11 @@ def extras_of(policy: Policy, tracing: bool) -> int:
     """A trace shows what a shadow thinks of its token."""
     shadows = type(policy).shadow_rows is not Policy.shadow_rows
     judged = policy.wants_token_probability or (tracing and shadows)
-    return RANKED * bool(policy.wants_top_k) | JUDGED * judged | COMPARED * policy.wants_divergence
+    return (
+        TOP_TOKENS * bool(policy.wants_top_k)
+        | TOKEN_PROBABILITY * judged
+        | DIVERGENCE * policy.wants_divergence
+    )
 
 
 def _is_rare(needs: int) -> bool:

@@ -28,7 +28,7 @@ class Memories:
         self._rows = np.full((slots.capacity + 1, width), _SPARE)
         self._was_read = slots.array(width, dtype=np.bool_)
         self._needed = slots.array(dtype=np.int64)
-        self._unseated: dict[int, str] = {}
+        self._waiting: dict[int, str] = {}
         self._saved: dict[str, Tensor] = {}
 
     def open_pool(self, long_blocks: bool) -> None:
@@ -47,14 +47,14 @@ class Memories:
         if rows is not None:
             self._needed[slot] = rows
         if self._needed[slot]:
-            self._unseated[slot] = req_id
+            self._waiting[slot] = req_id
 
     def remove(self, req_id: str, preempted: bool) -> None:
         if not preempted:
             self._saved.pop(req_id, None)
         slot = self._slots.of.get(req_id)
         if slot is None or not self._rows[slot, 0]:
-            self._unseated = {own: name for own, name in self._unseated.items() if own != slot}
+            self._waiting = {own: name for own, name in self._waiting.items() if own != slot}
             return
         rows = self._rows[slot, : self._needed[slot]]
         if preempted:
@@ -62,16 +62,16 @@ class Memories:
         self._free += rows.tolist()
         self._rows[slot] = _SPARE
 
-    def seat(self) -> list[int]:
+    def assign_rows(self) -> list[int]:
         """Give out rows in the order of arrival. Returns the slots that must wait for theirs."""
-        for slot, req_id in list(self._unseated.items()):
+        for slot, req_id in list(self._waiting.items()):
             if (count := int(self._needed[slot])) > len(self._free):
                 break
             self._rows[slot, :count] = rows = np.array(self._free[-count:])
-            del self._free[-count:], self._unseated[slot]
+            del self._free[-count:], self._waiting[slot]
             if (saved := self._saved.pop(req_id, None)) is not None:
                 self.states[self._pass_rows + rows] = saved.to(self.states.device)
-        return list(self._unseated)
+        return list(self._waiting)
 
     def link(self, windows: np.ndarray, planes: np.ndarray) -> None:
         """Fill in where each position's last hidden state is, and where its next one goes."""

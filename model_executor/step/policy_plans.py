@@ -31,9 +31,9 @@ class Header(NamedTuple):
     """One [windows, 1] tensor for each field. Padding has spare rows for the first three."""
 
     target: Tensor  # the row that takes the policy's new state
-    target_seat: Tensor
+    target_lane: Tensor
     lane: Tensor
-    seat: Tensor
+    first_lane: Tensor
     slot: Tensor
     state_row: Tensor
     step: Tensor
@@ -68,7 +68,7 @@ class Upcoming(NamedTuple):
 _HEADER_FIELDS, _UPCOMING_FIELDS, _SHAPE_FIELDS = len(Header._fields), len(Upcoming._fields), 5
 _UPCOMING = 2 * MAX_GUESSES + 1  # each true step of a pass, and each guessed one, may end a block
 UPCOMING_SIZE = _UPCOMING * _UPCOMING_FIELDS
-_TARGET, _TARGET_SEAT, _LANE, _SEAT, SLOT, _STATE_ROW, _STEP, _DEPTH, _LAST_DEPTH = range(9)
+_TARGET, _TARGET_LANE, _LANE, _FIRST_LANE, SLOT, _STATE_ROW, _STEP, _DEPTH, _LAST_DEPTH = range(9)
 
 
 def horizon(width: int) -> int:
@@ -105,7 +105,7 @@ def idle(slots: Slots, width: int, spare_row: int) -> tuple[np.ndarray, np.ndarr
     """The header and the cells of one window of padding."""
     header = dict.fromkeys(Header._fields, 0) | {"greedy": 1, "fresh": 1}
     header |= dict.fromkeys(("target", "slot", "state_row"), slots.spare)
-    header |= dict.fromkeys(("target_seat", "lane", "seat"), slots.lanes)
+    header |= dict.fromkeys(("target_lane", "lane", "first_lane"), slots.lanes)
     header |= dict.fromkeys(("length", "canvas_length"), width)
     cells = np.zeros((ASSUMED + PLANES, 1, width), np.int32)
     cells[[MASKED, ANSWER]], cells[INPUT_ROW] = 1, spare_row
@@ -167,8 +167,8 @@ def _headers(windows: np.ndarray, greedy: np.ndarray, seeds: np.ndarray) -> np.n
     for index, window in enumerate(windows):
         slot, depth = window.slot, window.depth
         upcoming = upcoming + window.fresh if depth else 0
-        seat = window.lane - depth
-        rows = slot, seat, window.lane, seat, slot, window.state_row
+        first_lane = window.lane - depth
+        rows = slot, first_lane, window.lane, first_lane, slot, window.state_row
         own = window.step, depth, depth, upcoming, int(greedy[slot]), seeds[slot], window.fresh
         for field, value in enumerate(rows + own + _shape(window)):
             headers[index, field] = value

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from vllm_dllm.model_executor.step import policy_plans
 from vllm_dllm.model_executor.step.buckets import Buckets
-from vllm_dllm.model_executor.step.head import JUDGED, Head, extras_of
+from vllm_dllm.model_executor.step.head import TOKEN_PROBABILITY, Head, extras_of
 from vllm_dllm.model_executor.step.launcher import Launch, float_bits, floats
 from vllm_dllm.model_executor.step.policy_plans import Header, PassPlan
 from vllm_dllm.model_executor.step.slots import Slots
@@ -265,7 +265,7 @@ class PolicyRunner:
         if top_k := self.policy.wants_top_k:
             tokens, prediction.top_probabilities = self._head.ranked[places][..., :top_k].unbind(2)
             prediction.top_tokens = tokens.long()
-        if self.extras & JUDGED:
+        if self.extras & TOKEN_PROBABILITY:
             prediction.token_probability = self._head.extras[0].take(places)
         if self.policy.wants_divergence:
             prediction.divergence = self._head.extras[1].take(places)

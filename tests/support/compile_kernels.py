@@ -60,7 +60,7 @@ def launch_all(architecture, rows):
 if __name__ == "__main__":
     launched = set()
     triton.JITFunction.__getitem__ = compile_and_do_not_launch
-    flash.compiled = lambda: gpu_twins.COMPILED
+    flash.vllm_kernels = lambda: gpu_twins.COMPILED
     for architecture in (80, 90):
         compile_for(architecture)
         launch_all(architecture, rows=16)

@@ -167,7 +167,7 @@ COMPILED = SimpleNamespace(
 @contextmanager
 def dense_kernels():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(flash, "compiled", lambda: COMPILED)
+        patch.setattr(flash, "vllm_kernels", lambda: COMPILED)
         patch.setattr(attention_triton, "attend", attend_in_tiles)
         yield
 

@@ -39,7 +39,7 @@ def test_the_attention_kernel_equals_its_twin(
     device, shape, flash_version, splits_keys, monkeypatch
 ):
     if device == "cpu":
-        monkeypatch.setattr(flash, "compiled", lambda: gpu_twins.COMPILED)
+        monkeypatch.setattr(flash, "vllm_kernels", lambda: gpu_twins.COMPILED)
         monkeypatch.setattr(attention_triton, "MAX_SPLITS", 4)  # the interpreter is slow
         monkeypatch.setattr(attention_triton, "PROGRAMS", 32 if splits_keys else 4)
     elif flash_version and not (flash_version := flash.usable_version(shape.dtype, 64, 48)):
