@@ -14,12 +14,15 @@ def window_at(layout: Layout, at: Progress) -> Window:
 
 
 class Bounds:
+    """The worst cases of one request, which size its grants and its pages."""
+
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
         self.last_block = floor(layout, layout.answer_end - 1, layout.block)
 
     def possible_windows(self, known: int, kept: int) -> list[Window]:
-        """The first of the block after `known` tokens, and then the widest of each later kind."""
+        """For the block that follows `known` tokens: its first window, and then the widest of each
+        kind that can come later."""
         layout = self.layout
         first = window_at(layout, at := Progress(known, kept))
         shadowed = layout.sub_block * layout.shadows
@@ -47,7 +50,8 @@ class Bounds:
 
     @cached_property
     def widest_window(self) -> int:
-        """Rows that one pass must be able to take. The block before may not be stored yet."""
+        """Rows that one pass must be able to take: the open block's, and those of the block before
+        it, whose keys may still have to be stored."""
         return max(
             count_rows(window)
             for start in self._last_blocks
@@ -56,22 +60,25 @@ class Bounds:
 
     @cached_property
     def steady_rows(self) -> int:
-        """Of a usual step, after its block's first."""
+        """The rows of a usual step, which is any but its block's first."""
         start = self._last_blocks[0]
         return count_rows(self.possible_windows(start, start)[1])
 
     @property
     def _last_blocks(self) -> list[int]:
-        """The context can cut the very last one short."""
+        """The starts of the last two blocks. The context can cut the last short, so either can have
+        the widest window."""
         return [max(self.layout.origin, self.last_block - self.layout.block), self.last_block]
 
     def most_rows(self, steps: int) -> int:
-        """Of so many steps. A cache rebuilt after preemption is not counted."""
+        """The most rows that `steps` steps take. A cache rebuilt after preemption is not
+        counted."""
         layout, last = self.layout, self.layout.answer_end
         if not layout.bidirectional:
             start = self._last_blocks[0]
             _, *later = self.possible_windows(start, start)
             return self.last_block + steps * max(map(count_rows, later))
+        # Each block gets its share of the steps, and its first step is the widest.
         sub_blocks, rows = len(range(layout.prompt_length, last, layout.sub_block)), 0
         for start in range(layout.prompt_length, last, layout.block):
             own = len(range(start, min(start + layout.block, last), layout.sub_block))

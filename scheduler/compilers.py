@@ -31,5 +31,5 @@ class Compilers:
 
 
 def _yield_to_other_threads() -> None:
-    """On Linux a priority belongs to one thread, and to those that it starts."""
+    """Give this thread the lowest priority. On Linux that leaves the other threads as they are."""
     os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), 19)

@@ -41,20 +41,24 @@ class Grammars:
 
 
 class Constraint:
+    """One request's grammar and bad words, and the part of its answer that they have accepted."""
+
     def __init__(self, request: Request, layout: Layout, model: ModelTraits, manager: Any) -> None:
         self._request, self._model, self._manager = request, model, manager
         self._sampling = Sampling.from_params(request.sampling_params)
         self._answer: list[int] = []
         # A forced token has no pass, and so no logprobs.
         self._forces_tokens = request.sampling_params.num_logprobs is None
-        # A causal cache promises left-to-right decoding's tokens, which may split a text otherwise.
+        # With a causal cache the answer must equal left-to-right decoding's, which may cut a forced
+        # text into other tokens. So only single tokens are forced then.
         self._forces_text = self._forces_tokens and not layout.causal_cache
         self._drawable: np.ndarray | None = None
         self.bitmask: np.ndarray | None = None
-        """Set once the request is under repair."""
+        """The tokens allowed at the first open position. None until the request is under repair."""
         self.repair: Repair | None = None
         """A repair that has not been sent to the worker yet."""
         self.approved_end = 0
+        """The position before which the tokens that lookahead assumes are valid."""
 
     def check(self, tokens: list[int]) -> tuple[list[int], list[int]]:
         """Returns the valid part of the newly final `tokens`, and the forced ones after it."""
@@ -69,7 +73,8 @@ class Constraint:
         return valid, forced
 
     def approve(self, assumed: list[int]) -> None:
-        """Guesses may assume only tokens that `check` will accept, so no step is ever undone."""
+        """Set `approved_end` past the valid prefix of `assumed`, without advancing the grammar. A
+        guess may assume only tokens that `check` will accept, so that no step is ever undone."""
         request, answer, count = self._request, self._answer, len(assumed)
         if assumed and (structured := request.structured_output_request):
             free = self._manager._get_constraint_bounds(request, assumed).grammar_start
@@ -109,7 +114,7 @@ class Constraint:
         return count
 
     def _grammar_accepts(self, token: int) -> bool:
-        # Some backends know only the tokenizer's end token. Any stop may stand where it may.
+        # Some backends know only the tokenizer's end token, so every stop is checked as that one.
         if token in self._sampling.stop_ids:
             token = self._manager.tokenizer.eos_token_id
         grammar = self._request.structured_output_request.grammar
@@ -121,11 +126,12 @@ class Constraint:
         return [word[-1] for word in words if answer[1 - len(word) :] == list(word[:-1])]
 
     def _force(self) -> None:
-        """Fill in whatever has no alternative, and leave the mask of the position after it."""
+        """Append every token that has no alternative, and set `bitmask` for the next position."""
         while not self._has_ended():
             if self._forces_text and self._advance(self._forced_text()):
                 continue
             allowed = self._allowed()
+            # These few are enough to tell whether there is one choice, or nothing but stops.
             choices = np.flatnonzero(allowed)[: len(self._sampling.stop_ids) + 2].tolist()
             if not choices:
                 raise DeadEnd
@@ -162,6 +168,7 @@ class Constraint:
         return self._drawable
 
     def _allowed(self) -> np.ndarray:
+        """[padded vocab]: which tokens may come next."""
         request, allowed = self._request, self._drawable_tokens().copy()
         stops = [token for token in self._sampling.stop_ids if 0 <= token < len(allowed)]
         if request.use_structured_output:

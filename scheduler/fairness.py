@@ -15,24 +15,26 @@ from dataclasses import dataclass, field
 FREE_ROWS = 128
 """The least allowance. A GPU runs this many rows in about the time of one."""
 ROWS_FOR_ANSWERS = 768
-"""A customer's answers stop joining a pass at this many rows. A new request must wait it out."""
+"""A customer's answers stop joining a pass at this many rows, because a request that arrives must
+wait for the pass that is under way."""
 
 
 @dataclass(slots=True, eq=False)
 class _Customer:
     name: str
     priority: int  # lower is more urgent
-    widest: int  # of its windows, leaving out a block-causal prefill
+    widest: int  # the rows of its widest window, leaving out a block-causal prefill
     seats: int  # how many of its answers may be queued or running at once
     seated: int = 0
     parked: deque[str] = field(default_factory=deque)
-    rows: int = 0
+    rows: int = 0  # charged so far, in all its passes
     passes: int = 0
     debt: int = 0
     pays_for_prefill: bool = False
 
     def charged(self, rows: int) -> int:
-        """One prompt's prefill is free, as it is soon over. Many prompts, or scoring, are not."""
+        """How many of a window's `rows` count. One prompt's prefill is free, since it is soon over.
+        A customer with several answers, or one that scores text, pays in full."""
         return rows if self.pays_for_prefill else min(rows, self.widest)
 
     @property
@@ -47,10 +49,10 @@ class FairShare:
         self._by_name: dict[str, _Customer] = {}
         self._by_request: dict[str, _Customer] = {}
         self._parked: set[str] = set()
-        self._arrived: list[_Customer] = []
-        self._vacated: list[_Customer] = []
+        self._arrived: list[_Customer] = []  # since the last pass
+        self._vacated: list[_Customer] = []  # those that may have a seat free for a parked answer
         self._allowances: dict[_Customer, int] = {}  # of those in debt
-        self._taken: dict[_Customer, int] = {}
+        self._taken: dict[_Customer, int] = {}  # rows in the pass being scheduled
 
     @property
     def num_parked(self) -> int:
@@ -61,7 +63,8 @@ class FairShare:
     ) -> bool:
         """Whether the answer may join the queue now. If not, it is *parked* until `unpark`.
 
-        `room` is how many answers of its size the engine can run at once.
+        `name` is its customer's, and `room` is how many answers of its size the engine can run at
+        once.
         """
         if (customer := self._by_name.get(name)) is None:
             seats = max(1, room * 3 // 4)  # the rest is for whoever comes next
@@ -108,10 +111,11 @@ class FairShare:
         return {req_id for req_id, own in self._by_request.items() if own.passes or own in owners}
 
     def start_pass(self, running: Iterable[str]) -> None:
+        """Work out the allowance of each customer in debt, and take that much off its debt."""
         arrived, self._arrived, self._taken = self._arrived, [], {}
         if not self._allowances:
             return
-        lightest: dict[int, int] = {}  # by priority
+        lightest: dict[int, int] = {}  # the least mean rows of a customer, by priority
         for rival in (*map(self._by_request.__getitem__, running), *arrived):
             mean = rival.mean_rows
             if mean <= lightest.get(rival.priority, mean):

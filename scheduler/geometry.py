@@ -14,17 +14,18 @@ from typing import NamedTuple
 from vllm_dllm.scheduler.layout import Layout
 
 NONE = -1  # in place of a position
-PEEK = 16  # the most positions that a window peeks at, past its sub-block
+PEEK = 16  # the most positions past its sub-block that a window predicts for lookahead
 RIDING_BLOCKS = 1
-"""A finished block rides with the next one, and is never given a pass of its own."""
+"""A chunk of prefill stops this many blocks before the open one. The last finished block *rides* in
+the open block's first pass, and never costs a pass of its own."""
 
 
 class Kind(IntEnum):
     WRITE = 0  # only stores keys: a chunk of prefill, or a cache rebuilt after preemption
-    NEXT_TOKEN = 1  # left to right: a shifted model's first of a block, or one that a text predicts
+    NEXT_TOKEN = 1  # one token, left to right: a shifted block's first, or any while `in_order`
     DENOISE = 2  # an ordinary step of the policy
-    VERIFY = 3  # S2D2's drafts, at block size one
-    DRAFT = 4  # masks after a NEXT_TOKEN window, whose tokens the next pass assumes. Not a step
+    VERIFY = 3  # checks S2D2's drafts, with causal attention
+    DRAFT = 4  # masks that draft the tokens after a NEXT_TOKEN window. It counts as no step
 
 
 class Role(IntEnum):
@@ -36,8 +37,8 @@ class Role(IntEnum):
 
 
 class Segment(NamedTuple):
-    """One row for each position from `start` to `end`. Shadows are only counted, from 0, since
-    their block says where they stand."""
+    """One row for each position from `start` to `end`. A SHADOW segment only counts its rows, from
+    0: their positions depend on which ones the policy has shadowed."""
 
     role: Role
     start: int
@@ -53,12 +54,13 @@ class Progress:
 
     known: int = 0  # the prompt and the emitted tokens
     kept: int = 0  # a block-causal model's keys before this are in the cache
-    stepped_sub_block: int = NONE
-    first_mask: int = 0
-    span_end: int = 0  # past first_mask if the policy wants its drafts verified
+    stepped_sub_block: int = NONE  # the start of the sub-block in which the last step was taken
+    first_mask: int = 0  # in that sub-block
+    span_end: int = 0  # the end of the drafts to verify, which start at `first_mask`
     shadowed: int = 0  # how many positions the policy wants predicted from shadows
-    in_order: int = 0  # 1 while the answer repeats a text, and goes one token a step
-    # A bidirectional model's cache is that of the canvas at its block's first pass.
+    in_order: int = 0  # 1 while it takes one token a step, left to right, and verifies drafts
+    # A bidirectional model caches the canvas as it was at its block's first pass. These hold that
+    # block's start, `known` at that pass, and the start again while the cache still has the keys.
     begun_block: int = NONE
     known_at_first_pass: int = 0
     cached_block: int = NONE
@@ -69,21 +71,21 @@ class Window:
     """The rows of one step of one request."""
 
     kind: int = Kind.WRITE
-    # The bounds of its segments. The first four follow one another.
+    # The bounds of its segments: stored rows, causal rows, and rows that see the whole window.
     start: int = 0
     store_end: int = 0
     causal_end: int = 0
     end: int = 0
-    peek_end: int = 0  # before `end`, it adds no rows and only reads them
+    peek_end: int = 0  # if not past `end`, the rows exist already and only their logits are read
     probe_start: int = 0
     probe_end: int = 0
     shadow_rows: int = 0
-    shadows_together: int = 0
+    shadows_together: int = 0  # 1 if the whole sub-block has shadows, which see each other
     origin: int = 0
     store_stride: int = 0
     peek_stride: int = 0
     visible_end: int = 0
-    scratch: int = 0  # 1 if only its stored rows write the cache
+    scratch: int = 0  # 1 if only its STORE rows write the cache
     shift: int = 0  # 1 if the row before a position predicts it
     # What its rows hold: the known tokens, the policy's sub-block, masks, and an infill's suffix.
     known: int = 0
@@ -126,7 +128,7 @@ def count_rows(window: Window) -> int:
 
 
 def reach(window: Window) -> int:
-    """Positions of KV cache that it touches."""
+    """Positions of KV cache that `window` touches."""
     return max(window.end, window.visible_end)
 
 
@@ -163,6 +165,7 @@ def place(window: Window, layout: Layout, at: Progress) -> None:
 
 
 def _place_on_canvas(window: Window, layout: Layout, at: Progress, block_end: int) -> None:
+    """A bidirectional model's window: the whole sequence, less what its cache mode has kept."""
     window.canvas_start = layout.prompt_length
     window.canvas_end = min(layout.end, window.block_start + max(layout.canvas, layout.block))
     window.visible_end = window.end = window.canvas_end + layout.suffix_length
@@ -176,8 +179,8 @@ def _place_on_canvas(window: Window, layout: Layout, at: Progress, block_end: in
 
 
 def _place_after_cache(window: Window, layout: Layout, at: Progress, block_end: int) -> None:
-    """Emitting a token and keeping its keys are separate events, so the window begins with any
-    finished block whose keys are not yet kept."""
+    """A block-causal model's window. A block's keys are final only once it has run with no mask in
+    it, so the window begins with any finished block whose keys are not yet kept."""
     window.start, window.store_stride = at.kept, layout.store_stride
     window.canvas_start = window.store_end = window.causal_end = window.block_start
     window.canvas_end = window.visible_end = window.end = block_end
@@ -200,8 +203,8 @@ def _place_after_cache(window: Window, layout: Layout, at: Progress, block_end: 
 def place_draft(window: Window, layout: Layout, known: int) -> None:
     """Make a blank `window` the masks that follow `known` tokens. It may have nothing to predict.
 
-    Masks that predict their own positions were trained in a block that a token opens, so they
-    get their own copy of the last one.
+    An unshifted model was trained on blocks that open with a real token, so its window starts with
+    a scratch copy of the last known one.
     """
     window.kind, window.known, window.shift = Kind.DRAFT, known, layout.shifts_masks
     window.fresh, window.scratch = True, True
@@ -228,7 +231,8 @@ def peek(window: Window, layout: Layout, wanted_end: int) -> None:
     """Have a denoising `window` also predict the sub-blocks before `wanted_end`."""
     size = layout.sub_block
     end = min(floor(layout, wanted_end + size - 1, size), window.sub_end + PEEK // size * size)
-    if layout.bidirectional:  # the rows are there. With a cache, no guess leaves its block
+    if layout.bidirectional:
+        # The canvas has the rows already. With a cache, no guess can leave its block.
         block_end = window.block_start + layout.block
         end = min(end, window.canvas_end, block_end if layout.keeps_prefix else end)
     window.peek_end = min(end, layout.end)
@@ -236,7 +240,8 @@ def peek(window: Window, layout: Layout, wanted_end: int) -> None:
 
 
 def cut_prefill(window: Window, block: int, limit: int, behind: int) -> None:
-    """If it has over `limit` rows, store only the whole blocks that fit, less `behind` blocks."""
+    """If `window` has over `limit` rows, cut it to a WRITE of the whole blocks that fit. The last
+    `behind` blocks before the open one are left for a later window."""
     end = floor(window, min(window.start + limit, window.store_end - behind * block), block)
     if count_rows(window) > limit and end > window.start:
         window.kind, window.probe_end, window.shadow_rows = Kind.WRITE, window.probe_start, 0

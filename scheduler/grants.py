@@ -21,17 +21,17 @@ from vllm_dllm.scheduler.limits import AHEAD
 
 @dataclass(slots=True)
 class Demand:
-    """What the scheduler knows of one answer's need for rows and pages."""
+    """What the scheduler knows of one request's need for rows and pages."""
 
     bounds: Bounds
-    last_turn: int  # the step in which it last ran
+    last_turn: int  # the scheduler's step in which it last ran
     looks_ahead: bool = False
     kept: int = 0  # keys before this are in the cache
     shared: int = 0  # keys before this have been offered to the prefix cache
     next_rows: int = 0  # of its next window, as the worker last reported
     sat_out: bool = False  # it missed the last pass, because its grant was too small
-    positions: int = 0  # how many its pages hold
-    reach: int = 0  # the positions that it needs while it has fewer than `reach_until` tokens
+    positions: int = 0  # how many positions its pages hold
+    reach: int = 0  # `positions_needed`, cached until the request has `reach_until` tokens
     reach_until: int = 0
 
     @property
@@ -50,19 +50,23 @@ class Demand:
         self.positions = self.reach_until = 0
 
     def rows(self, in_flight: int) -> int:
-        """`in_flight` is the grant of a pass whose outcome is not known yet."""
+        """The rows to grant. `in_flight` is the grant of a pass whose outcome is not known yet.
+
+        That pass is running `next_rows`, so what follows is the rest of a prefill, or a usual step.
+        """
         if not in_flight or self.sat_out:
             return self.next_rows
         return max(self.next_rows - in_flight, min(self.next_rows, self.bounds.steady_rows))
 
     def chunk(self, known: int, in_flight: int, limit: int) -> int:
-        """Whole blocks of a block-causal prefill that fit `limit`, or 0."""
+        """The rows of as many whole blocks of a block-causal prefill as fit `limit`, or 0."""
         layout = self.layout
         window = window_at(layout, Progress(known, self.kept + in_flight))
         cut_prefill(window, layout.block, limit, RIDING_BLOCKS)
         return count_rows(window) if window.kind == Kind.WRITE else 0
 
     def positions_needed(self, known: int, in_flight: int) -> int:
+        """Positions of KV cache that the next window can touch."""
         layout = self.layout
         if in_flight:  # that pass may finish the block
             known += layout.block
@@ -72,7 +76,7 @@ class Demand:
         return self.reach
 
     def positions_wanted(self, known: int, in_flight: int) -> int:
-        """The positions that would let it guess into later blocks, or 0 if it has them."""
+        """Positions of KV cache that guesses in later blocks need, or 0 if no more are needed."""
         ahead = known + AHEAD * (2 if in_flight else 1) + self.layout.block
         if not self.looks_ahead or self.positions >= min(ahead, self.bounds.positions):
             return 0

@@ -16,19 +16,19 @@ class Layout:
     context: int  # no block goes past this
     block: int
     sub_block: int
-    shifts_tokens: bool = False  # these four are the model's Pattern
+    shifts_tokens: bool = False  # this field and the next three copy the model's `Pattern`
     shifts_masks: bool = False
     blocks_follow_prompt: bool = False
     causal_blocks: bool = False
-    cache: str | None = None  # None on block-causal models
-    canvas: int = 0
-    suffix_length: int = 0
-    verifies: bool = False
+    cache: str | None = None  # the option `cache`. None on a block-causal model
+    canvas: int = 0  # how far a bidirectional model's masks reach from the open block's start
+    suffix_length: int = 0  # of the text that follows the answer in an infill
+    verifies: bool = False  # this field and the next two copy the policy's `Passes`
     causal_cache: bool = False
     causal_draft: bool = False
-    shadows: bool = False
+    shadows: bool = False  # its policy may ask for shadow rows
     shadows_together: bool = False
-    drafts: int = 0  # if not 0 it goes left to right, and this many masks draft the next tokens
+    drafts: int = 0  # if not 0, it decodes left to right, and this many masks draft the next tokens
 
     @property
     def bidirectional(self) -> bool:
@@ -41,7 +41,7 @@ class Layout:
 
     @property
     def keeps_canvas(self) -> bool:
-        """It reuses those after its block too."""
+        """A bidirectional model also reuses the keys after its block."""
         return self.cache == "dual"
 
     @property
@@ -65,6 +65,9 @@ class Layout:
 
     @property
     def is_off_grid(self) -> bool:
-        """A page can end inside one of its blocks. So a page that is full of its answer's tokens
-        may not yet hold their final keys, and the prefix cache must neither take nor give it."""
+        """Whether its blocks are out of line with the pages, so that a page can end inside a block.
+
+        A page that is full of the answer's tokens may then not hold their final keys yet, so the
+        prefix cache must neither take nor give the answer's pages.
+        """
         return self.origin % self.block != 0

@@ -8,12 +8,12 @@ from vllm.v1.outputs import ModelRunnerOutput
 
 
 class ProgressColumns(NamedTuple):
-    """Every field has one entry for each of the output's `req_ids`."""
+    """Where each request stands after a pass. Every field has one entry for each of `req_ids`."""
 
-    rows: list[int]  # of its real window. 0 if the request sat the pass out
+    rows: list[int]  # of its window, less lookahead's. 0 if the request sat the pass out
     step: list[int]  # the number of its last denoising step, from 0
     kept: list[int]  # the keys before this position stay cached, so the next window starts here
-    next_rows: list[int]
+    next_rows: list[int]  # of its next window
 
 
 @dataclass
@@ -24,9 +24,10 @@ class DenoisedOutput(ModelRunnerOutput):
     notes: dict[str, dict[str, list[Any]]] = field(default_factory=dict)
     """What the step adds to the reports of the requests that asked for one."""
     assumed: dict[str, list[int]] = field(default_factory=dict)
-    """For each constrained request, the tokens after this pass's that its guesses assume."""
+    """For each constrained request, the tokens that its next pass's guesses or drafts would assume.
+    The scheduler checks them, and answers in `GrammarOrders.approved`."""
     scored: dict[str, int] = field(default_factory=dict)
-    """The rows of each request that scored text in this pass."""
+    """How many rows each request ran that scored text in this pass."""
     failed: dict[str, str] = field(default_factory=dict)
     """Why each of these requests could not run. They are not among `req_ids`."""
     missed_graphs: bool = False
@@ -34,13 +35,16 @@ class DenoisedOutput(ModelRunnerOutput):
 
 
 class Repair(NamedTuple):
+    """Replaces what a request has decoded from `valid_end` on."""
+
     valid_end: int  # the tokens before this position stand
     forced: list[int]  # and these follow them
 
 
 @dataclass
 class GrammarOrders:
-    """For the constrained requests of a step. It takes the place of vLLM's GrammarOutput."""
+    """What the scheduler tells the worker about the constrained requests of a pass. It takes the
+    place of vLLM's GrammarOutput."""
 
     repairs: dict[str, Repair] = field(default_factory=dict)
     bitmasks: dict[str, np.ndarray] = field(default_factory=dict)

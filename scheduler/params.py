@@ -23,13 +23,16 @@ class DecodingParams:
     scoring: Scoring | None = None
     """The given text that the request scores, before it generates or in place of that."""
     lookahead: int = 0
-    """The most guesses that it gets in a pass, or AUTO."""
+    """The most guesses that the request gets in a pass, or AUTO."""
     prediction: Sequence[int] = ()
+    """The text that the client expects as the answer: OpenAI's `prediction`."""
     follows_text: bool = False
-    """Its policy verifies drafts left to right, so drafts may be copied from its prediction."""
+    """Its output is the causal model's own whatever is drafted, and it has a source of drafts: its
+    prediction, its prompt, or masks that were trained to draft."""
     repeats_prompt: bool = False
-    """Drafts may be copied from its prompt too."""
+    """Drafts may be copied from its prompt."""
     constrained: bool = False
+    """It has a grammar, or a bad word of several tokens."""
     slow_grammar: bool = False
     """Its grammar takes long to compile, so it must not hold up the compiling of others."""
 

@@ -9,8 +9,8 @@ _START = (-1,) * PREDICTION_MATCH
 
 
 class PredictionTally:
-    """A token of the prediction is accepted, once, where the answer has it after the same two
-    tokens. That is where the prediction can serve as a draft."""
+    """A token of the prediction counts as accepted if the answer has it after the same two tokens,
+    since that is where it can serve as a draft. Each counts once."""
 
     def __init__(self, prediction: Sequence[int]) -> None:
         self.length, padded = len(prediction), (*_START, *prediction)

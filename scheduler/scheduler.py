@@ -29,7 +29,9 @@ class WindowScheduler(Scheduler):
     """Pages, queues and preemption are vLLM's. A request's `num_computed_tokens` is the position
     before which its keys stay in the cache, and its next window starts there.
 
-    docs/porting.md says what each override of a private method relies on.
+    A *window* is the rows that a request runs in one pass, and a *grant* is how many it may run. A
+    client's request with `n` answers is `n` requests here, which `FairShare` treats as one
+    customer. docs/porting.md says what each override of a private method relies on.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -40,13 +42,13 @@ class WindowScheduler(Scheduler):
         self._demands: dict[str, Demand] = {}
         self._constraints: dict[str, Constraint] = {}
         self._scores = Scores(self._demands)
-        self._granted: dict[str, int] = {}
-        self._rows_left = 0
+        self._granted: dict[str, int] = {}  # rows by request, in the pass being scheduled
+        self._rows_left = 0  # of that pass's token budget
         self._fair_share = FairShare()
         self.decoding_stats = DecodingStats()
         # The first waiting request, if the last pass had too few rows left for its window.
         self._blocked: Request | None = None
-        self._draining: set[str] = set()  # the answers that a pause waits for
+        self._draining: set[str] = set()  # the requests that a pause waits for
         self._vllm_allocate_slots = self.kv_cache_manager.allocate_slots
         self.kv_cache_manager.allocate_slots = self._allocate_pages
         self.structured_output_manager: Grammars = Grammars(kwargs["structured_output_manager"])
@@ -62,13 +64,14 @@ class WindowScheduler(Scheduler):
             manager = self.structured_output_manager.manager
             self._constraints[req_id] = Constraint(request, decoding.layout, self._model, manager)
         if decoding.layout.is_off_grid and request.prefix_cache_hit_limit is None:
+            # After preemption, only the prompt may come from the prefix cache.
             request.prefix_cache_hit_limit = decoding.layout.prompt_length
         super().add_request(request)
         self.decoding_stats.open(req_id, decoding)
 
     def _enqueue_waiting_request(self, request: Request) -> None:
-        """One request's answers must not fill the batch or the cache, so some wait outside the
-        queue until others of them have ended."""
+        """A customer with many answers must not fill the batch or the cache. Its surplus requests
+        are parked outside vLLM's queue until others of its own have ended."""
         decoding = DecodingParams.of(request.sampling_params)
         bounds = self._demands[request.request_id].bounds
         pages = -(-bounds.positions // self.block_size)
@@ -84,7 +87,8 @@ class WindowScheduler(Scheduler):
         return running, waiting + self._fair_share.num_parked
 
     def set_pause_state(self, pause_state: PauseState) -> None:
-        """A pause that waits must also wait for preempted answers, and for a request's others."""
+        """PAUSED_NEW lets the running requests finish. Ours also waits for the preempted ones, and
+        for every other answer of a customer that has begun."""
         if pause_state != PauseState.PAUSED_NEW:
             self._draining = set()
         elif self.pause_state == PauseState.UNPAUSED:
@@ -99,7 +103,7 @@ class WindowScheduler(Scheduler):
     def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
         for req_id in self._fair_share.unpark():
             super()._enqueue_waiting_request(self.requests[req_id])
-        if self._draining:  # during a pause, vLLM admits requests only from this other queue
+        if self._draining:  # during a pause, vLLM admits requests only from `kv_holding_waiting`
             draining = [each for each in self.waiting if each.request_id in self._draining]
             self.waiting.remove_requests(draining)
             for request in draining:
@@ -108,7 +112,8 @@ class WindowScheduler(Scheduler):
         return super().schedule(throttle_prefills)
 
     def _share_budget(self) -> None:
-        """Serve whoever has waited longest, so that wide and narrow windows take turns."""
+        """Grant rows to the running requests and the blocked one, before vLLM's loop asks. Whoever
+        has waited longest goes first, so that wide and narrow windows take turns."""
         self._granted, self._rows_left = {}, self.max_num_scheduled_tokens
         self._fair_share.start_pass(request.request_id for request in self.running)
         claims, blocked, self._blocked = list(self.running), self._blocked, None
@@ -121,7 +126,8 @@ class WindowScheduler(Scheduler):
             self._grant(request)
 
     def _grant(self, request: Request) -> int | None:
-        """The rows granted: 0 if the budget is short, and None if it is not this one's turn."""
+        """Returns the rows granted: 0 if too few are left, and None if fair sharing makes the
+        request sit this pass out."""
         req_id, in_flight = request.request_id, request.num_in_flight_tokens
         demand = self._demands[req_id]
         rows = demand.rows(in_flight)
@@ -148,11 +154,11 @@ class WindowScheduler(Scheduler):
     def _reserve_prefill_lookahead(
         self, request: Request, num_computed_tokens: int, num_new_tokens: int
     ) -> int:
-        """How many rows the request gets. This is the last call in which vLLM's loop lets that
-        number change, for a running request and for a waiting one."""
+        """Returns the request's grant. We borrow this method because it is the last in which vLLM's
+        loop lets a request's count of tokens change, whether it is running or waiting."""
         if request.status == RequestStatus.RUNNING:
             return self._granted.get(request.request_id, 0)
-        self._revoke(request)
+        self._revoke(request)  # `_share_budget` may have set rows aside for it
         demand, is_new = self._demands[request.request_id], not request.num_preemptions
         demand.start_from(num_computed_tokens, request.num_tokens, is_new)
         rows = self._grant(request)
@@ -165,7 +171,8 @@ class WindowScheduler(Scheduler):
         return None if self._blocked else super()._next_waiting_queue(take_async_kv)
 
     def _allocate_pages(self, request: Request, rows: int, **kwargs: Any) -> KVCacheBlocks | None:
-        """Pages for any window that the worker may pick. In most steps the request has them."""
+        """Stands in for `allocate_slots`. It takes pages for any window that the worker may pick,
+        and in most steps the request has them already."""
         demand = self._demands[request.request_id]
         needed = demand.positions_needed(request.num_tokens, request.num_in_flight_tokens)
         if wanted := demand.positions_wanted(request.num_tokens, request.num_in_flight_tokens):
@@ -200,11 +207,13 @@ class WindowScheduler(Scheduler):
             request, demand = self.requests[req_id], self._demands[req_id]
             request.num_computed_tokens, demand.last_turn = demand.kept, self.current_step
             if req_id in self._constraints and request.num_in_flight_tokens > rows:
-                # The pass waits until the constraint has seen the last one's tokens.
+                # An earlier pass is in flight. vLLM must hold this one back until the constraint
+                # has checked that pass's tokens.
                 output.pending_structured_output_tokens = True
 
     def _preempt_request(self, request: Request, timestamp: float, **_: Any) -> None:
-        """Never drop the output of a pass in flight: the worker will not send its tokens again."""
+        """Ignores `drop_stale_output`. The worker has moved past the tokens of a pass in flight,
+        and will not send them again."""
         self._revoke(request)
         super()._preempt_request(request, timestamp)
 
@@ -269,11 +278,13 @@ class WindowScheduler(Scheduler):
                     self._end_with_error(each.request_id, reason)
 
     def _end_with_error(self, req_id: str, message: str) -> None:
-        """This table is vLLM's only way for a scheduler to fail a request with a message."""
+        """vLLM's table of grammar errors is its only way for a scheduler to fail a request with a
+        message, so every kind of error goes there."""
         self.grammar_compile_error_reqs[req_id] = RequestError("validation_error", message)
 
     def _record_progress(self, request: Request, kept: int, next_rows: int, sat_out: bool) -> None:
-        """Take in where the worker says that the request has got to."""
+        """Note where the worker says that the request has got to, and offer its newly final pages
+        to the prefix cache."""
         demand = self._demands[request.request_id]
         # After right guesses, `kept` can be past the tokens that vLLM has received and hashed.
         shared = min(kept, request.num_tokens)
@@ -285,7 +296,7 @@ class WindowScheduler(Scheduler):
         request.is_prefill_chunk = next_rows > demand.bounds.widest_window
 
     def _apply_constraint(self, req_id: str, output: DenoisedOutput, index: int, step: int) -> None:
-        """Replace the request's tokens in `output` by what its constraint makes of them."""
+        """Cut the request's tokens in `output` to the valid ones, and append the forced ones."""
         if not (tokens := output.sampled_token_ids[index]):
             return
         try:
@@ -298,7 +309,10 @@ class WindowScheduler(Scheduler):
             notes["fixed_at"] = notes["fixed_at"][: len(valid)] + [step] * len(forced)
 
     def _send_frames(self, step: DenoisedOutput, outputs: dict[int, EngineCoreOutputs]) -> None:
-        """A trace must not wait for the next final token, so it gets an output of no tokens."""
+        """Send a trace's frames in an output of no tokens, if the step made no token final.
+
+        Not while statistics are collected, since vLLM would time that output as the first token.
+        """
         for req_id, notes in step.notes.items():
             request = self.requests.get(req_id)
             if request and "frames" in notes and not notes["fixed_at"] and not self.collect_stats:
@@ -319,7 +333,7 @@ class WindowScheduler(Scheduler):
 
 
 def _copy_errors_to_stop_reasons(outputs: dict[int, EngineCoreOutputs]) -> None:
-    """Offline, vLLM drops an error's message, so the stop reason carries it too."""
+    """Offline, vLLM drops an error's message, but keeps the stop reason."""
     for batch in outputs.values():
         for output in batch.outputs:
             if output.error:

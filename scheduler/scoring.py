@@ -1,6 +1,7 @@
 """The windows that score given text. Integers only.
 
-They depend on no outcome, so the scheduler and the worker each follow them with a `Cursor`.
+They do not depend on what the model predicts, so the scheduler and the worker each step through
+them with a `Cursor` of their own.
 """
 
 from collections.abc import Sequence
@@ -18,12 +19,12 @@ class Scoring:
     positions: Sequence[int]
     targets: Sequence[int]
     length: int  # of the text
-    last_token: int  # sent apart, since vLLM refuses a prompt that fills the context
+    last_token: int  # left out of the prompt, since vLLM refuses one that fills the context
     shifted: bool
-    block: int  # the positions of one such block are masked together. 0: left to right
+    block: int  # the size of the blocks that are masked, one a pass. 0 scores left to right
     reach: int  # positions of KV cache that the windows may touch
-    generates: bool = False  # the request then starts afresh, on the same pages
-    guidance: float = 0.0  # if not 0, a pass with the prompt masked comes first
+    generates: bool = False  # afterwards it generates, from position 0 and on the same pages
+    guidance: float = 0.0  # classifier-free. If not 0, a pass with the prompt masked comes first
     prompt_length: int = 0  # only guidance needs it
     origin: int = 0  # blocks are counted from here
 
@@ -36,7 +37,7 @@ class Scoring:
 
     @property
     def reusable(self) -> int:
-        """The keys before this may come from the prefix cache."""
+        """The keys before this may come from the prefix cache. Later rows must run, for logits."""
         first = self.positions[0]
         if not self.block:
             return first - 1
@@ -44,7 +45,7 @@ class Scoring:
 
     @property
     def rows(self) -> int:
-        """Of all its passes, without the prefix cache."""
+        """The rows of all its passes, if nothing comes from the prefix cache."""
         if not self.block:
             return self.length - 1 + (0 if self.shifted else self.length - self.positions[0])
         starts = self.masked_blocks()
@@ -60,7 +61,8 @@ class Scoring:
 
 
 class Cursor:
-    """A window has rows of plain text, whose keys are kept, and then masks, whose keys are not."""
+    """How far a text has been scored. Each window has rows of plain text, whose keys are kept, and
+    then masks, whose keys are not."""
 
     def __init__(self, scoring: Scoring, kept: int) -> None:
         self.scoring, self.kept = scoring, kept
@@ -73,7 +75,7 @@ class Cursor:
         return self.kept == self.scoring.length - 1
 
     def window(self, limit: int) -> Window:
-        """The next one, cut to `limit` rows. It has none if it cannot be."""
+        """The next window, cut to `limit` rows. If it cannot be cut that far, it is empty."""
         scoring, kept = self.scoring, self.kept
         window = self._of_block(limit) if scoring.block else self._left_to_right(limit)
         return window if count_rows(window) <= limit else self._storing(kept)
@@ -90,7 +92,8 @@ class Cursor:
         return window
 
     def _left_to_right(self, limit: int) -> Window:
-        """Each row leads to the next token's logprob. An unshifted model needs a probe for that."""
+        """A shifted model's row predicts the next token. An unshifted one needs a probe for each
+        token too, so only half as many fit."""
         scoring, kept = self.scoring, self.kept
         end = min(scoring.length - 1, kept + limit)
         first_read = max(kept, scoring.reusable)
@@ -102,7 +105,7 @@ class Cursor:
         return window
 
     def _of_block(self, limit: int) -> Window:
-        """To a bidirectional model the whole text is one block."""
+        """Masks the next block. To a bidirectional model the whole text is one block."""
         scoring, window = self.scoring, self._storing(self.blocks_left[-1])
         window.visible_end = window.end = min(window.end + scoring.block, scoring.reach)
         # A shifted model predicts a block's first token from the block before.
@@ -144,7 +147,8 @@ class ScoringDemand(Demand):
 
 
 class Scores:
-    """The scheduler's side: follows the passes, and holds logprobs until a token can carry them."""
+    """The scheduler's side of scoring. It follows each request's cursor, and holds its logprobs
+    back until it has a token, because vLLM sends no output without one."""
 
     def __init__(self, demands: dict[str, Demand]) -> None:
         self._demands = demands

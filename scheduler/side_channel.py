@@ -8,7 +8,8 @@ from typing import Any
 
 _KEY = "vllm_dllm"
 ADAPTER_REFUSAL = "The LoRA adapter cannot be served: "
-"""Only the text of a worker's error reaches the server, which knows a refusal by these words."""
+"""Starts the error for an unfit adapter. Only the text of a worker's error reaches the server,
+which tells a refusal from a crash by these words."""
 
 Counts = dict[str, dict[str, int]]
 

@@ -15,7 +15,7 @@ PHASE = "phase:"  # an event with this prefix counts the steps in one phase of a
 @dataclass
 class _Account:
     counts: Counter[str]  # shared by the requests of one policy and alias
-    unsent: dict[str, list[Any]] | None  # None unless the request wants a report
+    unsent: dict[str, list[Any]] | None  # notes that await an output. None if it wants no report
     prediction: PredictionTally | None
     passes: int = 0
     rows: int = 0
@@ -27,7 +27,7 @@ class DecodingStats:
         """By policy, then by event, since the engine started."""
         self._published: dict[str, Counter[str]] = defaultdict(Counter)
         self._accounts: dict[str, _Account] = {}
-        self._stepped: dict[str, _Account] = {}  # of this pass, even those that it ends
+        self._stepped: dict[str, _Account] = {}  # those in this pass, even if it ends them
 
     def open(self, req_id: str, decoding: DecodingParams) -> None:
         unsent: dict[str, list[Any]] | None = {} if decoding.values["report"] else None
@@ -50,7 +50,8 @@ class DecodingStats:
     def settle(
         self, counts: Mapping[str, Mapping[str, int]], batches: Iterable[Any], missed_graphs: bool
     ) -> None:
-        """`batches` are the step's EngineCoreOutputs."""
+        """Add a pass's `counts` to the totals, and attach the reports and the new counts to
+        `batches`, which are its EngineCoreOutputs."""
         if missed_graphs:
             for uncaptured in self._stepped.values():
                 uncaptured.counts["uncaptured_passes"] += 1
