@@ -25,12 +25,12 @@ _LOGIT_LIMIT = 1e10  # far above a banned logit, whatever a penalty makes of it
 
 
 class Edits(NamedTuple):
-    """For each row of logits. The last three hold the bits of floats."""
+    """Every field is [rows of logits]. The last three hold the bits of floats."""
 
     slot: Tensor
-    context: Tensor  # its window's row of recent tokens. The next holds them as a draft saw them
-    to_the_left: Tensor  # how many of those it counts
-    too_early_to_stop: Tensor
+    context: Tensor  # its window's row of `_recent`. The row after holds the step before's tokens
+    to_the_left: Tensor  # how many of that row's tokens stand before its position
+    too_early_to_stop: Tensor  # by `min_tokens`
     presence: Tensor
     frequency: Tensor
     repetition: Tensor
@@ -42,18 +42,19 @@ class Adjustments:
         self.adjusted = slots.array(dtype=np.bool_)
         self.penalised = slots.array(dtype=np.bool_)
         self.compares = slots.array(dtype=np.bool_)
-        """Every step also needs the logits of the one before, under that step's penalties."""
+        """Whether each step also needs the last step's logits, under that step's penalties."""
         self._penalties = slots.array(3, dtype=np.int64)
         self._penalties[slots.spare] = float_bits(np.array([0, 0, 1]))
-        self._min_end = slots.array(dtype=np.int64)
-        self._counted = slots.array(dtype=np.int64)
+        self._min_end = slots.array(dtype=np.int64)  # no stop may stand before this position
+        self._counted = slots.array(dtype=np.int64)  # `_seen` counts the tokens before this
         adjusted = self.adjusted.__getitem__
         self._bias = slots.tensor(vocab_size, dtype=torch.float32, used_by=adjusted)
         self._seen = slots.tensor(vocab_size, dtype=torch.int32, used_by=adjusted)
-        # The tokens that a window has after the counted ones, or -1. It lasts for one pass.
+        # For one pass, `_recent` has each window's tokens from `_counted` on, with -1 for a mask.
         windows = slots.capacity + slots.lanes + 1
         shape = 2 * windows, width + AHEAD
         self._recent = torch.zeros(shape, dtype=torch.int32, device=slots.device)
+        # The open block as the last step saw it, for the penalties on that step's logits.
         self._drafted_beside = slots.array(width, dtype=np.int32, used_by=adjusted)
 
     def add(self, slot: int, sampling: Sampling, prompt: Sequence[int]) -> None:
@@ -79,7 +80,7 @@ class Adjustments:
         self._seen[slot].copy_(torch.from_numpy(seen), non_blocking=True)
 
     def plan_edits(self, step: Step, reads: np.ndarray) -> np.ndarray:
-        """[fields of Edits, rows]"""
+        """[fields of Edits, rows], for the entries `reads` of `step.reads`."""
         window, windows = step.reads.window[reads], step.windows
         slot, position = step.slots[window], windows.sub_start[window] + step.reads.column[reads]
         slot = np.where(self.adjusted[slot], slot, self._slots.spare)
@@ -93,7 +94,8 @@ class Adjustments:
     def apply(
         self, logits: Tensor, edits: Edits, penalised: bool, bitmask: Tensor | None
     ) -> Tensor:
-        """In vLLM's order. `bitmask` is [rows, words], as vLLM's grammar backends fill it."""
+        """Adjust [rows, vocab] `logits`, in vLLM's order. `bitmask` is [rows, words], as vLLM's
+        grammar backends fill it."""
         logits = logits.float().nan_to_num(-_LOGIT_LIMIT).clamp_(-_LOGIT_LIMIT, _LOGIT_LIMIT)
         bias, seen = self._bias[edits.slot], self._seen[edits.slot]
         logits += bias
@@ -102,7 +104,7 @@ class Adjustments:
         banned = bias == BANNED
         if bitmask is None:
             banned |= (edits.too_early_to_stop[:, None] > 0) & (seen & _STOPS > 0)
-        else:  # it has taken min_tokens into account
+        else:  # the bitmask already takes min_tokens into account
             bits = bitmask.int()[..., None] >> torch.arange(32, device=logits.device).int()
             banned |= bits.flatten(1)[:, : logits.size(1)] & 1 == 0
         return logits.masked_fill_(banned, BANNED)
@@ -120,7 +122,7 @@ class Adjustments:
         return logits.sub_(floats(edits.presence)[:, None] * said)
 
     def plan_counts(self, step: Step, history: np.ndarray) -> list[Launch]:
-        """Tell the device of the tokens that penalties now count. Usually no request has any."""
+        """The launch that brings `_seen` and `_recent` up to date, if any request has penalties."""
         if not self.penalised[step.slots].any():
             return []
         tables = self.penalised, self.compares, self._counted, self._drafted_beside
@@ -132,13 +134,14 @@ class Adjustments:
         return [launch]
 
     def keep_drafting_context(self, step: Step, taken: np.ndarray) -> None:
-        """The next pass may verify what these windows drafted, and editing changes a block."""
+        """Save the blocks that this step started from. The next pass may compute this step's logits
+        again, to verify its drafts, and by then editing may have changed the block."""
         for index in np.flatnonzero(taken & self.penalised[step.slots]).tolist():
             filled = np.where(step.blocks.masked[index], -1, step.blocks.tokens[index])
             self._drafted_beside[step.slots[index], : len(filled)] = filled
 
     def count_launch(self, size: int) -> Launch:
-        """With a plan that changes nothing."""
+        """The launch of `plan_counts`, with a plan that changes nothing."""
         idle = [[self._slots.spare * self._seen.size(1)], [0], [self._recent.numel() - 1], [-1]]
         program = partial(_count, self._seen.view(-1), self._recent.view(-1))
         return Launch(("count", size), program, np.array(idle).repeat(size, axis=1))
@@ -162,8 +165,9 @@ def _find_counts(
     vocab_size: int,
     span: int,
 ) -> tuple[np.ndarray, ...]:
-    """The cells of the counts that rise by one. Then the cells of recent tokens, and those."""
-    rising, places, tokens = [0][:0], [0][:0], [0][:0]
+    """Returns the flat indices of `_seen` whose count rises by one, some flat indices of `_recent`,
+    and the tokens to write at those. It advances `counted`."""
+    rising, places, tokens = [0][:0], [0][:0], [0][:0]  # empty lists whose type Numba can infer
     for index, window in enumerate(windows):
         slot = window.slot
         if not penalised[slot] or window.kind == Kind.WRITE:

@@ -33,7 +33,9 @@ from vllm_dllm.scheduler.geometry import NONE, Kind
 def gather(
     windows: np.ndarray, table: np.ndarray, history: np.ndarray, width: int, mask_id: int
 ) -> np.ndarray:
-    """[planes, windows, width]. A new block is masked past what is known."""
+    """The blocks that the windows start from, as [planes, windows, width]. An open block comes from
+    `table`, and a new one is masked past the known tokens. A guess's block also goes in the ASSUMED
+    planes of the window before it."""
     count = ASSUMED + (PLANES if windows["quota"].any() else 0)
     blocks = np.zeros((count, len(windows), width), np.int32)
     for index, window in enumerate(windows):
@@ -58,8 +60,8 @@ def gather(
 
 @compiled
 def find_reads(windows: np.ndarray, blocks: np.ndarray) -> Reads:
-    """The positions that the policies want, and those that a window peeks at. It also tells
-    `blocks` where the first kind will be predicted."""
+    """The positions that need logits: those that the policies read, and those that a window peeks
+    at. For the former it also fills in the planes PLACE and PREDICTING_ROW of `blocks`."""
     most = 0
     for window in windows:
         most += max(length(window), window.peek_end - window.sub_start)
@@ -109,7 +111,8 @@ def follow(cursors: Cursors, at: Any, window: Any, block: np.ndarray) -> None:
         elif position == at.known and not block[PENDING, column]:
             cursors.history[slot, position] = token
             at.known += 1
-            # The scheduler may hear of an end one pass late, and that pass must not be wasted.
+            # Under overlap the scheduler grants one more pass before it hears of the end. This
+            # keeps the request out of that pass.
             at.ended |= cursors.ends_at[slot, token] or at.known >= request.answer_end
     at.span_end = at.first_mask + span
     at.stepped_sub_block = NONE if window.kind == Kind.NEXT_TOKEN else window.sub_start
@@ -127,10 +130,10 @@ def take_in(
     table: np.ndarray,
     mask_id: int,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Move each request past the windows whose assumptions held, which `taken` ends up naming.
-    The device has judged the guesses. A draft is judged here.
+    """Move each request past the windows whose assumptions held.
 
-    Returns `written`, `emitted` and `tokens` of `Outcome`.
+    On entry `taken` is false for the guesses that the device found wrong. Drafts are judged here,
+    and `taken` is updated in place. Returns `written`, `emitted` and `tokens` of `Outcome`.
     """
     written = np.zeros(before.shape[1:], np.bool_)
     emitted, tokens, count = written.copy(), np.empty(written.size, np.int32), 0
@@ -150,12 +153,13 @@ def take_in(
         if not taken[index]:
             continue
         for column in range(length(window)):
-            if new[MASKED, column] > new[SPAN, column]:
+            if new[MASKED, column] > new[SPAN, column]:  # masked, and holding no draft
                 new[TOKENS, column] = mask_id
             is_new = old[MASKED, column] or new[TOKENS, column] != old[TOKENS, column]
             written[index, column] = is_new and not new[MASKED, column]
         for plane in range(PLANES):
             copy_row(after, (plane, index), table, (slot, plane), length(window))
+        # Until `follow` overwrites it, the history has the draft that the next window assumed.
         draft_held = new[TOKENS, 0] == cursors.history[slot, window.sub_start]
         follow(cursors, at, window, new)
         at.approved_end = at.known
@@ -169,8 +173,8 @@ def take_in(
 def read_frontiers(
     planes: np.ndarray, windows: np.ndarray, by_slot: Mapping[int, np.ndarray]
 ) -> dict[int, np.ndarray]:
-    """Under repair, a block's first open position is read whatever the policy wants.
-    Returns the bitmasks of the windows that take a step."""
+    """Have each window under repair read its *frontier*, the first open position, whatever its
+    policy wants. Returns the bitmasks of `by_slot` by window, for those that take a step."""
     bitmasks = {}
     for index, slot in enumerate(windows["slot"].tolist() if by_slot else ()):
         if slot in by_slot and (window := windows[index])["kind"] != Kind.WRITE:
@@ -180,8 +184,11 @@ def read_frontiers(
 
 
 def commit_frontiers(step: Step, blocks: Blocks, candidates: np.ndarray) -> None:
-    """A request under repair gains a valid token in each step, or in the verification after it.
-    Then nothing before its first mask stays pending, so the constraint sees it at once."""
+    """Give each window under repair a valid token at its frontier, unless the policy has, or has
+    left a draft there to verify.
+
+    Then make all before the first mask final, so that the constraint sees it at once.
+    """
     repairing = np.array(list(step.bitmasks))
     column = (step.windows.known - step.windows.sub_start)[repairing]
     token = blocks.tokens[repairing, column]

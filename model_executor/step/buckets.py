@@ -4,10 +4,10 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-# One run of a policy's program is bounded, and so is its scratch memory. More requests, or
-# wider blocks, take another run.
+# One run of a policy's program takes at most this many positions (windows times width) and windows,
+# which bounds its scratch memory. The rest take another run.
 MAX_CELLS, MAX_MEMBERS = 4096, 256
-MAX_CHAINS = 16  # few requests look ahead at once, and each size is two more graphs
+MAX_CHAINS = 16  # windows in a run that looks ahead. Few do at once, and each size is two graphs
 
 
 def _round_up(size: int, sizes: Sequence[int]) -> int:
@@ -21,13 +21,13 @@ def _up_to(limit: int, sizes: Sequence[int]) -> tuple[int, ...]:
 
 @dataclass(frozen=True)
 class Buckets:
-    """With no sizes, nothing is padded."""
+    """The sizes to pad to, each ascending. With none, nothing is padded."""
 
     max_requests: int
-    reads: tuple[int, ...] = ()
-    rare_reads: tuple[int, ...] = ()
-    widths: tuple[int, ...] = ()
-    counts: tuple[int, ...] = ()
+    reads: tuple[int, ...] = ()  # rows of the head
+    rare_reads: tuple[int, ...] = ()  # the same in coarser steps, for its seldom used programs
+    widths: tuple[int, ...] = ()  # of a policy's blocks
+    counts: tuple[int, ...] = ()  # windows in one run of a policy
 
     @classmethod
     def for_graphs(cls, max_requests: int, max_rows: int, widths: Sequence[int]) -> "Buckets":

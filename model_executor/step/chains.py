@@ -1,8 +1,9 @@
-"""A policy's two programs for requests that look ahead. Each is replayed once for each depth.
+"""A policy's two programs for requests that look ahead. Each runs once for each depth.
 
-`check` takes the policy's true step in one window, if the last step gave what that window assumed.
-Afterwards `guess` takes further steps on copies of the state, with the newest predictions that
-there are. Its outcomes are the next pass's assumptions.
+A *chain* is a request's real window and the windows of its guesses. `_check` takes the policy's
+true step in one of them, if the step before gave what that window assumed. Afterwards `_guess`
+takes further steps on copies of the state, going by a *forecast*: the newest prediction that there
+is for each position. Its outcomes are the next pass's guesses.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -34,13 +35,13 @@ from vllm_dllm.policies.base import Block, Prediction
 from vllm_dllm.policies.options import Options
 from vllm_dllm.scheduler.geometry import NONE
 
-_MARKS = 2  # before a chain's latest block: its place among the upcoming blocks, and its depth
+_MARKS = 2  # the numbers that `Lanes.latest` has before a block's planes
 
 
 class Lanes:
-    """What one link of a chain leaves for the next, on the device. It lasts for one pass.
+    """What one run of a chain's program leaves for the next, on the device. It lasts for one pass.
 
-    A request has a lane for each depth. The first one, its *first_lane*, stands for the request.
+    A request has a lane for each depth. What belongs to its whole chain is kept in its first lane.
     """
 
     def __init__(self, slots: Slots, width: int) -> None:
@@ -48,9 +49,12 @@ class Lanes:
             return torch.zeros(slots.lanes + 1, *shape, dtype=dtype, device=slots.device)
 
         self.spare = slots.lanes
+        # By first lane: whether every step so far gave what the next window assumed.
         self.on_track = table(1, dtype=torch.bool)
-        self.latest = table(_MARKS + PLANES * width)  # by first_lane; the planes are interleaved
-        self.forecasts = table(policy_plans.horizon(width))
+        # By first lane: the newest block's index in `Upcoming`, the depth of the last true step,
+        # and then that block's planes, interleaved.
+        self.latest = table(_MARKS + PLANES * width)
+        self.forecasts = table(policy_plans.horizon(width))  # by lane
 
 
 class ChainRunner:
@@ -91,6 +95,7 @@ class ChainRunner:
         in_block = torch.arange(cells.size(2), device=cells.device) < header.length
         holds = lanes.on_track.index_select(0, header.first_lane[:, 0])
         if runner.alters_embeddings:
+            # The window ran on embeddings made from the guess's state. The true state must agree.
             sources = header.slot, header.state_row
             true, assumed = (runner.embedded(cells, header, options, row) for row in sources)
             holds &= ((true == assumed).all(2) | ~in_block).all(1, keepdim=True)
@@ -110,6 +115,8 @@ class ChainRunner:
         return torch.cat([outcome, runner.remarks(block, prediction, missed=~taken)])
 
     def _guess(self, cells: Tensor, header: Header, options: Options, upcoming: Tensor) -> Tensor:
+        """Returns the fields of `Blocks`, and then a plane with the block's start, or NONE if the
+        forecast lacked a position that the policy reads."""
         runner, (_, count, width) = self._runner, cells.shape
         latest = self._lanes.latest[:, : _MARKS + PLANES * width].index_select(
             0, header.first_lane[:, 0]
@@ -133,7 +140,8 @@ class ChainRunner:
 
         header = header._replace(fresh=fresh, step=header.step + depth, **shape.of_header())
         block = runner.block(planes, header, header.state_row)
-        # A wrong guess of the same step has its noise, and nearly its input. It is the best guide.
+        # Go by the window that ran this same step on a wrong guess, or else by the deepest. It had
+        # this step's noise, and nearly its input.
         lane = header.first_lane + (depth + header.depth).minimum(header.last_depth)
         at = (shape.offset + columns).clamp(max=policy_plans.horizon(width) - 1)
         places = self._lanes.forecasts[lane, at]
@@ -150,13 +158,14 @@ class ChainRunner:
         )
 
     def _forecast(self, places: Tensor, block: Block) -> Prediction:
-        """A negative place stands for a token that is taken to be certain."""
+        """The prediction at `places`, where a negative one stands for a `certain` token."""
         is_given = places < 0
         prediction = self._runner.prediction(places.masked_fill(is_given, CERTAIN))
         given = policy_plans.certain(places)
         prediction.top = given.where(is_given, prediction.top)
         prediction.candidate = given.where(is_given, prediction.candidate)
-        if (judged := prediction.token_probability) is not None:  # a guess has only just filled it
+        if (judged := prediction.token_probability) is not None:
+            # The pass saw a mask where a guess has since written, so use that token's confidence.
             agrees = prediction.candidate == block.tokens
             prediction.token_probability = judged.maximum(prediction.confidence * agrees)
         return prediction
@@ -170,12 +179,13 @@ class ChainRunner:
         target: Tensor,
         in_block: Tensor,
     ) -> Tensor:
-        """[planes, windows, width], in the one form in which outcomes can be compared."""
+        """[planes, windows, width]. Masks hold the mask's id and padding is 0, so that equal
+        outcomes compare equal."""
         opens, candidate = header.opens > 0 if self._opens_blocks else None, prediction.candidate
         outcome = self._runner.take_step(block, prediction, options, target, skips=opens)
         mask_id = self._runner.policy.model.mask_id
         outcome[TOKENS].masked_fill_(outcome[MASKED] > outcome[SPAN], mask_id)
-        if opens is not None:  # the block's first token is final at once, with no policy
+        if opens is not None:  # a NEXT_TOKEN window takes its candidate, and clears every flag
             outcome[TOKENS] = candidate.where(opens, outcome[TOKENS])
             outcome[TOKENS + 1 : READS + 1] *= ~opens
         return outcome * in_block

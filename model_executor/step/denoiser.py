@@ -63,7 +63,8 @@ class Denoiser:
         self._lanes = Lanes(slots, width)
         self._guessers: list[np.ndarray] = []  # the members of each launch that is guessing
         self.weights_version = 0
-        """When it rises, each request drops what the old weights drafted, at its next step."""
+        """Rises when the weights are replaced. Each request then drops what the old weights
+        drafted, at its next step."""
         self._version_of = slots.array(dtype=np.int64)
         self.runners: list[PolicyRunner] = []
         self.chains: list[ChainRunner] = []
@@ -107,7 +108,8 @@ class Denoiser:
         settings: Sequence[Mapping[str, Any]],
         captured: bool = False,
     ) -> Iterator[Launch]:
-        """Every program of a policy for a batch with all of `settings`, on padding alone."""
+        """Every program of a policy, for a batch that has all of `settings`. An *idle* launch has a
+        plan that is all padding, for a profile or a capture."""
         index = self.index_of(name)
         yield from self.runners[index].idle_launches(count, width, settings, captured)
         if count <= self.buckets.most_members(width, chained=True):
@@ -162,9 +164,12 @@ class Denoiser:
         bitmasks: Mapping[int, np.ndarray],
         other_rows: int = 0,
     ) -> Step | None:
-        """`granted` holds slots, each with its rows in `grants` and its room in the cache in
-        `capacities`. `bitmasks` is by slot. The pass also holds `other_rows`, which score text.
-        Returns None if no request can run."""
+        """Returns the next pass's plan, or None if no request can run.
+
+        `granted` holds the requests' slots. For each, `grants` has its rows and `capacities` its
+        positions of KV cache. `bitmasks` is by slot. The pass also holds `other_rows`, which score
+        text.
+        """
         cursors, mask_id = self.cursors, self.model.mask_id
         if self.weights_version:
             outdated = granted[self._version_of[granted] != self.weights_version]
@@ -183,7 +188,7 @@ class Denoiser:
         planes = blocks.gather(chosen, self._blocks, cursors.history, width, mask_id)
         by_window = blocks.read_frontiers(planes, chosen, bitmasks)
         laid_out = rows.lay_out(chosen, planes[SHADOWED])
-        planes[INPUT_ROW] = len(self.embeddings.inputs) - 1  # a position with no row has the spare
+        planes[INPUT_ROW] = len(self.embeddings.inputs) - 1  # the padding's row, unless set below
         ids = rows.input_ids(
             chosen, laid_out.position, planes[TOKENS], planes[INPUT_ROW], cursors.history, mask_id
         )
@@ -218,7 +223,8 @@ class Denoiser:
         return [runners[group.policy].plan_embedding(plan, group) for group in altering]
 
     def _plan_policies(self, plan: PassPlan) -> list[Launch]:
-        """Every check comes before any guess, which overwrites the state that they compare with."""
+        """Every check comes before any guess, because a guess overwrites the lanes' state, which
+        the checks compare with."""
         steps, guesses = [], list[tuple[np.ndarray, Launch]]()
         for group in plan.step.groups:
             if not group.chained:
@@ -231,6 +237,7 @@ class Denoiser:
         return steps + [launch for _, launch in guesses]
 
     def settle(self, step: Step) -> Outcome:
+        """Wait for the pass's read-back, and move every request on."""
         self.launcher.wait()
         results, count = self.launcher.results(), len(step.groups)
         planes = np.zeros((self.runners[0].result_planes, *step.planes.shape[1:]), np.int32)

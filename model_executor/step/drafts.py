@@ -39,13 +39,15 @@ def in_hand(cursors: Cursors, slot: int, known: int) -> np.ndarray:
 
 @compiled
 def wants_more(request: Any, drafts_in_hand: int) -> bool:
-    """Whether the pass ends with a DRAFT window, which is of use only if every draft passes. That
-    is likely for the few drafts of causal blocks, and not for a long bidirectional block's."""
+    """Whether to end the request's windows with a DRAFT window, which is of use only if every draft
+    in hand passes. That is likely for the few drafts of a model with causal blocks, and not for the
+    many of a bidirectional block."""
     return request.drafts > 0 and (request.causal_blocks > 0 or not drafts_in_hand)
 
 
 @compiled
 def keep(cursors: Cursors, window: Any, tokens: np.ndarray) -> None:
+    """Store the `tokens` that a DRAFT `window` gave, for the next pass to verify."""
     at = cursors.progress[window.slot]
     at.drafts_start, at.drafts_end = window.sub_start, window.sub_end
     copy(tokens[: window.sub_end - window.sub_start], cursors.drafts[window.slot])

@@ -16,7 +16,8 @@ _FIELD_BITS = 16
 
 
 def group(windows: np.ndarray, requests: np.ndarray, buckets: Sequence[Buckets]) -> list[Group]:
-    """`buckets` is by policy. The groups of a chain come in the order of their depth."""
+    """`buckets` is by policy. Windows that look ahead are grouped by depth too, and those groups
+    come in the order of their depth."""
     keys = _keys(windows, requests)
     order = keys.argsort(kind="stable")
     bounds, policies, widths = _kinds(keys, order)
@@ -33,11 +34,12 @@ def group(windows: np.ndarray, requests: np.ndarray, buckets: Sequence[Buckets])
 
 @compiled
 def _keys(windows: np.ndarray, requests: np.ndarray) -> np.ndarray:
-    """By link of the chain, then by policy, and then the widest first. -1 runs no policy."""
+    """[windows]: a sort key that packs the link of the chain, the policy, and the width, with the
+    widest first. Link 0 is for windows with no guesses. A key of -1 runs no policy."""
     keys = np.full(len(windows), -1)
     for index, window in enumerate(windows):
         link, policy, width = 0, requests[window.slot].policy, length(window)
-        if window.quota:  # its guesses may be of any of its blocks
+        if window.quota:  # a guess may be of a later sub-block, which can be wider
             link, width = 1 + window.depth, requests[window.slot].sub_block
         elif window.kind in (Kind.NEXT_TOKEN, Kind.DRAFT):
             policy = NEXT_TOKEN
@@ -48,7 +50,8 @@ def _keys(windows: np.ndarray, requests: np.ndarray) -> np.ndarray:
 
 @compiled
 def _kinds(keys: np.ndarray, order: np.ndarray) -> tuple[np.ndarray, ...]:
-    """Where in `order` each run of one link and policy starts, its policy, and every width."""
+    """Unpack the sorted keys. Returns the bounds in `order` of each run of one link and policy,
+    each run's policy, and each window's width."""
     bounds, policies, widths = np.empty((3, len(order) + 1), np.int64)
     count, last = 0, -1
     for place, index in enumerate(order):

@@ -33,32 +33,39 @@ from vllm_dllm.model_executor.step.windows import Cursors, length
 from vllm_dllm.policies.base import Policy
 from vllm_dllm.scheduler.geometry import NONE, Kind
 
-# The head's product wants many rows at once, and stays in the model's precision.
+# The logits that one call of `compute_logits` makes, in the model's dtype. Each call reads all the
+# head's weights, so larger chunks are faster.
 CHUNK_BYTES = {"cpu": 96 << 20, "cuda": 320 << 20}
-# Resampling holds the drafts' logits beside the verifier's. A GPU's products need full chunks.
+# The same when the last step's logits are held beside this step's. A CPU halves the chunk to keep
+# its peak memory. A GPU does not, since smaller products would slow it down.
 PAIRED_CHUNK_BYTES = {"cpu": 48 << 20, "cuda": 320 << 20}
-# Work done in torch takes a slice of the chunk. About ten float32 tensors of its size live at once.
+# Adjustments and extras work on this many logits at a time, in about ten float32 copies.
 SLICE_LOGITS = {"cpu": 1 << 21, "cuda": 1 << 24}
-PREDICTION_FIELDS = 7
-_CERTAINTY = 0, 0, 1, 0, 1, 20, 1  # the fields of a prediction that leaves no doubt
+PREDICTION_FIELDS = 7  # those of `Prediction`, from `top` to `draft_ratio`
+_CERTAINTY = 0, 0, 1, 0, 1, 20, 1  # those fields, for a prediction that leaves no doubt
 
-# What a row needs. Rows with equal needs share a launch, and pay for nothing else.
-SAMPLED, ADJUSTED, BITMASKED, RESAMPLED = 1, 2, 4, 8
-# What only some policies ask for: the likeliest tokens, a token's probability, the divergence.
+# A row's *needs*, as bits. Rows with equal needs share a launch, which does no other work.
+SAMPLED = 1  # its plan has `_Draws`
+ADJUSTED = 2  # its plan has `Edits` too
+BITMASKED = 4  # and then a grammar's bitmask
+RESAMPLED = 8  # it verifies a draft by rejection sampling
+# The *extras*, which a policy asks for with `wants_top_k`, `wants_token_probability` and
+# `wants_divergence`.
 TOP_TOKENS, TOKEN_PROBABILITY, DIVERGENCE = 16, 32, 64
-_EXTRAS, _PAIRED = TOP_TOKENS | TOKEN_PROBABILITY | DIVERGENCE, RESAMPLED | DIVERGENCE
-# What a launch adds if any of its rows needs it. A graph always does.
+_EXTRAS = TOP_TOKENS | TOKEN_PROBABILITY | DIVERGENCE
+_PAIRED = RESAMPLED | DIVERGENCE  # these also need the last step's logits
+# Set for a whole ADJUSTED launch if any row has a penalty, and always in a graph.
 PENALISED = 128
 
 
 class _Draws(NamedTuple):
-    """For each row that may be sampled. The last five hold the bits of floats."""
+    """What sampling needs. Every field is [rows], and the last five hold the bits of floats."""
 
     seed: Tensor
     step: Tensor
     position: Tensor
-    token: Tensor  # that stands at the position
-    previous_row: Tensor  # the position's hidden state in the last step, or NONE
+    token: Tensor  # the one that stands at the position now
+    previous_row: Tensor  # of `Memories.states`: the position in the last step, or NONE
     temperature: Tensor
     min_p: Tensor
     top_k: Tensor
@@ -66,7 +73,9 @@ class _Draws(NamedTuple):
     confidence_from_p: Tensor
 
 
-_DRAWS = slice(2, 2 + len(_Draws._fields))  # after each row's hidden state and prediction
+# A plan is [fields, rows]. Its first two fields are the row of `hidden` to read, and the place in
+# `predictions` to write.
+_DRAWS = slice(2, 2 + len(_Draws._fields))
 _EDITS = slice(_DRAWS.stop, _DRAWS.stop + len(Edits._fields))
 
 
@@ -80,7 +89,7 @@ class Head:
         buckets: Buckets,
         width: int,
     ) -> None:
-        """`inputs` is the backbone's, which has the shape and the type of its output."""
+        """`inputs` is the backbone's input buffer. The hidden states take its shape and dtype."""
         self.model, self.compute_logits = model, compute_logits
         self.memories, hidden = Memories(inputs, slots, width), inputs
         self._resamples = slots.array(dtype=np.bool_)
@@ -90,18 +99,19 @@ class Head:
         self._paired_rows = max(1, PAIRED_CHUNK_BYTES[device] // row_bytes)
         self.slice_rows = max(1, SLICE_LOGITS[device] // model.vocab_size)
         self.predictions = hidden.new_zeros(PREDICTION_FIELDS, FIRST_READ + len(hidden)).float()
+        """[PREDICTION_FIELDS, places]"""
         self.predictions[:, CERTAIN] = torch.tensor(_CERTAINTY)
         self.ranked = self.predictions.new_zeros(self.predictions.size(1), 2, 0)
         """[places, 2, k]: the likeliest tokens and their probabilities, if a policy asks."""
         self.extras = self.predictions.new_zeros(2, self.predictions.size(1))
-        """The token's probability and the divergence, if a policy asks."""
+        """[2, places]: the token's probability and the divergence, if a policy asks."""
         self.extras[0, CERTAIN] = 1
         self._extras_in_use = {0}
         self.adjustments = Adjustments(slots, buckets, model.vocab_size, width)
         self.seeds = slots.array(dtype=np.int64)
         self.greedy = slots.array(dtype=np.bool_)
         self._needs = slots.array(dtype=np.int64)
-        self._filters = slots.array(5, dtype=np.int64)
+        self._filters = slots.array(5, dtype=np.int64)  # the last five fields of `_Draws`
         self._filters[slots.spare] = float_bits(np.array([0, 0, model.vocab_size, 1, 0]))
 
     @property
@@ -110,7 +120,7 @@ class Head:
         return self.memories.hidden
 
     def reserve_extras(self, extras: int, top_k: int) -> None:
-        """Be ready for a policy that asks for these. Call it before any capture."""
+        """Make room for a policy's `extras` and its `top_k` tokens. Call it before any capture."""
         self._extras_in_use.add(extras)
         if top_k > self.ranked.size(2):
             self.ranked = self.ranked.new_zeros(len(self.ranked), 2, top_k)
@@ -143,12 +153,14 @@ class Head:
         return max(1, -(-rows // (self._paired_rows if needs & _PAIRED else self.chunk_rows)))
 
     def plan(self, step: Step, cursors: Cursors) -> list[Launch]:
+        """One launch for each set of needs among the step's reads."""
         needs, reads = self._needs.take(step.slots), step.reads
         if not len(reads.row):
             return []
         if not (needs.any() or step.bitmasks):
             return [self._plan_rows(step, 0, np.arange(len(reads.row)))]
-        if (needs == SAMPLED).any():  # greedy rows come along, to read the head's weights once
+        # Greedy rows join the sampled ones' launch, so that the head's weights are read once.
+        if (needs == SAMPLED).any():
             needs[needs == 0] = SAMPLED
         needs[self._resamples[step.slots] & (step.windows.kind == Kind.VERIFY)] |= RESAMPLED
         needs = needs[reads.window]
@@ -163,6 +175,7 @@ class Head:
         return launches
 
     def _plan_rows(self, step: Step, needs: int, index: np.ndarray) -> Launch:
+        """The launch for the entries `index` of `step.reads`."""
         parts = [np.array([step.reads.row.take(index), FIRST_READ + index])]
         if needs & SAMPLED:
             window = step.reads.window.take(index)
@@ -180,7 +193,7 @@ class Head:
         return launch
 
     def idle_launch(self, needs: int, rows: int) -> Launch:
-        """The general program for `needs`, with a plan that is all padding."""
+        """The launch that a graph holds for `needs`, with a plan that is all padding."""
         row = [0, PADDING]
         if needs & SAMPLED:
             row += [0, 0, 0, 0, 0, *self._filters[self._slots.spare]]
@@ -212,7 +225,7 @@ class Head:
         yield from map(self.adjustments.count_launch, buckets.rare_reads)
 
     def largest_launches(self) -> Iterator[Launch]:
-        """They reach the most scratch memory that a step's head can need."""
+        """For the memory profile: the launches that take the most scratch memory."""
         for needs in self._every_need():
             rows = self._slots.capacity if needs & BITMASKED else len(self.hidden)
             yield self.idle_launch(
@@ -228,7 +241,7 @@ class Head:
         if needs & _PAIRED:
             rows = _Draws(*plan[_DRAWS]).previous_row.clamp(min=0)
             drafted = self.compute_logits(self.memories.states.index_select(0, rows))
-        size = self.slice_rows if needs & (ADJUSTED | _EXTRAS) else len(logits)  # float32 copies
+        size = self.slice_rows if needs & (ADJUSTED | _EXTRAS) else len(logits)
         for first in range(0, len(logits), size):
             own = slice(first, first + size)
             predicted = self._reduce(needs, logits[own], drafted[own], plan[:, own])
@@ -236,6 +249,8 @@ class Head:
             self.predictions.index_copy_(1, plan[1, own], padded.T)
 
     def _reduce(self, needs: int, logits: Tensor, drafted: Tensor, plan: Tensor) -> Tensor:
+        """[rows, 6 or 7] predictions, from [rows, vocab] `logits` and the last step's,
+        `drafted`."""
         logits = self._adjust(needs, logits, plan)
         if needs & _PAIRED:
             drafted = self._adjust(needs, drafted, plan, as_drafted=True)
@@ -281,7 +296,7 @@ class Head:
 
 
 def extras_of(policy: Policy, tracing: bool) -> int:
-    """A trace shows what a shadow thinks of its token."""
+    """The extras that a policy's rows need. A trace also shows a shadowed token's probability."""
     shadows = type(policy).shadow_rows is not Policy.shadow_rows
     judged = policy.wants_token_probability or (tracing and shadows)
     return (
@@ -292,6 +307,7 @@ def extras_of(policy: Policy, tracing: bool) -> int:
 
 
 def _is_rare(needs: int) -> bool:
+    """Whether few rows have these needs, so that fewer sizes of graph are captured for them."""
     return bool(needs & (ADJUSTED | RESAMPLED | _EXTRAS))
 
 
@@ -304,7 +320,7 @@ def _plan_draws(
     seeds: np.ndarray,
     filters: np.ndarray,
 ) -> np.ndarray:
-    """[fields of _Draws, rows]. A peek is greedy, by the spare slot's filters."""
+    """[fields of _Draws, rows]. A peeked position takes the spare slot's filters, so is greedy."""
     draws = np.zeros((5 + filters.shape[1], len(chosen)), np.int64)
     for row, read in enumerate(chosen):
         index, column, draw = reads.window[read], reads.column[read], draws[:, row]

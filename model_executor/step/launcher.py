@@ -1,7 +1,8 @@
 """Carry a step's plans to the device in one upload, and its results back in one read.
 
-A program is a function of its plan and of tables that never move. So a graph can hold it,
-and finds its plan through a cursor at the head of the uploaded buffer.
+A *program* is tensor code that reads only its *plan*, an array of integers, and tables that never
+move. So a CUDA graph can hold it. A graph finds its plan through a cursor at the start of the
+uploaded buffer, and moves that cursor on for the next graph.
 """
 
 import math
@@ -16,12 +17,14 @@ from torch import Tensor
 Replay = Callable[[], None]
 Record = Callable[[Callable[[], None]], Replay]
 
-# 128 requests with blocks of 32 need 100,000. The bitmasks of 1,024 grammars need 5 million.
+# In int64s. 128 requests with blocks of 32 need 100,000, and 1,024 grammars' bitmasks 5 million.
 BUFFER_SIZE = {"cpu": 1 << 21, "cuda": 1 << 23}
-_CURSORS = 2  # into the plans, and into the results
+_CURSORS = 2  # the buffer starts with an offset into the plans, and one into the results
 
 
 class Launch(NamedTuple):
+    """One run of a program."""
+
     key: Hashable | None
     """Equal for launches that one graph can serve. None if no graph can."""
     program: Callable[[Tensor], Tensor | None]
@@ -47,14 +50,14 @@ class Launcher:
         """Any thread may call this, any number of times."""
 
     def results(self) -> list[np.ndarray]:
-        """Those of the launches that have one, in order. They last until the next upload."""
+        """The results of the launches that have one, in order. They last until the next upload."""
         return self._results
 
     def missed_graph(self, launch: Launch) -> bool:
         return False
 
     def run_all(self, launches: Sequence[Launch]) -> None:
-        """Outside a pass. It waits for them."""
+        """Run launches that belong to no pass, and wait for them."""
         self.upload(launches)
         for _ in launches:
             self.run_next()
@@ -68,7 +71,8 @@ class _Buffer:
     def __init__(self, size: int, device: torch.device) -> None:
         self.host = torch.zeros(size, dtype=torch.long, pin_memory=device.type == "cuda")
         self.device, self.array = torch.zeros_like(self.host, device=device), self.host.numpy()
-        # Slicing is a call too, so a copy takes the next power of two.
+        # A slice would cost a torch call in every step. So these are made once, and a copy rounds
+        # its size up to a power of two.
         sizes = [1 << bits for bits in range((size - 1).bit_length() + 1)]
         self._heads = [(self.host[:size], self.device[:size]) for size in sizes]
 
@@ -93,7 +97,7 @@ class GraphLauncher(Launcher):
     def capture(self, launch: Launch, record: Record) -> None:
         program = partial(self._run_at_cursor, launch)
         self.graphs[launch.key] = program
-        self.run_all([launch])  # a capture cannot load a kernel
+        self.run_all([launch])  # a warm-up, since no kernel can be compiled during a capture
         self.upload([launch])
         self.graphs[launch.key] = record(program)
 
@@ -107,7 +111,7 @@ class GraphLauncher(Launcher):
             plans, outputs = _Buffer(plan_size, self._device), _Buffer(result_size, self._device)
             graphs = {}
 
-        # The cursors move only in graphs, so the other launches' data goes last.
+        # Only graphs move the cursors, so the plans and results of eager launches go last.
         places, plan_at, result_at = {}, _CURSORS, 0
         for index in sorted(range(len(launches)), key=lambda i: launches[i].key not in graphs):
             launch, places[index] = launches[index], (plan_at, result_at)
@@ -153,7 +157,7 @@ def _result_size(launch: Launch) -> int:
 
 
 def _advance(cursor: Tensor, size: int) -> Tensor:
-    """The next `size` places."""
+    """The `size` indices from `cursor` on. It moves `cursor` past them."""
     places = cursor + torch.arange(size, device=cursor.device)
     cursor += size
     return places
@@ -167,7 +171,7 @@ def _run_in_place(launch: Launch, plans: Tensor, at: int, outputs: Tensor, windo
 
 
 def float_bits(values: np.ndarray) -> np.ndarray:
-    """Floats ride in a plan as their bits."""
+    """A plan is int64, so it carries a float as the bits of a float64. `floats` undoes this."""
     return np.asarray(values, np.float64).view(np.int64)
 
 

@@ -19,7 +19,8 @@ from vllm_dllm.scheduler import geometry
 from vllm_dllm.scheduler.geometry import Kind
 from vllm_dllm.scheduler.limits import AHEAD
 
-# By row of the table of blocks. For a slot, these say where its guesses are.
+# One record for each row of the table of blocks. A slot's has the `first_row` and the `count` of
+# its guesses in that table. A lane's has the `sub_start` of the guess that it holds.
 GUESS = np.dtype([(name, np.int64) for name in ("first_row", "count", "sub_start")])
 _NO_LIMIT = 1 << 40
 
@@ -35,7 +36,8 @@ class Lookahead:
         self._guesses["count"][slots] = 0
 
     def extend(self, real: np.ndarray, capacities: np.ndarray, budget: int) -> np.ndarray:
-        """`real`, each followed by its guesses or drafts. `capacities` is by request."""
+        """The `real` windows, each followed by those of its guesses or drafts. `capacities` holds
+        the positions of KV cache that each request has."""
         allowed, rows = self.quotas.share(self._cursors, real, budget)
         if not rows:
             return real
@@ -45,12 +47,13 @@ class Lookahead:
     def take_in(self, step: Step, outcome: Outcome, made: Iterable[tuple[np.ndarray, ...]]) -> None:
         """`made` holds the members and the result of each launch that guessed, depth by depth."""
         self.quotas.learn(self._cursors, step.records, outcome, self._guesses["count"])
-        self._guesses["count"] = 0  # the lanes of a request that sat this pass out are taken
+        # A request that sat this pass out loses its guesses too, since others have its lanes now.
+        self._guesses["count"] = 0
         for members, result in made:
             _store(self._table, self._guesses, step.records, members, result, self._slots.spare)
 
     def assumed_tokens(self, slot: int) -> list[int]:
-        """The most that the request's next pass could assume, for its grammar to approve."""
+        """All the tokens that the request's next pass could assume, for its grammar to approve."""
         real, limits = next_windows(self._cursors, np.array([slot])), np.array([_NO_LIMIT])
         real["quota"] = (
             0 if self._cursors.progress[slot]["in_order"] else self._guesses[slot]["count"]
@@ -74,6 +77,7 @@ def _store(
     no prediction to go by."""
     for member, index in enumerate(members):
         own = guesses[windows[index].slot]
+        # The lanes' rows follow the spare row, and a request's first lane is its real window's.
         own.first_row = spare + 2 + windows[index].lane
         row = own.first_row + own.count
         own.count += 1
@@ -129,7 +133,8 @@ def _extend(
             if not fits or window.rows > spare_rows or window.known > max(limit, first.known):
                 windows[count : count + 1] = np.zeros(1, WINDOW)
                 break
-            if window.store_end > first.store_end:  # its stored rows take the real block's cells
+            # This guess stores the real block's final keys, so the real window must not write them.
+            if window.store_end > first.store_end:
                 windows[count - depth].scratch = True
             spare_rows -= window.rows
             spare_rows -= _peek(window, cursors, paces[slot], spare_rows)
@@ -139,7 +144,7 @@ def _extend(
 
 @compiled
 def _assume_draft(cursors: Cursors, at: Any, window: Any, token: int) -> bool:
-    """Returns whether the answer would go on."""
+    """Move `at` past `token`, as if it were final. Returns whether the answer would go on."""
     cursors.history[window.slot, at.known] = token
     at.kept, at.known, at.steps_taken = at.known, at.known + 1, at.steps_taken + 1
     has_room = at.known < cursors.requests[window.slot].answer_end
@@ -169,8 +174,12 @@ def _place_after(window: Any, first: Any, cursors: Cursors, at: Any, depth: int,
 
 @compiled
 def _has_pages(window: Any, first: Any, request: Any, capacity: int) -> bool:
-    """Under overlap the next pass's pages are granted before this one ends. So a window in a later
-    block needs those of the block after it too, or success would cost the request a pass."""
+    """Whether a guess's `window` is near enough to the real one, `first`, and has its pages.
+
+    Under overlap the next pass's pages are granted before this one ends. So a guess in a later
+    block needs those of the block after it too, or the request would sit out a pass if the guess
+    were right.
+    """
     if window.sub_start - first.sub_start > AHEAD:
         return False
     if window.block_start == first.block_start:
@@ -182,12 +191,13 @@ def _has_pages(window: Any, first: Any, request: Any, capacity: int) -> bool:
 
 @compiled
 def _peek(window: Any, cursors: Cursors, pace: float, spare_rows: int) -> int:
-    """Also predict the positions that the next guesses will reach. Returns the rows added."""
+    """Extend `window` to predict the positions that the next guesses will reach. Returns the rows
+    that this adds."""
     request, rows = cursors.requests[window.slot], window.rows
     if not window.quota or window.kind != Kind.DENOISE:
         return 0
     if request.predicted and len(texts.continuation(cursors, window.slot, window.known)):
-        return 0  # the prediction says what follows
+        return 0  # the guesses will go by the request's predicted text
     geometry.peek(window, request, quotas.peek_length(window.quota, pace) + window.known)
     if geometry.count_rows(window) - rows > spare_rows:
         window.peek_end = 0

@@ -1,7 +1,7 @@
 """The hidden states of a request's last step, for a policy that compares two steps.
 
-A hidden state gives its whole distribution again, in a thirtieth of the memory. The states lie in
-one pool, after those of the pass, and only a request that needs rows of it takes any.
+A hidden state takes far less memory than its logits, and the head can compute those again. The
+states share one pool, and only a request that needs rows of it takes any.
 """
 
 import numpy as np
@@ -14,25 +14,26 @@ from vllm_dllm.model_executor.step.step import MEMORY_ROW, PREDICTING_ROW, PREVI
 from vllm_dllm.model_executor.step.windows import length
 from vllm_dllm.scheduler.geometry import NONE
 
-_SPARE = 0  # the row of the pool that takes what nobody keeps
+_SPARE = 0  # the pool's row for writes that nobody reads. In `_rows` it means none
 
 
 class Memories:
     def __init__(self, inputs: Tensor, slots: Slots, width: int) -> None:
-        """`inputs` is the backbone's, which has the shape and the type of its output."""
+        """`inputs` is the backbone's input buffer. The hidden states take its shape and dtype."""
         self._slots, self._width, self._pass_rows = slots, width, len(inputs)
         self.states = torch.zeros_like(inputs)
         """The pass's hidden states, and then the pool."""
         self.hidden = self.states
         self._free: list[int] = []
-        self._rows = np.full((slots.capacity + 1, width), _SPARE)
+        self._rows = np.full((slots.capacity + 1, width), _SPARE)  # each column's row of the pool
         self._was_read = slots.array(width, dtype=np.bool_)
         self._needed = slots.array(dtype=np.int64)
-        self._waiting: dict[int, str] = {}
-        self._saved: dict[str, Tensor] = {}
+        self._waiting: dict[int, str] = {}  # by slot, the requests that have no rows yet
+        self._saved: dict[str, Tensor] = {}  # of preempted requests, on the CPU
 
     def open_pool(self, long_blocks: bool) -> None:
-        """Call it before any capture. With `long_blocks` it has only as many rows as a pass."""
+        """Allocate the pool, before any capture. With `long_blocks`, a block for every slot would
+        be too large, so it has only as many rows as a pass and requests may have to wait."""
         if len(self.states) > self._pass_rows:
             return
         size = self._slots.capacity * self._width
@@ -43,7 +44,7 @@ class Memories:
         self._free = list(range(size, _SPARE, -1))
 
     def add(self, req_id: str, slot: int, rows: int | None) -> None:
-        """`rows` is how many it needs, or None if it resumes."""
+        """`rows` is how many rows of the pool the request needs, or None if it resumes."""
         if rows is not None:
             self._needed[slot] = rows
         if self._needed[slot]:
@@ -74,15 +75,16 @@ class Memories:
         return list(self._waiting)
 
     def link(self, windows: np.ndarray, planes: np.ndarray) -> None:
-        """Fill in where each position's last hidden state is, and where its next one goes."""
+        """Fill in the planes PREVIOUS_ROW and MEMORY_ROW."""
         _link(windows, planes, self._rows, self._was_read, self._pass_rows)
 
     def keep(self, targets: Tensor, rows: Tensor) -> None:
-        """On the device: the pool's `targets` take the pass's `rows`."""
+        """On the device: copy the pass's `rows` to the pool's rows `targets`."""
         states = self.states.index_select(0, rows.flatten())
         self.states[self._pass_rows :].index_copy_(0, targets.flatten(), states)
 
     def take_in(self, windows: np.ndarray, planes: np.ndarray, taken: np.ndarray) -> None:
+        """Note which positions the step read, since only those have a state in the pool."""
         _note_reads(windows, planes, taken, self._rows, self._was_read)
 
 

@@ -28,18 +28,21 @@ T = TypeVar("T", int, Tensor)
 
 
 class Header(NamedTuple):
-    """One [windows, 1] tensor for each field. Padding has spare rows for the first three."""
+    """What a program knows of each window. Every field is [windows, 1].
 
-    target: Tensor  # the row that takes the policy's new state
-    target_lane: Tensor
-    lane: Tensor
-    first_lane: Tensor
+    The first three say where to write. For padding they point at spare rows.
+    """
+
+    target: Tensor  # the row of the policy's state that takes the new state
+    target_lane: Tensor  # `first_lane`, to write to
+    lane: Tensor  # the window's own
+    first_lane: Tensor  # its request's
     slot: Tensor
-    state_row: Tensor
+    state_row: Tensor  # the row of the policy's state that the window was planned from
     step: Tensor
     depth: Tensor
-    last_depth: Tensor
-    upcoming: Tensor  # its block's place among the upcoming ones
+    last_depth: Tensor  # on a real window: the depth of its request's last one
+    upcoming: Tensor  # its block's index among the request's `Upcoming` blocks
     greedy: Tensor
     seed: Tensor
     fresh: Tensor
@@ -47,11 +50,12 @@ class Header(NamedTuple):
     length: Tensor
     filled_before: Tensor
     canvas_length: Tensor
-    opens: Tensor
+    opens: Tensor  # 1 on a NEXT_TOKEN window, whose token the policy does not choose
 
 
 class Upcoming(NamedTuple):
-    """A block that a request will come to, whatever its tokens. The first is its open one."""
+    """The shape of a block that a request will come to, whatever its tokens. A guess that finishes
+    one block starts the next from this. The first is the request's open block."""
 
     start: Tensor
     length: Tensor
@@ -77,7 +81,8 @@ def horizon(width: int) -> int:
 
 
 def certain(tokens: T) -> T:
-    """A token's place in a forecast, or the other way round."""
+    """A forecast holds a token that is taken as certain as a negative number. This converts either
+    way."""
     return -1 - tokens
 
 
@@ -90,11 +95,13 @@ class PassPlan:
 
     @cached_property
     def forecasts(self) -> np.ndarray:
+        """[windows, horizon]"""
         step = self.step
         return _forecasts(self._cursors, step.records, step.reads, horizon(step.planes.shape[2]))
 
     @cached_property
     def upcoming(self) -> np.ndarray:
+        """[windows, UPCOMING_SIZE]"""
         return _upcoming(self._cursors, self.step.records)
 
     def headers_to_guess(self, depth: int) -> np.ndarray:
@@ -102,7 +109,7 @@ class PassPlan:
 
 
 def idle(slots: Slots, width: int, spare_row: int) -> tuple[np.ndarray, np.ndarray]:
-    """The header and the cells of one window of padding."""
+    """The header and the planes of one window of padding."""
     header = dict.fromkeys(Header._fields, 0) | {"greedy": 1, "fresh": 1}
     header |= dict.fromkeys(("target", "slot", "state_row"), slots.spare)
     header |= dict.fromkeys(("target_lane", "lane", "first_lane"), slots.lanes)
@@ -152,6 +159,7 @@ def pack(
 
 @compiled
 def _shape(window: Any) -> tuple[int, ...]:
+    """The fields that `Header` ends with and `Upcoming` starts with."""
     return (
         window.sub_start,
         length(window),
@@ -163,6 +171,7 @@ def _shape(window: Any) -> tuple[int, ...]:
 
 @compiled
 def _headers(windows: np.ndarray, greedy: np.ndarray, seeds: np.ndarray) -> np.ndarray:
+    """[windows, fields of Header]"""
     headers, upcoming = np.empty((len(windows), _HEADER_FIELDS), np.int64), 0
     for index, window in enumerate(windows):
         slot, depth = window.slot, window.depth
@@ -178,7 +187,7 @@ def _headers(windows: np.ndarray, greedy: np.ndarray, seeds: np.ndarray) -> np.n
 
 @compiled
 def _headers_to_guess(headers: np.ndarray, depth: int, spare: int) -> np.ndarray:
-    """A guess starts from the state of the one before it, and has a row of its own for its own."""
+    """Each guess reads the state that the one before it left, and writes to its own lane's row."""
     headers = headers.copy()
     for header in headers:
         header[_TARGET] = spare + 1 + header[_LANE] + depth
@@ -190,8 +199,12 @@ def _headers_to_guess(headers: np.ndarray, depth: int, spare: int) -> np.ndarray
 
 @compiled
 def _forecasts(cursors: Cursors, windows: np.ndarray, reads: Reads, size: int) -> np.ndarray:
-    """[windows, positions]: where to find the best prediction of each position, for a guess that
-    goes by this window. That is its own, an earlier window's, or else the request's prediction."""
+    """[windows, positions]: for a guess that goes by a window, the place in `Head.predictions` of
+    each position's best prediction.
+
+    That is the window's own, or else an earlier window's, or else a `certain` token from the
+    request's predicted text.
+    """
     forecasts, read = np.zeros((len(windows), size), np.int64), 0
     for index, window in enumerate(windows):
         real, own = windows[index - window.depth], forecasts[index]

@@ -36,7 +36,7 @@ Answers = dict[tuple[str, str | None], float]
 
 
 class NextToken(Policy):
-    """A token that is predicted left to right is final at once."""
+    """The policy of a left-to-right step, whose token is final at once."""
 
     def step(self, block: Block, prediction: Prediction, options: Options) -> None:
         block.commit(block.masked, prediction.candidate)
@@ -48,10 +48,10 @@ class Embeddings(NamedTuple):
 
 
 class Program(NamedTuple):
-    run: Callable[[Tensor, Header, Options, Tensor], Tensor | None]  # on the parts of a plan
-    planes: np.ndarray  # which of the pass's it takes
+    run: Callable[[Tensor, Header, Options, Tensor], Tensor | None]  # takes the parts of a plan
+    planes: np.ndarray  # which of the pass's planes are packed into its plan
     result_planes: int = 0
-    extra_width: Callable[[int], int] = lambda width: 0  # of its plan's last part, for each window
+    extra_width: Callable[[int], int] = lambda width: 0  # of a window's row of `extra`, by width
 
 
 class PolicyRunner:
@@ -72,6 +72,7 @@ class PolicyRunner:
         self.alters_embeddings = type(policy).embed is not Policy.embed
         verifies = type(policy).passes is not Policy.passes and not policy.model.bidirectional
         self.remembers = verifies or policy.wants_divergence
+        """Whether its requests may need the hidden states of their last step."""
         self.extras = extras_of(policy, tracing)
         untraced = 0 if tracing else len(Remarks._field_defaults)
         self.result_planes = PLANES + len(Remarks._fields) - untraced
@@ -82,6 +83,7 @@ class PolicyRunner:
         self._step_program = Program(self._step, self.step_planes, self.result_planes)
         self.mark_names: list[str] = []
         self.chosen = slots.array(dtype=np.bool_)
+        """By slot, whether the request chose this policy."""
         chosen = self.chosen.__getitem__
         self._options = slots.array(len(policy.options), dtype=np.float32, used_by=chosen)
         self._option_bits = slots.array(len(policy.options), dtype=np.int64, used_by=chosen)
@@ -90,14 +92,14 @@ class PolicyRunner:
             for name, field in policy.fields.items()
         }
         self._spares = np.array([slots.spare, slots.lanes, slots.lanes])
-        # What the graphs asked of the options that they were captured for, and the answers.
+        # What `any_chose` and `largest` returned while the graphs were captured.
         self._assumed: Answers = {}
 
     def add(self, slot: int, values: Mapping[str, Any]) -> None:
         self._options[slot] = self._encode(values)
         self._option_bits[slot] = float_bits(self._options[slot])
         for name, field in self.policy.fields.items():
-            if field.outlives_block:  # a block's first step resets the others
+            if field.outlives_block:  # the other fields are reset at a block's first step
                 self._state[name][slot] = field.initial
 
     def _encode(self, values: Mapping[str, Any]) -> list[float]:
@@ -125,7 +127,8 @@ class PolicyRunner:
         return launch if self._suits_graphs(options) else launch._replace(key=None)
 
     def _suits_graphs(self, options: np.ndarray) -> bool:
-        """A graph made for a larger value, or for more choices, serves a batch as well."""
+        """Whether the captured graphs serve a batch with these [requests, options] values. A graph
+        that was captured for a larger value, or for more choices, does."""
         declared, assumed = self.policy.options, self._assumed.items()
         return all(largest_value(declared, options, *asked) <= most for asked, most in assumed)
 
@@ -216,7 +219,8 @@ class PolicyRunner:
         return torch.cat([outcome, self.remarks(block, prediction)])
 
     def block(self, planes: Tensor, header: Header, state_rows: Tensor) -> Block:
-        """`planes` starts with the fields of `Blocks`, up to `reads`."""
+        """The policy's view of the windows. `planes` starts with the fields of `Blocks` before
+        `reads`, and `state_rows` is [windows, 1]."""
         tokens, (masked, pending, answer, span, shadowed) = planes[0], planes[1:READS] > 0
         width, fresh, rows = tokens.size(1), header.fresh > 0, state_rows[:, 0]
         state = {
@@ -260,6 +264,7 @@ class PolicyRunner:
         return embeds.unflatten(0, tokens.shape).float()
 
     def prediction(self, places: Tensor) -> Prediction:
+        """Gather the head's predictions at [windows, width] `places`."""
         read = self._head.predictions.index_select(1, places.flatten()).unflatten(1, places.shape)
         prediction = Prediction(*read[:2].long(), *read[2:])
         if top_k := self.policy.wants_top_k:
@@ -279,7 +284,8 @@ class PolicyRunner:
         targets: Tensor,
         skips: Tensor | None = None,
     ) -> Tensor:
-        """Returns the fields of `Blocks`. The state of the windows in `skips` stays as it was."""
+        """Run the policy's step, and store its new state in the rows `targets`. Returns the fields
+        of `Blocks`. The state of the windows in `skips` stays as it was."""
         policy, rows = self.policy, targets[:, 0]
         before = {} if skips is None else {k: v.clone() for k, v in vars(block.state).items()}
         policy.step(block, replace(prediction), options)
@@ -302,10 +308,12 @@ class PolicyRunner:
         return torch.cat([block.tokens[None], flags]).long()
 
     def remember(self, cells: Tensor, where: Tensor) -> None:
+        """Keep this step's hidden states, for the windows in [windows, 1] `where`."""
         if self.remembers:
             self._head.memories.keep(cells[READS + 2] * where, cells[READS + 1])
 
     def remarks(self, block: Block, prediction: Prediction, missed: Tensor | int = 0) -> Tensor:
+        """[fields of Remarks, windows, width]"""
         policy, none = self.policy, torch.zeros_like(prediction.candidate)
         planes = [prediction.candidate, none + policy.phase(block) if policy.phases else none]
         planes.append(none + missed)

@@ -1,7 +1,8 @@
 """How many guesses and drafts each request gets in a pass.
 
-A number that a request asks for is honoured while there are rows. Under `auto`, guesses are added
-in the order of their expected gain for a row, as long as the steps a second would rise.
+A request that sets `lookahead` to a number gets that many while there are rows. Under `auto`,
+guesses are added in the order of expected steps gained per row, as long as the steps a second would
+rise.
 """
 
 from collections.abc import Sequence
@@ -20,12 +21,12 @@ from vllm_dllm.scheduler.geometry import Kind
 from vllm_dllm.scheduler.limits import AUTO, MAX_GUESSES
 
 MAX_POLICIES = 64
-# Running averages over a request's last few passes. `pace` is its tokens a step.
+# Running averages over the last few passes: guesses accepted, guesses tried, and tokens a step.
 RECORD = np.dtype([(name, np.float64) for name in ("hits", "tries", "pace")])
-_MEMORY, _POLICY_MEMORY = 0.85, 0.99  # what is left of a count after a pass
-_USUAL_HIT_RATE, _PRIOR_TRIES = 0.7, 3.0
-_LEAST_GAIN = 1.1  # of steps a second. The costs are not known more closely
-# In a pass that others share, the most rows for guesses that were not chosen by their cost.
+_MEMORY, _POLICY_MEMORY = 0.85, 0.99  # the decay in each pass, for a request and for a policy
+_USUAL_HIT_RATE, _PRIOR_TRIES = 0.7, 3.0  # the prior of a hit rate, and its weight in tries
+_LEAST_GAIN = 1.1  # guesses must raise the steps a second this much, since the costs are rough
+# The most rows for drafts and numbered guesses, in a pass with a request that asked for neither.
 _ROWS_BESIDE_OTHERS = 2 * FREE_ROWS
 
 
@@ -33,8 +34,8 @@ class Costs(NamedTuple):
     """In seconds, as measured on this device."""
 
     rows: np.ndarray  # ascending sizes of a pass
-    of_pass: np.ndarray  # the backbone and the head, for each of those
-    of_guess: np.ndarray  # by policy: the two more runs of it that each depth of guesses takes
+    of_pass: np.ndarray  # the backbone and the head, at each of those sizes
+    of_guess: np.ndarray  # by policy: one check and one guess, which each depth adds to a pass
 
     @classmethod
     def of(cls, passes: dict[int, float], guesses: Sequence[float]) -> "Costs":
@@ -58,14 +59,14 @@ class Quotas:
         self.records[slot] = 0, 0, 2
 
     def share(self, cursors: Cursors, real: np.ndarray, budget: int) -> tuple[np.ndarray, int]:
-        """Sets each window's `quota` and `lane`. Returns how many windows may follow each, and
-        the rows that there are for all of those, or 0 if there is nothing to do."""
+        """Sets the `quota` and `lane` of each `real` window. Returns how many windows may follow
+        each, and how many rows all of those may take, which is 0 if none may follow."""
         return _share(cursors, real, self.records, self._by_policy, self.costs, budget, self._lanes)
 
     def learn(
         self, cursors: Cursors, windows: np.ndarray, outcome: Outcome, offered: np.ndarray
     ) -> None:
-        """`offered` is by slot: the guesses that had been made for this pass."""
+        """Update the hit rates and paces. `offered` is by slot: the guesses made for this pass."""
         _learn(cursors, windows, outcome.taken, offered, self.records, self._by_policy)
 
 
@@ -100,7 +101,7 @@ def _learn(
         own.hits *= _MEMORY
         own.tries *= _MEMORY
         if window.quota:
-            # A guess that could not be run was made in vain too, unless the answer is over.
+            # A guess that found no rows counts as a miss too, unless the answer is over.
             missed = steps <= min(offered[window.slot], window.quota) and not at.ended
             for counts in (own, usual):
                 counts.hits += steps - 1
@@ -116,7 +117,7 @@ def _hit_rate(own: Any, usual: Any) -> float:
 
 @compiled
 def _seconds(costs: Costs, rows: float) -> float:
-    """Between the measured sizes it interpolates, and past them it keeps the last slope."""
+    """The time of a pass of `rows`: interpolated, and past the last size extrapolated."""
     above = 1
     while above < len(costs.rows) - 1 and costs.rows[above] < rows:
         above += 1
@@ -127,7 +128,7 @@ def _seconds(costs: Costs, rows: float) -> float:
 
 @compiled
 def _usual_rows(cursors: Cursors, window: Any, pace: float) -> float:
-    """Of one of the request's steps, leaving a prefill and a canvas's first pass aside."""
+    """The rows of a usual step of the request: not a prefill, nor a canvas's first pass."""
     request = cursors.requests[window.slot]
     if not request.bidirectional:
         return request.block + pace
@@ -213,7 +214,8 @@ def _by_gain(
     budget: float,
     lanes: int,
 ) -> bool:
-    """Add to `allowed` the guesses that give the most steps a second. Returns whether any does."""
+    """Add to `allowed` the `auto` guesses that give the most steps a second. Returns whether it
+    added any. A guess gains a step only if it and all those before it hit."""
     trial, depths, gains = allowed.copy(), np.zeros(MAX_POLICIES, np.int64), hit_rates.copy()
     steps, plain_rows = float(len(real)), (rows * (1 + allowed)).sum()
     added_rows = guessing = 0.0
@@ -237,7 +239,7 @@ def _by_gain(
         if steps / seconds > best:
             best, found = steps / seconds, True
             copy(trial, allowed)
-        # Later guesses gain no more for a row, so stop if a row's own cost outweighs that.
+        # No later guess gains more per row than the best one left. Stop if that cannot pay.
         row_cost = _seconds(costs, plain_rows + added_rows + 1) + guessing - seconds
         if (gains / rows).max() < best * row_cost:
             return found
@@ -245,7 +247,7 @@ def _by_gain(
 
 @compiled
 def _peeking_rows(request: Any, quota: int, pace: float) -> float:
-    """Of a real window and `quota` guesses."""
+    """An estimate of the rows that a real window and its `quota` guesses add by peeking."""
     if request.bidirectional or not quota:
         return 0.0
     beyond = peek_length(quota, pace) - request.block / 2

@@ -10,7 +10,8 @@ from vllm_dllm.model_executor.step.launcher import Launch
 
 
 def rehearse(denoiser: Denoiser) -> None:
-    """The request asks for all that has a compiled loop of its own. No backbone runs."""
+    """The request samples, has a penalty and looks ahead, so that it reaches the compiled loops of
+    each. No backbone runs."""
     context, slot = denoiser.cursors.history.shape[1], np.zeros(1, np.int64)
     block = min(2, denoiser.width)
     keys = {"decoding": "fixed", "block_length": block, "lookahead": 1}

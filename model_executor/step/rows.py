@@ -33,12 +33,12 @@ class Rows(NamedTuple):
 class PassRows(NamedTuple):
     """What the backbone needs to know of a pass. The first three are [requests]."""
 
-    places: np.ndarray  # in the pass's list of request ids
+    places: np.ndarray  # each one's index in the pass's list of request ids
     slots: np.ndarray
-    counts: np.ndarray
-    input_ids: np.ndarray
-    positions: np.ndarray
-    sight: np.ndarray
+    counts: np.ndarray  # of rows
+    input_ids: np.ndarray  # [rows]
+    positions: np.ndarray  # [rows]
+    sight: np.ndarray  # [fields of Sight, rows]
 
     @classmethod
     def of(cls, windows: np.ndarray, rows: Rows, input_ids: np.ndarray) -> "PassRows":
@@ -46,6 +46,7 @@ class PassRows(NamedTuple):
         return cls(places, slots, counts, input_ids, *rows)
 
     def then(self, other: "PassRows") -> "PassRows":
+        """These rows followed by `other`'s, whose references to rows are moved along."""
         joined = PassRows(*(np.concatenate(p, axis=-1) for p in zip(self, other, strict=True)))
         later = joined.sight[:, len(self.input_ids) :]
         later[RUN_START:] += len(self.input_ids) * (later[OWN_KEY] == SCRATCH)
@@ -66,7 +67,8 @@ def _by_request(windows: np.ndarray) -> tuple[np.ndarray, ...]:
 
 @compiled
 def lay_out(windows: np.ndarray, shadowed: np.ndarray) -> Rows:
-    """Also gives each window its `first_row`. `shadowed` is [windows, width]."""
+    """Each row's position and sight. It also sets each window's `first_row` and `rows`. `shadowed`
+    is [windows, width]."""
     row = 0
     for window in windows:
         window.first_row, window.rows = row, geometry.count_rows(window)
@@ -92,7 +94,8 @@ def lay_out(windows: np.ndarray, shadowed: np.ndarray) -> Rows:
 
 @compiled
 def _make_scratch(sight: np.ndarray, window: Any, group_start: int, group_end: int) -> None:
-    """If the whole window is scratch, its rows stand in for the cache at their positions."""
+    """Keep one row's key out of the cache, and let it see its group of rows. In a scratch window it
+    also sees that window's own rows, in place of the cached keys at their positions."""
     sight[OWN_KEY] = SCRATCH
     sight[GROUP_START] = group_start
     sight[GROUP_END] = group_end
@@ -110,7 +113,8 @@ def _make_scratch(sight: np.ndarray, window: Any, group_start: int, group_end: i
 
 @compiled
 def _lay_out_shadows(rows: Rows, window: Any, shadowed: np.ndarray, first: int) -> None:
-    """A shadow takes the place of the position that it judges, and of the one that predicts it."""
+    """A shadow is a mask at a filled position, which sees all but that position's real row. On a
+    shifted model the position before gets a copy too, since its output predicts the shadow."""
     row, size = first, 1 + window.shift
     together = window.shadows_together
     for column in range(window.sub_end - window.sub_start if window.shadow_rows else 0):
@@ -146,7 +150,8 @@ def input_ids(
     history: np.ndarray,
     mask_id: int,
 ) -> np.ndarray:
-    """`tokens` is [windows, width], of the open blocks. `shown_at` takes the row of each."""
+    """[rows]. `tokens` is [windows, width], of the open blocks. `shown_at` has that shape too, and
+    is filled with the row that takes each of those tokens."""
     ids = np.empty(len(positions), np.int64)
     for index, window in enumerate(windows):
         row = window.first_row

@@ -19,9 +19,11 @@ def _every_request(slot: int) -> bool:
 
 
 class Slots:
-    """A running request has one row of every table. A preempted one waits on the CPU.
+    """A running request has a *slot*, which is its row in every table. A preempted request's rows
+    are copied to the CPU, from the tables whose `used_by` is true of its slot.
 
-    Some tables go on after the spare row, with a row for each *lane*. A lane holds one guess.
+    Some tables go on after the spare row, with a row for each *lane*. A lane holds the state of one
+    guess.
     """
 
     def __init__(self, capacity: int, device: torch.device) -> None:
@@ -29,7 +31,7 @@ class Slots:
         self.spare = capacity
         """The row that padding reads and writes."""
         self.lanes = min(MAX_LANES, capacity * (AHEAD + 1))
-        self.of: dict[str, int] = {}
+        self.of: dict[str, int] = {}  # the slot of each running request
         self._free = list(reversed(range(capacity)))
         self._tables: list[tuple[Any, UsedBy]] = []
         self._suspended: dict[str, list[tuple[Any, Any]]] = {}
@@ -49,7 +51,7 @@ class Slots:
         device: str | None = None,
         lanes: bool = False,
     ) -> Tensor:
-        """Only the spare row is set, so that rows which no request uses cost a CPU no memory."""
+        """Only the spare row is initialised, so on a CPU the unused rows take no memory."""
         rows = self.capacity + 1 + lanes * self.lanes
         tensor = torch.empty(rows, *shape, dtype=dtype, device=device or self.device)
         tensor[self.spare] = 0

@@ -10,7 +10,8 @@ from vllm_dllm.model_executor.step.windows import by_column
 
 
 class Blocks(NamedTuple):
-    """The open blocks. Every field is [windows, width], and all but `tokens` are 0 or 1."""
+    """The open blocks, as in the policies' `Block`. Every field is [windows, width], and all but
+    `tokens` are 0 or 1."""
 
     tokens: np.ndarray
     masked: np.ndarray
@@ -21,19 +22,26 @@ class Blocks(NamedTuple):
     reads: np.ndarray  # the step needs this position's logits
 
 
-# A pass's blocks are one array of [planes, windows, width], which starts with those fields.
+# A pass's blocks are one array of [planes, windows, width]. Its first planes are those fields.
 PLANES = len(Blocks._fields)
 TOKENS, MASKED, PENDING, ANSWER, SPAN, SHADOWED, READS = range(PLANES)
-# Then come each position's prediction, the row that predicts it, and the row that holds it.
+# Then come a position's place in `Head.predictions`, the pass's row whose output predicts it, and
+# the pass's row that has its token as input.
 PLACE, PREDICTING_ROW, INPUT_ROW = range(PLANES, PLANES + 3)
-# For a policy that compares steps: the hidden state of its last one, and where this one's goes.
+# For a policy that compares two steps: where `Memories` has the position's hidden state from the
+# last step, and where it will keep this step's.
 PREVIOUS_ROW, MEMORY_ROW = range(PLANES + 3, PLANES + 5)
-ASSUMED = PLANES + 5  # from here, in a pass with guesses: the outcome that the next window assumes
-UNREAD, PADDING, CERTAIN, FIRST_READ = range(4)  # places in the head's table of predictions
+# A pass with guesses has the fields of `Blocks` again: the outcome that the next window assumes.
+ASSUMED = PLANES + 5
+
+# Places in `Head.predictions`: all zeros, for a position that is not read; the one that padding
+# writes; a prediction that leaves no doubt; and the first of the pass's reads.
+UNREAD, PADDING, CERTAIN, FIRST_READ = range(4)
 
 
 class Remarks(NamedTuple):
-    """What a policy's step reads back beside its blocks. The last four come only in a trace."""
+    """What a policy's step reads back beside its blocks. Every field is [windows, width], and the
+    last four come only while tracing."""
 
     candidate: np.ndarray
     phase: np.ndarray
@@ -47,7 +55,7 @@ class Remarks(NamedTuple):
 class Reads(NamedTuple):
     """The positions that need logits. Every field is [positions]."""
 
-    window: np.ndarray
+    window: np.ndarray  # its index in the pass
     column: np.ndarray  # past the block's length if the window only peeks at it
     row: np.ndarray  # of the hidden states
 
@@ -55,17 +63,19 @@ class Reads(NamedTuple):
 class Group(NamedTuple):
     """Windows whose policy runs as one program."""
 
-    policy: int
-    members: np.ndarray  # their places in the pass
+    policy: int  # its index in `Denoiser.runners`
+    members: np.ndarray  # the windows' indices in the pass
     width: int
     chained: bool  # their requests look ahead
 
 
 @dataclass
 class Outcome:
+    """What a pass did, once it has been read back."""
+
     blocks: Blocks
     remarks: Remarks
-    taken: np.ndarray  # [windows]: the request took this step. The others count for nothing
+    taken: np.ndarray  # [windows]: its step counts. False for a wrong guess, a WRITE or a DRAFT
     written: np.ndarray  # [windows, width]: committed, or edited
     emitted: np.ndarray  # [windows, width]: newly final
     tokens: np.ndarray  # the emitted tokens, request after request
@@ -73,12 +83,13 @@ class Outcome:
 
 @dataclass
 class Step:
-    """A request's windows stand together, with the real one first."""
+    """The plan of one pass. A request's windows stand together: the *real* one, and then those that
+    assume a guess or a draft."""
 
-    records: np.ndarray  # of the windows. Every array below has an entry for each, or for each row
+    records: np.ndarray  # [windows] of WINDOW. `windows` is the same by column
     rows: Rows
-    input_ids: np.ndarray
-    planes: np.ndarray
+    input_ids: np.ndarray  # [rows]
+    planes: np.ndarray  # [planes, windows, width]
     reads: Reads
     groups: list[Group]
     bitmasks: dict[int, np.ndarray]
@@ -94,7 +105,7 @@ class Step:
 
     @property
     def real_rows(self) -> np.ndarray:
-        """Those of each window that the pass would have without lookahead."""
+        """[windows]: the rows that the pass would have without lookahead."""
         windows = self.windows
         peeking = np.maximum(windows.peek_end - windows.end, 0)
         return (windows.rows - peeking) * (windows.depth == 0)

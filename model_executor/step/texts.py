@@ -1,7 +1,7 @@
 """Find where an answer is repeating a text: the request's prediction, or its own prompt.
 
-Whether it is depends on the answer's last tokens alone, so a repeat is found again after an
-insertion or a deletion, and nothing depends on how the answer was cut into passes.
+A match depends on the answer's last tokens alone. So it is found again after an insertion or a
+deletion, and does not depend on how the answer was cut into passes.
 """
 
 import numpy as np
@@ -15,7 +15,7 @@ _LONGEST_MATCH = 32
 
 @compiled
 def continuation(cursors: Cursors, slot: int, known: int) -> np.ndarray:
-    """What the texts say comes after `known` tokens. A longer match is trusted further."""
+    """The tokens that a matching text has after `known` tokens. A longer match gives more."""
     request = cursors.requests[slot]
     prompt = cursors.history[slot, : request.prompt_length]
     answer = cursors.history[slot, request.prompt_length : known]
@@ -32,8 +32,9 @@ def continuation(cursors: Cursors, slot: int, known: int) -> np.ndarray:
 
 @compiled
 def _best_match(text: np.ndarray, answer: np.ndarray, begins_answer: bool) -> tuple[int, int]:
-    """The place in `text` that follows the most of the answer's last tokens, and their count.
-    Of equal ones it is the nearest to the answer's own length."""
+    """The index in `text` that follows the longest run of the answer's last tokens, and that run's
+    length. Ties go to the index nearest the answer's own length. With `begins_answer`, a text that
+    has matched from its start counts as the longest match."""
     best = longest = 0
     for place in range(len(text)):
         matched, most = 0, min(place, len(answer), _LONGEST_MATCH)

@@ -16,33 +16,33 @@ from vllm_dllm.scheduler.params import DecodingParams
 
 WINDOW = record_type(
     Window,
-    "request",  # its place among those that were granted the pass
+    "request",  # its index among the requests that were granted the pass
     "slot",
-    "step",  # how many the request has taken before this one
+    "step",  # how many steps the request has taken before this one
     "rows",
     "first_row",  # in the pass
     # A request's real window is followed by those that assume what it will give.
-    "depth",  # 0 for the real one
-    "state_row",  # where the tables of blocks and of policies' state hold its input
-    "quota",  # how many guesses the request is to have ready for the next pass
+    "depth",  # 0 for the real one, 1 for the next, and so on
+    "state_row",  # the row of the tables of blocks and of policies' state that has its input
+    "quota",  # how many guesses the request may have. 0 for a draft's window
     "lane",  # with a quota: the request's first lane, plus `depth`
 )
 PROGRESS = record_type(
     Progress,
     "steps_taken",
-    "ended",
+    "ended",  # its answer is complete, though the scheduler may not know yet
     "under_repair",
     "approved_end",  # a window may assume only tokens before this, which a grammar has seen
-    "drafts_start",  # the positions that its row of `drafts` is for
+    "drafts_start",  # the positions that `Cursors.drafts` holds tokens for
     "drafts_end",
 )
 _REQUEST_FIELDS = (
-    "policy",
+    "policy",  # its index in `Denoiser.runners`
     "lookahead",
     "constrained",
     "follows_text",
     "repeats_prompt",
-    "predicted",
+    "predicted",  # the length of its prediction
 )
 REQUEST = np.dtype([(name, np.int64) for name in (*Layout.GEOMETRY, *_REQUEST_FIELDS)])
 
@@ -62,12 +62,12 @@ def as_records(windows: Sequence[Window]) -> np.ndarray:
 class Cursors(NamedTuple):
     """The host's tables, by slot, that follow every running request from window to window."""
 
-    requests: np.ndarray  # of REQUEST
-    progress: np.ndarray  # of PROGRESS
-    history: np.ndarray  # by position: the prompt, the emitted tokens, and an infill's suffix
-    predictions: np.ndarray  # the text that the request expects as its answer
-    drafts: np.ndarray  # what its last DRAFT window gave
-    ends_at: np.ndarray  # by token
+    requests: np.ndarray  # [slots] of REQUEST, which never changes
+    progress: np.ndarray  # [slots] of PROGRESS
+    history: np.ndarray  # [slots, context]: the prompt, the emitted tokens, an infill's suffix
+    predictions: np.ndarray  # [slots, context]: the text that the client expects as the answer
+    drafts: np.ndarray  # [slots, width]: the tokens of the last DRAFT window
+    ends_at: np.ndarray  # [slots, vocab]: whether a token ends the answer
 
     @classmethod
     def create(cls, slots: Slots, context: int, width: int, vocab_size: int) -> "Cursors":
@@ -111,13 +111,14 @@ class Cursors(NamedTuple):
         at["under_repair"], at["in_order"] = True, False
 
     def reopen(self, slots: np.ndarray) -> None:
-        """Mask again what is not yet final, and rebuild the cache of a canvas."""
+        """After new weights: mask again what is not yet final, and rebuild a canvas's cache."""
         for name in ("stepped_sub_block", "begun_block", "cached_block"):
             self.progress[name][slots] = NONE
 
 
 @compiled
 def place(window: Any, cursors: Cursors, at: Any, request: int, slot: int) -> None:
+    """`geometry.place` for a blank record of WINDOW. `at` is a record of PROGRESS."""
     geometry.place(window, cursors.requests[slot], at)
     window.request, window.slot, window.state_row = request, slot, slot
     window.step, window.rows = at.steps_taken, geometry.count_rows(window)
@@ -160,5 +161,5 @@ def choose(
 
 @compiled
 def length(window: Any) -> int:
-    """Of the block that its policy sees."""
+    """The length of the sub-block that the window's policy sees."""
     return 0 if window.kind == Kind.WRITE else window.sub_end - window.sub_start
