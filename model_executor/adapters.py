@@ -27,7 +27,7 @@ Shapes = dict[str, tuple[int, ...]]
 
 
 def adapter_fault(name: str, path: str, manager: Any) -> str | None:
-    """Why vLLM's LoRAModelManager cannot apply this adapter as it was trained, if it cannot."""
+    """Why vLLM's LoRAModelManager cannot apply this adapter as it was trained, or None."""
     folder = Path(get_adapter_absolute_path(path))
     if not (folder / "adapter_config.json").is_file():
         return str(LoRAAdapterNotFoundError(name, path))  # the server answers 404 to these words
@@ -43,7 +43,7 @@ def adapter_fault(name: str, path: str, manager: Any) -> str | None:
 
 
 def load_adapters(runner: Any, req_ids: Iterable[str]) -> dict[str, str]:
-    """Load the adapters of a pass's requests. Returns why each request that cannot run cannot.
+    """Load the adapters of a pass's requests. Returns the reason for each request that cannot run.
 
     vLLM would read an evicted adapter's folder in the middle of the pass, where an error ends the
     engine. `runner` is vLLM's model runner.
@@ -62,14 +62,14 @@ def load_adapters(runner: Any, req_ids: Iterable[str]) -> dict[str, str]:
             loader.add_adapter(lora)
         elif fault := _load(loader, reloading or lora):
             failed |= dict.fromkeys(users[lora], fault)
-        elif reloading:  # or vLLM would read the folder again in every pass
+        elif reloading:  # clear the flag, or vLLM would read the folder again in every pass
             once = msgspec.structs.replace(reloading, load_inplace=False)
             by_request |= dict.fromkeys(users[lora], once)
     return failed
 
 
 def _load(loader: Any, lora: LoRARequest) -> str | None:
-    """Every tensor-parallel rank is left with the same adapters, whichever of them fails."""
+    """Returns the fault, if any. If one tensor-parallel rank fails, none keeps the adapter."""
     manager = loader._adapter_manager
 
     def check() -> str | None:
@@ -147,7 +147,8 @@ def _check_layers(shapes: Shapes, manager: Any) -> None:
 
 
 def _served_layers(manager: Any) -> dict[str, None]:
-    """In the model's order. An adapter names the parts of a layer that vLLM has fused."""
+    """The layers that take an adapter, as an ordered set. An adapter names each part of a layer
+    that vLLM has fused."""
     names: list[str] = []
     for name in manager.modules:
         names += manager.packed_modules.get(name, [name])
@@ -157,7 +158,8 @@ def _served_layers(manager: Any) -> dict[str, None]:
 
 
 def _check_factors(layer: str, factors: Shapes, weight: tuple[int, ...] | None) -> None:
-    """`weight` is not known for a quantised layer, nor for all the experts as one."""
+    """`weight` is the layer's shape. It is None for a quantised layer, and for all the experts
+    saved as one."""
     if factors.keys() != {"A.weight", "B.weight"}:
         raise ValueError(f"{layer} must have one lora_A.weight and one lora_B.weight.")
     down, up = factors["A.weight"], factors["B.weight"]

@@ -20,7 +20,7 @@ _ROW_FIELDS = 3  # token ids, positions, and whether the row is padding
 
 
 class Backbone:
-    """It lives as long as one KV cache of `runner`, which is vLLM's model runner."""
+    """`runner` is vLLM's model runner, which builds a new `Backbone` with each KV cache."""
 
     def __init__(self, runner: Any) -> None:
         self._runner = runner
@@ -44,6 +44,7 @@ class Backbone:
         self._page_counts[slot] += len(pages)
 
     def capacities(self, slots: np.ndarray) -> np.ndarray:
+        """The positions of KV cache that each slot's pages hold."""
         return self._page_counts[slots] * self._page_size
 
     def plan(self, laid_out: PassRows, req_ids: list[str]) -> tuple[Launch, Callable[[], Tensor]]:

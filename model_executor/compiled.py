@@ -37,7 +37,8 @@ _DIGEST = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdi
 
 
 def compiled(function: F, checks_bounds: bool = True) -> F:
-    # Numba's cache notices edits to a function's own file only, so its name covers the others.
+    """`numba.njit`, with a cache on disk."""
+    # Numba's cache misses edits outside a function's own file. A digest in the name catches them.
     function.__qualname__ += f"_{_DIGEST}"
     return numba.njit(
         function, cache=True, boundscheck=checks_bounds, forceinline=not checks_bounds
@@ -50,9 +51,9 @@ def record_type(of: Any, *more: str) -> np.dtype:
     return np.dtype([(name, np.int64) for name in names])
 
 
-@partial(compiled, checks_bounds=False)  # or it would copy one number at a time
+@partial(compiled, checks_bounds=False)  # a check for each number would prevent vectorising
 def copy(source: np.ndarray, target: np.ndarray) -> None:
-    """Into the start of `target`. Numba is slow to compile the assignment of a slice."""
+    """`target[: len(source)] = source`, which Numba is slow to compile."""
     if len(source) > len(target):
         raise IndexError("The target is too short.")
     for index in range(len(source)):
@@ -63,7 +64,7 @@ def copy(source: np.ndarray, target: np.ndarray) -> None:
 def copy_row(
     source: np.ndarray, at: tuple[int, int], target: np.ndarray, to: tuple[int, int], count: int
 ) -> None:
-    """`count` numbers between arrays of three dimensions. Slicing them would cost more."""
+    """`target[to][:count] = source[at][:count]`, without the cost of making those slices."""
     fits = at[0] < len(source) and at[1] < source.shape[1] and count <= source.shape[2]
     if not (fits and to[0] < len(target) and to[1] < target.shape[1] and count <= target.shape[2]):
         raise IndexError("The row is out of bounds.")

@@ -16,16 +16,16 @@ from vllm_dllm.model_executor.step.quotas import Costs
 from vllm_dllm.model_executor.step.rows import PassRows
 
 SIZES, REPEATS = (4, 16, 32, 64, 128, 256, 512, 1024), 3
-# Once a pass takes so many times the smallest, its time grows with its rows.
+# Stop timing once a pass takes this many times the quickest. From there, time grows with rows.
 _STEEP = 3
-# The host's own share of a pass, which no launch shows.
+# An allowance for planning and settling a pass, which the timed launches leave out.
 _HOST_SECONDS = 3e-4
 
 
 def measure_costs(
     denoiser: Denoiser, backbone: Backbone, settings: Mapping[str, Sequence[Mapping[str, Any]]]
 ) -> Costs:
-    """`settings` has each policy's usual ones. Every rank must call it, and all get one answer."""
+    """`settings` is `StepBuilder.settings`. Every rank must call this, and all get one answer."""
     head, buckets, passes = denoiser.head, denoiser.buckets, dict[int, float]()
     for rows in sorted({min(size, len(head.hidden)) for size in SIZES}):
         inputs, run = backbone.plan(_made_up_rows(rows, denoiser.model.tokenizer_size), [""])
@@ -45,7 +45,7 @@ def measure_costs(
 
 
 def _made_up_rows(count: int, vocab_size: int) -> PassRows:
-    """Scratch rows need no page. Their tokens are random, to wake as many experts as text does."""
+    """Scratch rows, which need no page. Random tokens reach as many experts as text does."""
     sight = np.zeros((len(Sight._fields), count), np.int32)
     Sight(*sight).own_key[:], Sight(*sight).group_end[:] = SCRATCH, count
     ids, first = np.random.default_rng(0).integers(vocab_size, size=count), np.zeros(1, np.int64)

@@ -37,7 +37,7 @@ class _Call(NamedTuple):
 class Recording:
     def __init__(self) -> None:
         self.calls: list[_Call] = []
-        self.in_kernel = False
+        self.in_kernel = False  # inside a call that is recorded whole, where no rule applies
 
     def replay(self) -> None:
         for function, args, kwargs, outputs in self.calls:
@@ -111,7 +111,7 @@ class _RecordCalls(TorchDispatchMode):
 
 
 def _refuse_waits(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """Calls for which a GPU's host must wait, to learn a value or the size of a result."""
+    """Refuse a call for which a GPU's host must wait, to learn a value or a result's size."""
     name = func.overloadpacket.__name__
     if name in ("item", "_local_scalar_dense"):
         raise NotCapturable("reads a tensor's value into Python")

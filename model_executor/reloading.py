@@ -12,7 +12,8 @@ _MAPPED_FORMATS = ("auto", "hf", "safetensors")
 
 
 def check_checkpoint(model: Any, config: VllmConfig, path: str | None) -> None:
-    """vLLM takes the old weights down before it opens the new, and has no way back."""
+    """Refuse a checkpoint that does not fit. vLLM discards the old weights before it opens the new,
+    so a failed reload would leave no model."""
     if path is not None and os.path.isabs(path) and not os.path.isdir(path):
         raise ValueError(f"weights_path is not a folder: {path}")
     if config.load_config.load_format not in _MAPPED_FORMATS:

@@ -1,6 +1,6 @@
 """vLLM's model runner, with a step of its own for real requests.
 
-vLLM's step keeps its books with a dozen small kernels, for one token a request. Ours is planned
+vLLM's step prepares its inputs on the GPU, and samples one token for each request. Ours is planned
 on the CPU. Loading, the KV cache, LoRA and the backbone's graphs stay vLLM's.
 """
 
@@ -80,7 +80,7 @@ class DiffusionModelRunner(GPUModelRunner):
 
     @torch.inference_mode()
     def capture_model(self, *, profile_only: bool = False) -> int:
-        """Returns the bytes taken. vLLM calls it once to measure, and once for good."""
+        """Returns the bytes taken. vLLM calls it once to measure that, and again to keep."""
         taken = super().capture_model(profile_only=profile_only)
         launcher, manager = self.denoiser.launcher, self.cudagraph_manager
         if not (self.uses_graphs and manager.needs_capture()):
@@ -99,7 +99,8 @@ class DiffusionModelRunner(GPUModelRunner):
 
     @torch.inference_mode()
     def measure_costs(self) -> None:
-        """These are also the model's first real passes, so one that cannot run fails the start."""
+        """Time some passes. They are the model's first real ones, so a model that cannot run fails
+        here, at start-up."""
         try:
             costs = measure_costs(self.denoiser, self.backbone, self.builder.settings)
         except (AttributeError, NotImplementedError) as error:  # how torch says a kernel is missing
@@ -122,7 +123,7 @@ class DiffusionModelRunner(GPUModelRunner):
 
     @contextmanager
     def warming_up(self) -> Iterator[None]:
-        """vLLM warms its kernels up with requests that never met the scheduler."""
+        """Run vLLM's own step meanwhile, since its warm-up requests have no decoding params."""
         self._warming_up = True
         try:
             yield
@@ -131,7 +132,8 @@ class DiffusionModelRunner(GPUModelRunner):
 
     @torch.inference_mode()
     def execute_model(self, scheduler_output: SchedulerOutput, *args: Any, **kwargs: Any) -> Any:
-        """Only keeps the books, so it need not wait for the device. `sample_tokens` launches."""
+        """Only adds and removes requests and pages, so it seldom waits for the device.
+        `sample_tokens` launches the pass."""
         if self._warming_up or kwargs.get("dummy_run"):
             return super().execute_model(scheduler_output, *args, **kwargs)
         finished, preempted = scheduler_output.finished_req_ids, scheduler_output.preempted_req_ids
@@ -174,12 +176,13 @@ class DiffusionModelRunner(GPUModelRunner):
     @torch.inference_mode()
     def sample_tokens(self, grammar_output: GrammarOrders | None) -> Any:
         if self._warming_up:
-            return super().sample_tokens(None)  # its grammar would be applied to hidden states
+            # Our "logits" here are hidden states, which the warm-up's grammar mask would not fit.
+            return super().sample_tokens(None)
         failed = load_adapters(self, self._grants) if self.lora_config else {}
         if failed:
             self._grants = {key: rows for key, rows in self._grants.items() if key not in failed}
         generating, scoring = self.scorer.split(self._grants)
-        # Side by side, windows of one size share a call of a CPU's attention with no copy.
+        # Sorted by size, since a CPU's attention batches adjacent equal windows with no copy.
         denoiser, req_ids = self.denoiser, sorted(generating, key=generating.__getitem__)
         granted = np.array([denoiser.slots.of[req_id] for req_id in req_ids], np.int64)
         grants = np.array([generating[req_id] for req_id in req_ids], np.int64)
@@ -187,7 +190,7 @@ class DiffusionModelRunner(GPUModelRunner):
         if self._in_flight:
             self._in_flight.settle()
 
-        # From here to the launch, the device has nothing to do.
+        # The device is idle from here to the launch, so do as little as possible.
         bitmasks = self._apply_orders(grammar_output) if grammar_output else {}
         step = denoiser.plan(granted, grants, capacities, bitmasks, sum(scoring.values()))
         scored = []
@@ -203,7 +206,8 @@ class DiffusionModelRunner(GPUModelRunner):
         self._in_flight = StepInFlight(req_ids, granted, step, *keepers, self._lock, scored)
         self._in_flight.failed = failed
         if step and self.parallel_config.world_size > 1 and self._logprobs.wanted(step).any():
-            self._in_flight.settle()  # every rank must join in, and only one is asked for output
+            # Logprobs run the sharded head, so every rank must settle. vLLM asks only one.
+            self._in_flight.settle()
         return self._in_flight
 
     def _launch_with_scoring(
@@ -231,7 +235,8 @@ class DiffusionModelRunner(GPUModelRunner):
         return {slot_of[req_id]: bitmask for req_id, bitmask in orders.bitmasks.items()}
 
     def before_new_weights(self) -> None:
-        """Logprobs and drafts are kept as hidden states, which only the old head can read."""
+        """Finish the pass in flight, and have requests drop their drafts. Logprobs and drafts are
+        kept as hidden states, which only the old head can read."""
         if self._in_flight:
             self._in_flight.settle()
         self.denoiser.weights_version += 1

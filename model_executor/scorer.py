@@ -20,14 +20,16 @@ from vllm_dllm.scheduler.scoring import Cursor, Scoring
 
 @dataclass
 class _Job:
+    """One request's text, over all the passes that score it."""
+
     slot: int
     cursor: Cursor
     text: np.ndarray
     positions: np.ndarray
     targets: np.ndarray
-    likeliest: int
-    parts: list[list[Tensor]] = field(default_factory=list)
-    unprompted: Tensor | None = None  # the hidden states of guidance's first pass
+    likeliest: int  # how many top tokens to report at each position
+    parts: list[list[Tensor]] = field(default_factory=list)  # each pass's ids, logprobs and ranks
+    unprompted: Tensor | None = None  # under guidance, the hidden states with the prompt masked
 
     @property
     def hides_prompt(self) -> bool:
@@ -35,6 +37,8 @@ class _Job:
 
 
 class _Turn(NamedTuple):
+    """A job's share of the pass in flight."""
+
     req_id: str
     job: _Job
     window: Window
@@ -85,7 +89,7 @@ class Scorer:
         return {req_id: rows for req_id, rows in grants.items() if req_id not in scoring}, scoring
 
     def plan(self, grants: Mapping[str, int], first_place: int) -> PassRows:
-        """In the pass's list of requests, these come from `first_place` on."""
+        """The rows that score. These requests follow `first_place` others in the pass."""
         jobs = [self.jobs[req_id] for req_id in grants]
         windows = [job.cursor.window(n) for job, n in zip(jobs, grants.values(), strict=True)]
         records = as_records(windows)
@@ -101,7 +105,8 @@ class Scorer:
         return PassRows.of(records, laid_out, np.concatenate(input_ids))
 
     def read(self, first_row: int) -> list[Scored]:
-        """Waits for the device. Every tensor-parallel rank must call it."""
+        """Read the pass, whose scoring rows start at `first_row`. It waits for the device, and
+        every tensor-parallel rank must call it."""
         turns, self._turns = self._turns, []
         predicting = first_row + np.concatenate([turn.predicting for turn in turns])
         index = torch.from_numpy(predicting).to(self._head.hidden.device)
@@ -130,7 +135,7 @@ class Scorer:
             turn.job.parts.append(part)
 
     def _rank_chunk(self, hidden: Tensor, tokens: Tensor, likeliest: int) -> list[list[Tensor]]:
-        """Its logits are freed on return, before the next chunk's exist."""
+        """A function of its own, so that one chunk's logits are freed before the next's exist."""
         size = self._head.slice_rows
         slices = self._head.compute_logits(hidden).split(size), tokens[:, None].split(size)
         return [_rank(*pair, likeliest) for pair in zip(*slices, strict=True)]
@@ -181,7 +186,7 @@ def _input_ids(job: _Job, window: Window, read: np.ndarray, mask_id: int) -> np.
 
 
 def _guided(hidden: Tensor, job: _Job) -> Tensor:
-    """The head is linear, so mixing its inputs mixes the logits."""
+    """Classifier-free guidance. The head is linear, so mixing its inputs mixes the logits."""
     if job.unprompted is None:
         return hidden
     mixed = torch.lerp(job.unprompted.float(), hidden.float(), 1 + job.cursor.scoring.guidance)

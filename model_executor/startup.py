@@ -49,7 +49,7 @@ class StepBuilder:
             width=max(widths),
             tracing=defaults.operator["trace"],
         )
-        self._eager: set[str] = set()
+        self._eager: set[str] = set()  # the policies that no graph can hold
         self.failed: dict[str, str] = {}
         """The error of each outside policy that cannot run. Its requests are refused."""
         for name in list(self.settings):
@@ -75,7 +75,8 @@ class StepBuilder:
         self._run(denoiser.head.largest_launches())
         for name, settings in self.settings.items():
             costliest = denoiser.runner(name).costliest_settings(settings[0])
-            for width in {min(16, denoiser.width), denoiser.width}:  # the most rows, the widest
+            # A narrow block gives the most windows in one run, and a wide one the largest.
+            for width in {min(16, denoiser.width), denoiser.width}:
                 for count in {buckets.most_members(width, chained) for chained in (False, True)}:
                     self._run(denoiser.idle_launches(name, count, width, costliest))
 

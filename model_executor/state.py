@@ -31,6 +31,7 @@ class DiffusionModelState(DefaultModelState):
         return {"input_ids": None, "inputs_embeds": self.inputs_embeds[:num_tokens]}
 
     def compute_sample_logits(self, hidden_states: Tensor) -> Tensor:
+        """Skips the head, since `_IdleSampler` reads no logits."""
         return hidden_states
 
     def custom_sampler(self, sampler: Any) -> tuple[Any, None]:

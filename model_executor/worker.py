@@ -22,7 +22,7 @@ class DiffusionWorker(Worker):
         check_ranks_agree(self.vllm_config)
         register_backend(AttentionBackendEnum.CUSTOM, ATTENTION_BACKEND)
         super().load_model(*args, **kwargs)
-        # Sleep mode offloads this pool. It may discard that of the weights.
+        # Our tables must survive sleep mode, which offloads this pool but may discard the weights'.
         with self._maybe_get_memory_pool_context(tag="runtime"):
             self.model_runner.build_denoiser()
 

@@ -84,4 +84,4 @@ class WindowAttentionBackend(AttentionBackend):
 
     @classmethod
     def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:
-        return (KVCacheLayout.LBNHC,)  # one cell then addresses a key in every head
+        return (KVCacheLayout.LBNHC,)  # so one index, a *cell*, addresses a position's keys

@@ -9,7 +9,8 @@ from vllm_dllm.kernels.launches import one_launch
 
 # The most rows of one sequence. Two of FlashAttention 4's tiles, and a multiple of ours.
 SEQUENCE_ROWS = 256
-# Each split of each row takes a float32 copy of its output, and many rows need no split.
+# The most rows times splits of the keys. Each takes a float32 copy of a row's output, and a pass of
+# many rows fills the card unsplit.
 SPLIT_ROWS = 2048
 # With more sequences, version 3 schedules its work in another way and never splits it.
 MAX_SEQUENCES = 992
@@ -24,13 +25,14 @@ class Sequences(NamedTuple):
 
 
 def most_sequences(rows: int, max_requests: int) -> int:
-    """A sequence costs time even if it is empty, and few windows have under four rows."""
+    """The sequences in a pass of `rows`. Even an empty one costs time, so a large batch gets one
+    for every four rows. Our kernel takes any request past that."""
     requests = min(max_requests, max(64, rows // 4))
     return min(rows, requests + rows // SEQUENCE_ROWS + 1, MAX_SEQUENCES)
 
 
 def usable_version(dtype: torch.dtype, head_size: int, page_size: int) -> int | None:
-    """Versions 3 and 4 are those that vLLM's own backend trusts in any full graph."""
+    """3, 4 or None. vLLM's own backend runs only those two in a full graph for any batch."""
     from vllm.v1.attention.backends.fa_utils import get_flash_attn_version
 
     if dtype == torch.float32 or page_size % 16 or head_size % 8 or head_size > 256:
@@ -40,14 +42,15 @@ def usable_version(dtype: torch.dtype, head_size: int, page_size: int) -> int | 
 
 
 def vllm_kernels() -> Any:
-    """Only on a GPU does this module hold the kernels."""
+    """The module of vLLM's compiled kernels, which holds them only on a GPU."""
     from vllm.v1.attention.backends import fa_utils
 
     return fa_utils
 
 
 class FlashAttention:
-    """Every argument that is not a tensor depends on the padded count of rows alone."""
+    """Every argument that is not a tensor depends on the padded count of rows alone, so a graph can
+    replay the call for any batch of that size."""
 
     def __init__(
         self,
@@ -74,7 +77,7 @@ class FlashAttention:
         self._schedules: dict[int, Tensor] = {}
 
     def _bounds(self, sequences: Sequences, rows: int) -> dict[str, Any]:
-        """Left to choose its splits, version 4 would take the empty sequences for work."""
+        """We set the splits, since version 4 would count the empty sequences as work."""
         splits = max(1, min(self.max_splits, SPLIT_ROWS // rows))
         return {
             "cu_seqlens_q": sequences.cu_seqlens_q,

@@ -37,7 +37,8 @@ class WindowAttentionBuilder(AttentionMetadataBuilder):
         self.group = heads // self.kv_cache_spec.num_kv_heads  # query heads for each KV head
 
     def admit(self, slot: int, pages: np.ndarray) -> None:
-        """A request starts from `pages`, which the prefix cache had. It writes all its others."""
+        """Note the `pages` that a request got from the prefix cache. `plan` learns of its other
+        pages from the rows that write them."""
 
     @abstractmethod
     def plan(

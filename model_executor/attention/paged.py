@@ -70,7 +70,8 @@ class PagedAttention:
         return Plan(rows, rows, rows, sight, 1, TILE_FIELDS * tiles, runs + 1, runs, runs)
 
     def _lay_out_sections(self, rows: int) -> Plan[slice]:
-        """Each starts at a multiple of 16 bytes, or Triton would compile again for its address."""
+        """Where each section of a plan lies, in int32s. Each starts at a multiple of 16 bytes, or
+        Triton would compile again for its address."""
         sections, start = [], 0
         for size in self._sizes(rows):
             sections.append(slice(start, start + size))
@@ -97,7 +98,7 @@ class PagedAttention:
         loaded, sequences = self._on_device(rows)
         self._loaded[: 2 * len(plan)].copy_(plan.view(torch.int32))
         self.cells[:rows].copy_(loaded.cell)
-        # Every page that a request did not start with is written by one of its rows.
+        # Each row enters the page that it writes in the page table, so that needs no upload.
         self.pages.view(-1).scatter_(0, loaded.entry.long(), loaded.page)
         if self.flash:
             torch.index_select(self.pages, 0, loaded.sequence_slot, out=sequences.block_table)

@@ -25,15 +25,15 @@ T = TypeVar("T")
 class Plan(NamedTuple, Generic[T]):
     """A plan's sections, in order. Those of FlashAttention are empty without it."""
 
-    cell: T  # [rows]
+    cell: T  # [rows]: where in the cache the row's key goes
     entry: T  # [rows]: where in the page table the row's page belongs
     page: T  # [rows]
     sight: T  # [fields of Sight, rows]
-    tile_count: T
-    tiles: T
-    cu_seqlens_q: T
-    seqused_k: T
-    sequence_slot: T
+    tile_count: T  # [1]
+    tiles: T  # [tiles, TILE_FIELDS]
+    cu_seqlens_q: T  # [sequences + 1]
+    seqused_k: T  # [sequences]
+    sequence_slot: T  # [sequences]
 
 
 @compiled
@@ -46,7 +46,8 @@ def place_keys(
     page_size: int,
     table_shape: tuple[int, int],
 ) -> None:
-    """Padding and scratch rows write the null page, and enter it in the table's last row."""
+    """Fill in the plan's `cell`, `entry`, `page` and `sight`. Padding and scratch rows write the
+    null page, and enter it in the page table's last row."""
     rows, (table_rows, table_width) = len(plan.cell), table_shape
     for field in range(len(sight)):
         copy(sight[field], plan.sight[field * rows :])
@@ -71,8 +72,12 @@ def place_keys(
 def share_out(
     plan: Plan[np.ndarray], row_counts: np.ndarray, slots: np.ndarray, spare: int, tile_rows: int
 ) -> None:
-    """FlashAttention takes a request's rows as sequences, while it has enough left to cover the
-    rest of the pass. That rest, and the padding, become sequences whose result is ignored."""
+    """Fill in FlashAttention's sequences and our kernel's tiles.
+
+    A request's rows become sequences only while enough sequences are left to cover the rest of the
+    pass. Our kernel alone attends for the rows after that, and the padding. They are covered by
+    sequences whose result is ignored.
+    """
     rows, most = len(plan.cell), len(plan.seqused_k)
     sight, tiles, count = plan.sight.reshape(-1, rows), plan.tiles.reshape(-1, TILE_FIELDS), 0
     plan.cu_seqlens_q.fill(rows)
@@ -109,6 +114,7 @@ def _runs(rows: int) -> int:
 
 @compiled
 def _shared_keys(sight: np.ndarray, first: int, end: int) -> int:
+    """How many leading keys every row from `first` to `end` sees."""
     shared = sight[VISIBLE_END, first]
     for row in range(first, end):
         has_hole = sight[HOLE_START, row] < sight[HOLE_END, row]

@@ -15,7 +15,7 @@ class Signs:
     config: Mapping[str, Any] = field(default_factory=dict)
     token: str | None = None
     is_assumed: bool = True
-    """The first family of an architecture is taken when nothing points to another."""
+    """Whether it is taken when nothing points to any family. Only an architecture's first is."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Family:
     block_keys: tuple[str, ...] = ()
     """The keys under which a config may state another block length."""
     block_in_name: bool = False
-    """Failing those, a name such as `-b16` states it."""
+    """If the config states no block length, a name such as `-b16` does."""
     signs: Signs = Signs()
     refusal: str | None = None
     """Why it cannot be decoded."""
@@ -142,7 +142,7 @@ _MDLM = Family(
 )
 NEMOTRON = Family(
     "Nemotron-Labs-Diffusion",
-    ("NemotronLabsDiffusionForDenoising",),  # ours: the published one is vLLM's
+    ("NemotronLabsDiffusionForDenoising",),  # our name, since vLLM has the published one
     "nemotron:NemotronLabsDiffusionForDenoising",
     Pattern("causal", blocks_follow_prompt=True, shifts_tokens=True),
     block_length=32,

@@ -53,7 +53,7 @@ _LLADA_SHAPE = ("d_model", "n_heads", "n_layers", "max_sequence_length", "weight
 
 
 def _require(config: dict[str, Any], *keys: str) -> None:
-    """transformers would fill these in with the shape of some other model."""
+    """Refuse a config without these keys, which transformers would take from another model."""
     if missing := [key for key in keys if config.get(key) is None]:
         raise ValueError(f"The checkpoint's config.json lacks {', '.join(missing)}.")
 
@@ -123,7 +123,7 @@ class LLaDA2Config(_StatesItsShape, LlamaConfig):
     def from_dict(cls, config: dict[str, Any], **kwargs: Any) -> PreTrainedConfig:
         if config.get("expert_capacity") is not None:
             raise FAMILIES["llada2.2"].refused("expert_capacity in its config")
-        # vLLM's Ling backbone has other defaults, and windows wherever it finds a window size.
+        # vLLM's Ling backbone has other defaults, and uses any `sliding_window` that it finds.
         unstated = {"use_qk_norm": True, "embedding_dropout": 0.0, "use_bias": False}
         overridden = {"sliding_window": None, "use_rmsnorm": True}
         return super().from_dict(_NO_SPECIAL_IDS | unstated | config | overridden, **kwargs)
@@ -158,7 +158,7 @@ class RND1Config(_StatesItsShape, Qwen3MoeConfig):
 
     @classmethod
     def from_dict(cls, config: dict[str, Any], **kwargs: Any) -> PreTrainedConfig:
-        # Its own code fixes these whatever the file says, and writes false for "none".
+        # RND1's own code sets these whatever the file says. Its config writes false for null.
         fixed = {"norm_topk_prob": True, "mlp_only_layers": [], "decoder_sparse_step": 1}
         expect(config, fixed)
         unset = {key: config.get(key) or None for key in ("rope_scaling", "sliding_window")}

@@ -19,7 +19,7 @@ class Identity(NamedTuple):
 def identify(
     architecture: str, config: Mapping[str, Any], vocab: Container[str], name: str, said: Any = None
 ) -> Identity:
-    """`name` is the hub's or a path. `said` is the user's key `family`, which decides if given."""
+    """`name` is a hub name or a path. `said` is the user's key `family`, which decides if given."""
     candidates = {key: one for key, one in FAMILIES.items() if architecture in one.architectures}
     if not candidates:
         raise ValueError(

@@ -11,7 +11,8 @@ _EXPERT_PARTS = {"w13": ("gate_proj", "up_proj"), "w2_": ("down_proj",)}
 
 
 class DiffusionModel(nn.Module):
-    # LoRA on these assumes one lookup a row and one row of logits a request.
+    # No LoRA on the embedding or the head: vLLM's assumes one lookup for each row, and one row of
+    # logits for each request.
     embedding_modules: dict[str, str] = {}
     packed_modules_mapping: dict[str, list[str]]
 
@@ -20,7 +21,8 @@ class DiffusionModel(nn.Module):
         backbone.__init__(vllm_config=vllm_config, prefix=prefix)
         self._quantised = vllm_config.quant_config is not None
         self.checkpoint_shapes: dict[str, tuple[int, ...]] = {}
-        """By published name, if the model started from a whole checkpoint, not quantised."""
+        """By published name. Empty if the model is quantised, or did not load a whole
+        checkpoint."""
         self._expects_whole_checkpoint = not (
             vllm_config.load_config.load_format == "dummy"
             or vllm_config.parallel_config.enable_ep_weight_filter
@@ -63,7 +65,8 @@ class DiffusionModel(nn.Module):
         return name == self.published_name("lm_head.weight") or "rotary_emb" in name
 
     def _audit(self, weights: Weights) -> Iterator[tuple[str, Tensor]]:
-        """vLLM's own check lets a missing linear layer and a stray bias pass."""
+        """Pass `weights` on, and refuse a missing or unexpected one. vLLM's own check lets a
+        missing linear layer and a stray bias through."""
 
         def key(name: str) -> str:  # each quantisation names a layer's tensors in its own way
             return name.rpartition(".")[0] if self._quantised else name
@@ -80,7 +83,7 @@ class DiffusionModel(nn.Module):
         _refuse_missing(missing)
 
     def _checkpoint_names(self) -> Iterator[str]:
-        """Undo vLLM's fusing of projections and of experts."""
+        """The weights that a checkpoint must have, with vLLM's fused ones split up again."""
         for name, _ in self.named_parameters():
             path, _, kind = name.rpartition(".")
             parent, _, module = path.rpartition(".")
@@ -90,7 +93,7 @@ class DiffusionModel(nn.Module):
                     yield from (f"{parent}.{e}.{part}.weight" for e in range(config.num_experts))
             elif parts := self.packed_modules_mapping.get(module):
                 yield from (f"{parent}.{part}.{kind}" for part in parts)
-            elif module != "attn":  # whose scales are optional
+            elif module != "attn":  # attention's only parameters are optional scales
                 yield name
 
 

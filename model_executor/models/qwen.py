@@ -13,10 +13,10 @@ from vllm_dllm.model_executor.models.base import DiffusionModel
 
 class Qwen2Diffusion(DiffusionModel, LlamaForCausalLM):
     def _init_model(self, vllm_config: VllmConfig, prefix: str = "", **kwargs: Any) -> nn.Module:
-        # All that sets Qwen2 apart from Llama is a bias on q, k and v, which a config may deny.
+        # Qwen2 is Llama with a bias on q, k and v, unless its config turns that off.
         config = vllm_config.model_config.hf_config
         config.qkv_bias = getattr(config, "qkv_bias", getattr(config, "attention_bias", True))
-        config.attention_bias = False  # Llama would give o_proj one too
+        config.attention_bias = False  # or Llama would give o_proj a bias too
         return super()._init_model(vllm_config, prefix, **kwargs)
 
 

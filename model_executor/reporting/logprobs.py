@@ -23,20 +23,21 @@ _NOT_WANTED = -1
 
 
 class Logprobs(NamedTuple):
-    token_ids: np.ndarray  # [tokens, 1 + count]: the token, then the likeliest or the chosen
-    logprobs: np.ndarray
+    token_ids: np.ndarray  # [tokens, 1 + count]: the token, then the top or the chosen ids
+    logprobs: np.ndarray  # [tokens, 1 + count]
     ranks: np.ndarray  # [tokens]
-    counts: np.ndarray  # [windows]: how many of the tokens are each one's
+    counts: np.ndarray  # [windows]: how many of the tokens each window emitted
 
 
 class LogprobKeeper:
     def __init__(self, denoiser: Denoiser) -> None:
         self._head, slots = denoiser.head, denoiser.slots
         self._count = slots.array(dtype=np.int64)
-        self._chosen = slots.array(MAX_CHOSEN_IDS, dtype=np.int64)
+        self._chosen = slots.array(MAX_CHOSEN_IDS, dtype=np.int64)  # logprob_token_ids, then -1
         hidden = self._head.hidden
+        # For each slot, a ring indexed by position, which spans all that one pass writes.
         self._hidden = slots.tensor(
-            denoiser.width + AHEAD,  # a ring by position, as long as one pass can reach
+            denoiser.width + AHEAD,
             hidden.size(1),
             dtype=hidden.dtype,
             used_by=lambda slot: self._count[slot] != _NOT_WANTED,
@@ -54,7 +55,8 @@ class LogprobKeeper:
         return self._count[step.slots] != _NOT_WANTED
 
     def collect(self, step: Step, outcome: Outcome) -> Logprobs | None:
-        """Call it before the next pass, which overwrites the hidden states."""
+        """The logprobs of the emitted tokens. Call it before the next pass, which overwrites the
+        hidden states."""
         if not (wanted := self.wanted(step)[:, None]).any():
             return None
         self._keep(step, outcome, wanted)
@@ -74,7 +76,9 @@ class LogprobKeeper:
         return Logprobs(ids, logprobs, ranks, np.bincount(window, minlength=len(step.slots)))
 
     def _keep(self, step: Step, outcome: Outcome, wanted: np.ndarray) -> None:
-        # After a verification S2D2 can commit any mask from the pass that drafted it.
+        """Save the hidden state that predicted each position written in this pass."""
+        # Also those of a drafting pass's masks: after the verification, S2D2 can commit any of them
+        # from that pass's candidates.
         read, after = step.blocks.reads > 0, outcome.blocks
         drafted = read & (after.masked > 0) & after.span.any(1, keepdims=True)
         predicted = read | (step.windows.kind != Kind.VERIFY)[:, None]

@@ -17,7 +17,8 @@ from vllm_dllm.scheduler.messages import DenoisedOutput, ProgressColumns
 
 
 class StepInFlight(AsyncModelRunnerOutput):
-    """The next step needs only `settle`. `get_output` can then run while the device is busy."""
+    """A launched pass. The next one waits only for `settle`, so `get_output` can build the
+    scheduler's message while the device is busy."""
 
     def __init__(
         self,
@@ -70,7 +71,7 @@ class StepInFlight(AsyncModelRunnerOutput):
             outcome, request = self._outcome, step.windows.request
             rows = self._by_request(step, step.real_rows)
             emitted = self._by_request(step, outcome.emitted.sum(1))
-            # With right guesses a request takes several steps, and its last is written last.
+            # With right guesses a request takes several steps. The last assignment wins.
             steps[request[outcome.taken]] = step.windows.step[outcome.taken]
             tokens = outcome.tokens.tolist()
             output.counts = self._reporter.counts(step, outcome, self._snapshot)

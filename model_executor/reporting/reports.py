@@ -15,7 +15,7 @@ Notes = dict[str, dict[str, list[Any]]]
 
 
 class Snapshot(NamedTuple):
-    """What a pass's reports need of the state that later passes change. All are by window."""
+    """What a pass's reports need from tables that later passes change. All are by window."""
 
     stats_keys: np.ndarray
     policies: np.ndarray
@@ -30,7 +30,7 @@ class Reporter:
         self._key_of = slots.array(dtype=np.int64)
         self._reported = slots.array(dtype=np.bool_)
         reported = self._reported.__getitem__
-        # A ring by position, as long as one pass can reach.
+        # The step that last wrote each position, in a ring that spans all that one pass writes.
         self._fixed_at = slots.array(denoiser.width + AHEAD, dtype=np.int64, used_by=reported)
 
     def add(self, slot: int, stats_key: str, report: bool) -> None:
@@ -38,7 +38,7 @@ class Reporter:
         self._reported[slot] = report
 
     def record(self, step: Step, outcome: Outcome) -> Snapshot:
-        """The part that must be done before the next pass. The rest can wait for the device."""
+        """Call it before the next pass. `counts` and `notes` can then run while that pass does."""
         slots, fixed_at = step.slots, None
         if (reported := self._reported[slots]).any():
             columns = np.arange(outcome.written.shape[1])
@@ -64,7 +64,7 @@ class Reporter:
         return counts
 
     def notes(self, req_ids: list[str], step: Step, outcome: Outcome, snapshot: Snapshot) -> Notes:
-        """Only for the requests with `report=true`, so the others pay nothing for it."""
+        """What the step adds to the report of each request that has `report=true`."""
         notes: Notes = {}
         if snapshot.fixed_at is None:
             return notes
@@ -125,13 +125,13 @@ class Reporter:
 
 
 def _accepted(step: Step, outcome: Outcome) -> np.ndarray:
-    """The drafts that verification kept."""
+    """[windows, width]: the drafts that verification kept."""
     before, after = step.blocks, outcome.blocks
     return (before.span > after.masked) & (after.tokens == before.tokens)
 
 
 def _events(step: Step, outcome: Outcome) -> dict[str, np.ndarray]:
-    """[windows] for each event. What came of guesses and drafts is put down to the real window."""
+    """[windows] for each event. Guesses and drafts are counted on their request's real window."""
     windows, taken = step.windows, outcome.taken
     real = np.arange(len(taken)) - windows.depth
 

@@ -55,7 +55,7 @@ class Sampling:
         return bool(self.logit_bias or bans or self.penalises)
 
     def allowed(self, vocab_size: int) -> np.ndarray:
-        """Which tokens `allowed_ids` and the bad words of one token leave, at every position."""
+        """[vocab_size]: the tokens that `allowed_ids` and the one-token bad words leave."""
         allowed = np.full(vocab_size, self.allowed_ids is None)
         allowed[[token for token in self.allowed_ids or () if 0 <= token < vocab_size]] = True
         allowed[[word[0] for word in self.bad_words if len(word) == 1]] = False

@@ -22,7 +22,7 @@ class Pattern:
 
     @classmethod
     def of(cls, bidirectional: bool, shifted: bool) -> "Pattern":
-        """One of the four commonest."""
+        """The pattern of one of the four common kinds of model."""
         context: Literal["block", "everything"] = "everything" if bidirectional else "block"
         return cls(context, bidirectional, shifts_tokens=shifted, shifts_masks=shifted)
 

@@ -23,7 +23,7 @@ def detect() -> str | None:
         with suppress(Exception):
             if other.load()():
                 return None
-    # vLLM drops Triton when it finds no driver, unless this is empty. The runner needs
-    # Triton's decorators to import, though we replace the kernels that it launches.
+    # When vLLM finds no GPU driver it disables Triton, unless this variable is empty. Its model
+    # runner cannot be imported without Triton's decorators, though we replace those kernels.
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     return "vllm_dllm.cpu.platform.StandardWheelCpuPlatform"

@@ -50,7 +50,7 @@ def _pack(layer: Any, is_tied: bool) -> None:
 
     layer.cpu_linear, layer.packed_weight = product, packed
     if not is_tied:
-        layer.weight.data = layer.weight.new_empty(0)  # vLLM's loaders keep to this Parameter
+        layer.weight.data = layer.weight.new_empty(0)  # keep the Parameter, for vLLM's loaders
 
 
 def unpack_weights(model: nn.Module) -> bool:

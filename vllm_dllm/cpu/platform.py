@@ -74,7 +74,7 @@ class StandardWheelCpuPlatform(CpuPlatform):
                     "Speculative decoding and vLLM's own diffusion models need a GPU. The "
                     "plugin's CPU platform does not run draft tokens."
                 )
-            # Not a diffusion model, so it needs vLLM's own sampler, which is Triton's to run.
+            # Not a diffusion model, so it needs vLLM's own sampler, under Triton's interpreter.
             vllm_config.scheduler_config.async_scheduling = False
             vllm_config.parallel_config.worker_cls = "vllm_dllm.cpu.worker.CpuWorker"
             os.environ["TRITON_INTERPRET"] = "1"
@@ -98,6 +98,6 @@ def _default_cache_bytes(config: "VllmConfig") -> int:
 
 @cache
 def _survive_fork() -> None:
-    """vLLM forks its engine, and a child hangs on OpenMP threads that only its parent has."""
+    """Stop OpenMP's threads before vLLM forks its engine, or the child would wait for them."""
     pause = ctypes.CDLL(torch._C.__file__).omp_pause_resource_all
     os.register_at_fork(before=lambda: pause(_OMP_PAUSE_HARD))

@@ -44,7 +44,7 @@ def _with_plain_weights(method: Callable[..., Any]) -> Callable[..., Any]:
 
 class CpuWorker(CPUWorker):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        Worker.__init__(self, *args, **kwargs)  # CPUWorker binds memory with a missing op
+        Worker.__init__(self, *args, **kwargs)  # CPUWorker's calls an op that this wheel lacks
         self.parallel_config.disable_custom_all_reduce = True
 
     def init_device(self) -> None:
@@ -78,8 +78,8 @@ class CpuWorker(CPUWorker):
         layer_utils.check_cpu_sgl_kernel = lambda *_: False
         threads = torch.get_num_threads()
         super().load_model(*args, **kwargs)
-        # vLLM drops to one thread here. That suits only a toy model, whose front end is
-        # as busy as it is, and then only if the front end is another process.
+        # vLLM has dropped to one thread by now. That suits only a toy model whose front end is
+        # another process, and needs the other cores.
         toy = self.model_config.get_hidden_size() < _THREADED_HIDDEN_SIZE
         if not (toy and envs.VLLM_ENABLE_V1_MULTIPROCESSING):
             torch.set_num_threads(threads)

@@ -43,6 +43,7 @@ class DecodingDefaults:
 
     @cached_property
     def operator(self) -> dict[str, Any]:
+        """The value of every operator's option."""
         keys = normalise(self.server) | normalise(self.alias)
         given = {key: value for key, value in keys.items() if key in OPERATOR_OPTIONS}
         values = {key: option.default for key, option in OPERATOR_OPTIONS.items()}
@@ -65,7 +66,7 @@ class DecodingDefaults:
         return found
 
     def under(self, alias: str) -> "DecodingDefaults":
-        """An `alias` of "" is the model's own name."""
+        """The defaults under `alias`, or the server's own if it is ""."""
         return self.aliases[alias] if alias else self
 
     @cached_property
@@ -143,7 +144,7 @@ class DecodingDefaults:
         passes, shadows = policy.passes(values), policy.shadow_rows(values)
         block, sub_block, drafts = values["block_length"], values["sub_block"], 0
         if pattern.is_causal_model and passes.causal_output:
-            # Its blocks then serve only to draft, so each starts at the newest token.
+            # It decodes one token at a time, and a sub-block only sets how many masks draft.
             block, sub_block, drafts = 1, 1, sub_block - 1
         return Layout(
             prompt_length,

@@ -79,7 +79,7 @@ SPEED_OPTIONS: dict[str, Option] = {
     "prompt_drafts": Flag(True),
 }
 PLAIN_PASSES = {"lookahead": 0, "prompt_drafts": False}
-"""With these, a request takes the passes that its policy's paper counts."""
+"""The speed options turned off, so that passes can be compared with a paper's count."""
 CANVAS_OPTIONS: dict[str, Option] = {
     "block_length": _BlockLength(32, 1, MAX_BLOCK_LENGTH),
     "cache": Choice("dual", "prefix", "none"),

@@ -22,8 +22,8 @@ def read_preset(argument: str) -> dict[str, Any]:
 
 
 def _read_object(argument: str, folder: Path) -> tuple[dict[str, Any], Path]:
-    """`argument` is JSON, a path from `folder`, or a bundled preset's name. Also returns where its
-    own paths start."""
+    """`argument` is JSON, a path from `folder`, or a bundled preset's name. Returns its keys, and
+    the folder from which the paths in them start."""
     inline = argument.lstrip().startswith(("{", "["))
     path = None if inline else folder / Path(argument).expanduser()
     if path and not path.is_file() and argument.lower() in bundled_presets():

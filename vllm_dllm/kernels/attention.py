@@ -18,10 +18,13 @@ BUCKET_KEYS = 1 << 13  # keys gathered at once: bounds the scratch memory, and s
 
 
 class Sight(NamedTuple):
-    """Every field is [rows]. The first four count a request's keys, and the rest the pass's rows.
-    Only a scratch row has more than the first two."""
+    """What each row attends to. Every field is [rows].
 
-    own_key: np.ndarray  # before `visible_end`, or SCRATCH
+    The first four are indices among its request's cached keys, and the rest are rows of the pass.
+    Only a scratch row uses more than the first two.
+    """
+
+    own_key: np.ndarray  # where its key is stored, which is before `visible_end`, or SCRATCH
     visible_end: np.ndarray
     hole_start: np.ndarray
     hole_end: np.ndarray
@@ -73,7 +76,7 @@ class Bucket(NamedTuple):
     """Tiles of a similar size, padded into one dense batch."""
 
     rows: Tensor | slice  # tile after tile; padding repeats a tile's last row
-    cells: Tensor  # [tiles, keys]; padding repeats the first key, never a stranger's
+    cells: Tensor  # [tiles, keys]; padding repeats the first key, never another request's
     scratch: Tensor | None  # [tiles, keys]: the rows whose keys follow those of the cells
     bias: Tensor | None  # [tiles, 1, group * rows or 1, keys]
 
@@ -85,13 +88,16 @@ def plan_buckets(
     dtype: torch.dtype,
     group: int,  # query heads for each KV head
 ) -> list[Bucket]:
-    """Planned once for a pass, and used by every layer."""
+    """Cut each request's rows into *tiles*, and batch the tiles by size. It runs once for a pass,
+    and every layer uses the result."""
     request, sight = batch.request, Sight(*batch.sight)
     offset = np.arange(len(request)) - (batch.row_counts.cumsum() - batch.row_counts)[request]
     first = np.flatnonzero(offset % TILE_ROWS == 0)
     heights = np.diff(first, append=len(request))
     widths = np.maximum.reduceat(sight.visible_end, first)
     has_scratch = np.minimum.reduceat(sight.own_key, first) == SCRATCH
+    # Tiles share a class if their rows are within 1.4 times of each other, and their keys within 2
+    # times.
     size_class = np.ceil(2 * np.log2(heights)) * 64 + np.ceil(np.log2(np.maximum(widths, 128)))
     size_class = 2 * size_class + has_scratch
     buckets = []
@@ -130,7 +136,7 @@ def _bias(visible_end: np.ndarray, keys: int, dtype: torch.dtype, group: int) ->
         return None
     if alike := (visible_end == visible_end[:, :1]).all():
         visible_end = visible_end[:, :1]
-    # Every row of the bias is a window on this one ramp.
+    # Every row of the bias is a slice of this ramp: `keys` zeros, and then minus infinity.
     ramp = torch.tensor([0.0, -torch.inf], dtype=dtype).repeat_interleave(keys)
     bias = ramp.unfold(0, keys, 1).index_select(0, torch.from_numpy(keys - visible_end.ravel()))
     bias = bias.view(len(visible_end), 1, -1, keys)
@@ -157,7 +163,7 @@ def _with_scratch(sight: Sight, rows: np.ndarray, cached: int) -> tuple[Tensor, 
 
 def write(key: Tensor, value: Tensor, cache: Tensor, cells: Tensor) -> None:
     entries = torch.cat([key, value], dim=-1)
-    # It copies one element at a time, so wider elements are faster.
+    # `index_copy_` moves one element at a time, so wider elements are faster.
     cache.view(torch.int64).index_copy_(0, cells, entries.view(torch.int64))
 
 

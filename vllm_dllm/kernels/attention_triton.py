@@ -14,7 +14,7 @@ from torch import Tensor
 
 from vllm_dllm.kernels.launches import one_launch
 
-QUERIES = 64  # of a program: its rows times the query heads of one KV head
+QUERIES = 64  # in one program: its rows times the query heads of one KV head
 KEY_BYTES = 16 << 10  # of the keys that a program holds at once
 MAX_SPLITS = 32
 MIN_SPLIT_KEYS = 128

@@ -8,7 +8,7 @@ MIN_SQUARED_NORM = 1e-12
 
 
 def split_centroid(embeds: Tensor, centroid: Tensor) -> tuple[Tensor, Tensor]:
-    """The centroid's parts along each embedding and across it. Both are 0 for a null one."""
+    """The centroid's parts along each embedding and across it. Both are 0 for a zero embedding."""
     norm = (embeds * embeds).sum(-1, keepdim=True)
     share = (centroid * embeds).sum(-1, keepdim=True) / norm.clamp(min=MIN_SQUARED_NORM)
     usable = norm >= MIN_SQUARED_NORM
@@ -32,7 +32,7 @@ def guide_and_probe(
 def guide_and_probe_in_torch(
     embeds: Tensor, centroid: Tensor, blend: Tensor, push: Tensor
 ) -> Tensor:
-    # Both moves stay in the plane of the embedding and the centroid: two weights a row.
+    # The result is a weighted sum of the embedding and the centroid, so find the two weights.
     norm = (embeds * embeds).sum(-1)
     push = push * (norm >= MIN_SQUARED_NORM)
     share = (embeds @ centroid.mT)[..., 0] / norm.clamp(min=MIN_SQUARED_NORM)

@@ -19,7 +19,7 @@ from vllm_dllm.kernels.switches import enabled
 
 __all__ = ["Filters", "predict", "resample"]
 
-# Only the GPU's kernels need no copies of their logits. A slice is 8 MiB in float32.
+# All but the Triton kernels copy their logits, so they take this many at a time: 8 MiB.
 SLICE_LOGITS = 1 << 21
 
 
@@ -34,7 +34,11 @@ def predict(logits: Tensor, filters: Filters | None, model: ModelTraits) -> Tens
 def resample(
     logits: Tensor, draft_logits: Tensor, drafts: Tensor, filters: Filters, model: ModelTraits
 ) -> Tensor:
-    """[rows, 7], for a verify pass: the candidate is drawn from the residual. No row is greedy."""
+    """[rows, 7], for a verify pass: the candidate is drawn from the residual.
+
+    A temperature of 0 counts as 1, so `greedy_accept=ratio` compares the plain distributions. In
+    the implementations, `p` is the verifier's distribution and `q` the drafter's.
+    """
     head = implementation(logits.device)
     return _in_slices(head.resample, [logits, draft_logits, drafts], filters, model)
 

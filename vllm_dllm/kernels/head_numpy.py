@@ -12,7 +12,8 @@ from vllm_dllm.config.traits import ModelTraits
 from vllm_dllm.kernels import noise, statistics
 from vllm_dllm.kernels.statistics import BANNED, LOGIT_LIMIT, NO_TOKEN, Filters
 
-# The most weights of a row that are sorted. A longer row is wide: its work outweighs its calls.
+# A row up to this long is sorted, together with others. A longer one is *wide*: it is worked on
+# alone, and at most this many of its weights are sorted.
 SORTED = 1024
 LEAST_WEIGHT = 1e-37  # selection is slow among many zeros, so they are dropped first
 
@@ -66,7 +67,7 @@ def resample(
 
 
 def _for_rows(work: Callable[[np.ndarray], None], rows: np.ndarray, width: int) -> None:
-    """NumPy uses one core, but on a wide row it mostly runs without Python's lock."""
+    """Wide rows go to threads, since NumPy uses one core but releases the GIL on long arrays."""
     if width > SORTED:
         with ThreadPoolExecutor(torch.get_num_threads()) as threads:
             list(threads.map(work, rows[:, None]))
@@ -75,12 +76,12 @@ def _for_rows(work: Callable[[np.ndarray], None], rows: np.ndarray, width: int) 
 
 
 def _scratch_like(logits: Tensor) -> Tensor:
-    """From NumPy: glibc seldom reuses torch's aligned blocks, so slices would pile up."""
+    """Allocated by NumPy: glibc seldom reuses torch's aligned blocks, so they would pile up."""
     return torch.from_numpy(np.empty(logits.shape, np.float32))
 
 
 def _shifted(logits: Tensor, model: ModelTraits) -> tuple[np.ndarray, ...]:
-    """The allowed logits less their maximum, its id, and the second largest of them."""
+    """The allowed logits less their maximum, and for each row the top id and the second value."""
     if logits.dtype != torch.float32:
         logits = _scratch_like(logits).copy_(logits)
     logits.clamp_(BANNED, LOGIT_LIMIT)
@@ -98,7 +99,7 @@ def _shifted(logits: Tensor, model: ModelTraits) -> tuple[np.ndarray, ...]:
 
 
 def _greedy(z: np.ndarray, top: np.ndarray, second: np.ndarray, columns: int) -> np.ndarray:
-    if z.shape[1] > SORTED:  # torch uses every core, and its exp is slower than its exp2
+    if z.shape[1] > SORTED:  # torch uses every core, and its exp2 is faster than its exp
         logits = torch.from_numpy(z)
         powers = torch.mul(logits, math.log2(math.e), out=_scratch_like(logits)).exp2_()
         total, moment = powers.sum(1).numpy(), powers.mul_(logits).sum(1).numpy()
@@ -155,7 +156,7 @@ def _select_floor(weights: np.ndarray, min_p: float, top_k: float, top_p: float)
     """The same for one wide row, of which only a few weights are ever sorted."""
     floor, count = max(min_p, LEAST_WEIGHT), max(int(top_k), 1)
     if count <= len(weights) // noise.BUCKET:
-        # The peaks of `count` groups are that many weights, so top-k keeps none below theirs.
+        # The `count` highest group maxima are `count` weights, so top-k's floor is no lower.
         peaks = weights.reshape(noise.BUCKET, -1).max(0)
         floor = max(floor, np.partition(peaks, -count)[-count])
     weights = weights[weights >= floor]

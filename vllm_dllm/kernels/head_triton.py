@@ -51,7 +51,7 @@ def _own_ids() -> tl.tensor:
 def _pieces(
     first: tl.tensor, other: tl.constexpr, EACH: tl.constexpr, SIZE: tl.constexpr, N: tl.constexpr
 ) -> tl.tensor:
-    """One number for each part or bucket of a row, which holds EACH ids."""
+    """Load one number for each part or bucket of a row. Each of those covers EACH ids."""
     return tl.load(first + tl.arange(0, N), tl.arange(0, N) * EACH < SIZE, other)
 
 
@@ -92,7 +92,7 @@ def _kept(z: tl.tensor, largest: tl.tensor, floor: tl.tensor, setting: tl.tensor
 
 @triton.jit
 def _as_float(rank: tl.tensor) -> tl.tensor:
-    """The float of a given rank, from 0 to 2**32. The ranks of NaNs give infinities."""
+    """The float that has this `rank` among all floats, from 0 to 2**32. NaNs become infinities."""
     signed = tl.minimum(tl.maximum(rank - (1 << 31), -0x7F800001), 0x7F800000).to(tl.int32)
     return tl.where(signed < 0, signed ^ 0x7FFFFFFF, signed).to(tl.float32, bitcast=True)
 
@@ -108,7 +108,8 @@ def _found(
     SIZE: tl.constexpr,
     PARTS: tl.constexpr,
 ) -> tl.tensor:
-    """The rank of a cut's floor, to its first `digits` digits, from the last launch's sums."""
+    """The rank of the floor of CUT, which is TOP_K or TOP_P, to its first `digits` digits. It reads
+    the last launch's sums."""
     turn = (row * 2 + (CUT - TOP_K)) * 2 + (digits - 1) % 2
     part, digit = tl.arange(0, PARTS)[:, None], tl.arange(0, 16)
     stored = sums + (turn * PARTS + part) * 16 + digit[None, :]
@@ -146,6 +147,8 @@ def summarise_kernel(
     MASK: tl.constexpr,
     PARTS: tl.constexpr,
 ) -> None:
+    """For each part: its largest logit, that one's id, its second largest, its total weight, and
+    the moment that gives the entropy."""
     row, ids = tl.program_id(0).to(tl.int64), _own_ids()
     z = _allowed(logits + row * stride, ids, WIDTH, SIZE, MASK)
     largest = tl.max(z)
@@ -186,7 +189,7 @@ def narrow_kernel(
     stride: int,
     summaries: tl.tensor,
     settings: tl.tensor,
-    # Each row and cut has two of each, as a launch reads the last one's while it stores its own.
+    # By row and cut, and double-buffered: a launch reads the last one's while it stores its own.
     ranks: tl.tensor,  # [rows, 2, 2]: the digits found before the launch
     sums: tl.tensor,  # [rows, 2, 2, PARTS, 16]: the whole, then what lies above each next digit
     digits: int,
@@ -197,6 +200,7 @@ def narrow_kernel(
     MASK: tl.constexpr,
     PARTS: tl.constexpr,
 ) -> None:
+    """Weigh what lies above each of the 16 values of the floor's next digit."""
     row = tl.program_id(0).to(tl.int64)
     setting = settings + row * SETTINGS
     UNCUT: tl.constexpr = 1 if CUT == TOP_P else SIZE

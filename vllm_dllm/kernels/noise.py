@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-# SplitMix64's. Torch has no unsigned products, so it takes them as int64.
+# SplitMix64's constants. Torch cannot multiply uint64, so it takes them as int64.
 MULTIPLIERS = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 _GOLDEN, _FIRST_MIX, _SECOND_MIX = (multiplier - 2**64 for multiplier in MULTIPLIERS)
 BUCKET = 256
@@ -56,8 +56,9 @@ def gaussian(key: Tensor, size: int) -> Tensor:
 def draw(weights: Tensor, key: Tensor) -> Tensor:
     """Sample one index of each row of [rows, vocab] weights, which need not sum to 1.
 
-    An exponential race, unlike an inverse CDF, is all but blind to rounding. Racing
-    buckets first, then the winner's tokens, needs about a thousand draws a row, not 150k.
+    Each index gets an exponential clock, and the largest weight over clock wins. Unlike an inverse
+    CDF, this race hardly depends on rounding. Racing buckets first, and then the winner's tokens,
+    takes about a thousand random numbers a row, not 150,000.
     """
     buckets = F.pad(weights, (0, -weights.size(-1) % BUCKET)).unflatten(-1, (-1, BUCKET))
     clocks = -_uniforms(key, 0, BUCKET + buckets.size(1)).log()

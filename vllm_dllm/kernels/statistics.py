@@ -23,7 +23,7 @@ class Filters(NamedTuple):
 
     temperature: Tensor  # 0 is greedy
     min_p: Tensor
-    top_k: Tensor  # the vocabulary's size cuts nothing
+    top_k: Tensor  # the vocabulary's size turns it off
     top_p: Tensor
     confidence_from_p: Tensor  # 1 reads confidence, entropy and margin after the filters
     key: Tensor  # of the noise
@@ -41,7 +41,7 @@ def allowed_logits(logits: Tensor, model: ModelTraits) -> Tensor:
 
 
 def never_greedy(temperature: Array) -> Array:
-    """For rows that are filtered whatever their temperature, such as a chunk's padding."""
+    """Turns a temperature of 0 into 1, for rows that are divided by it regardless."""
     return temperature + (temperature == 0)
 
 

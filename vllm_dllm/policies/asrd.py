@@ -42,9 +42,9 @@ class ASRD(Policy):
         "remasks": Field(torch.long),
         "last_entropy": Field(torch.float32),
         "is_anchor": Field(torch.bool),
-        # A ring of `anchors` token ids. Its last column takes the writes that push nothing.
+        # A ring of the last `anchors` token ids. Its last column takes the writes that are dropped.
         "ring": Field(torch.long, size=MAX_ANCHORS + 1, outlives_block=True),
-        "pushed": Field(torch.long, size=1, outlives_block=True),
+        "pushed": Field(torch.long, size=1, outlives_block=True),  # anchors so far
     }
 
     def reads(self, block: Block) -> Tensor:

@@ -93,7 +93,7 @@ class Prediction:
     entropy: Tensor  # in nats
     margin: Tensor  # between the two largest probabilities
     logit_margin: Tensor
-    draft_ratio: Tensor  # after a verify pass: q(draft) / p(draft)
+    draft_ratio: Tensor  # after a verify pass: P(draft) when verified / P(draft) when drafted
     # [requests, width, k], the likeliest first, for a policy that sets `wants_top_k`.
     top_tokens: Tensor | None = None
     top_probabilities: Tensor | None = None
@@ -105,10 +105,10 @@ class Prediction:
 class Passes:
     """What a request asks of the forward passes, beyond plain denoising."""
 
-    verifies: bool = False
+    verifies: bool = False  # its steps may set `Block.span`
     resamples_greedy: bool = False  # verify by rejection sampling at temperature 0 too
-    causal_cache: bool = False
-    causal_draft: bool = False
+    causal_cache: bool = False  # finished tokens are cached with left-to-right attention
+    causal_draft: bool = False  # while drafting, positions before the first mask see only leftwards
     causal_output: bool = False  # the answer is the causal model's own, whatever is drafted
 
 
@@ -127,7 +127,7 @@ class Policy(ABC):
 
     @abstractmethod
     def step(self, block: Block, prediction: Prediction, options: Options) -> None:
-        """Update `block`. It ends when no position is masked or pending."""
+        """Update `block`. The block is finished once no position is masked or pending."""
 
     def reads(self, block: Block) -> Tensor:
         """The positions whose logits the next step needs. A new block reads its masks."""
@@ -159,7 +159,8 @@ class Policy(ABC):
         return length
 
     def shadow_rows(self, values: Mapping[str, Any]) -> Literal["apart", "together"] | None:
-        """Say so if a request's steps set `block.shadowed`, since that costs rows.
+        """How a request's steps use `block.shadowed`, or None if they never set it. Shadows cost
+        rows.
 
         `apart` gives each shadowed position a mask of its own, which no other row sees. `together`
         gives every position of the block one, and they see each other.

@@ -139,6 +139,8 @@ class DiCo(Policy):
         return clusters | intervals.union(low, high, seeds)
 
     def _advanced(self, old: Tensor, new: Tensor, seeds: Tensor) -> Tensor:
+        """Whether Divide made progress: a seed fell outside the `old` clusters, their number
+        changed, or one grew by a tenth."""
         before, after = intervals.lengths(old), intervals.lengths(new)
         longer = (before > 0) & (10 * after >= 11 * before)
         return _any((seeds & ~old) | ((before > 0) != (after > 0)) | longer)
@@ -152,6 +154,7 @@ class DiCo(Policy):
         state.phase = torch.where(ending, following, state.phase)
 
     def _conquests(self, block: Block, confidence: Tensor, options: Options) -> Tensor:
+        """The masks that Conquer would commit."""
         clusters = block.state.clusters
         inside = clusters & block.masked
         rank = _rank_in_group(confidence, inside, intervals.starts(clusters).cumsum(1))
@@ -164,7 +167,7 @@ class DiCo(Policy):
         clusters = block.state.clusters
         old_low, old_high = intervals.bounds(clusters)
         low, high = intervals.grow(old_low, old_high, ok, options.gap)
-        # A walk stops at the neighbours; to the right, one position early, as the authors' does.
+        # An edge stops at the next cluster. As in the authors' code, a right edge stops one early.
         previous = intervals.at(intervals.last_before(clusters), old_low)
         following = intervals.at(intervals.first_after(clusters), old_high).minimum(block.length)
         low = low.maximum(intervals.at(intervals.first_at_or_after(ok), previous + 1))
@@ -181,6 +184,7 @@ class DiCo(Policy):
         state.rounds, state.stalls = state.rounds * ~ending, state.stalls * ~ending
 
     def _finals(self, block: Block, prediction: Prediction, options: Options) -> Tensor:
+        """The masks that Finalize would commit."""
         clear = prediction.logit_margin > options.logit_margin
         clear |= prediction.confidence > options.sure_threshold
         clear &= block.masked & options.use_margin

@@ -110,10 +110,12 @@ class Options:
         device: Tensor,
         answers: dict[tuple[str, str | None], float] | None = None,
     ) -> None:
+        """`host` and `device` hold the same [requests, options] values."""
         self._declared, self._host = declared, host
         self._column = {name: i for i, name in enumerate(declared)}
         self._columns = device.split(1, dim=1)
-        # A graph is valid only for batches that would give no larger answers.
+        # What `any_chose` and `largest` returned. A graph captured now serves only batches for
+        # which they would return no more.
         self._answers = {} if answers is None else answers
 
     def __getattr__(self, name: str) -> Tensor:
@@ -142,7 +144,8 @@ class Options:
 def largest_value(
     declared: Mapping[str, Option], values: np.ndarray, name: str, choice: str | None
 ) -> float:
-    """Of the option `name` in [requests, options] `values`. With a `choice`, 1 if any made it."""
+    """The largest value of the option `name` in [requests, options] `values`. With a `choice`, it
+    is 1 if any request chose that, and 0 if none did."""
     column = values[:, list(declared).index(name)]
     if choice is not None:
         column = column == declared[name].encode(choice)

@@ -18,7 +18,7 @@ from vllm_dllm.policies.select import pick
 from vllm_dllm.policies.threshold import Threshold
 
 MAX_BINS = 4
-ARMS = 2 * MAX_BINS**3  # for each context of the bandit: draft only, then verify
+ARMS = 2 * MAX_BINS**3  # each context of the bandit has two: do not verify, and verify
 
 
 class S2D2(Threshold):
@@ -43,7 +43,7 @@ class S2D2(Threshold):
         "draft": Field(torch.long),
         "draft_confidence": Field(torch.float32),
         "arm": Field(torch.long, size=1),
-        "switch": Field(torch.bool, size=1, outlives_block=True),
+        "switch": Field(torch.bool, size=1, outlives_block=True),  # the hysteresis router is on
         "tries": Field(torch.float32, size=ARMS, outlives_block=True),
         "rewards": Field(torch.float32, size=ARMS, outlives_block=True),
     }
@@ -61,7 +61,7 @@ class S2D2(Threshold):
         settled = self.edit(block, block.pending & ~verified, prediction, options)
         kept = self._accept(block, prediction, options)
 
-        span = masks & ((~masks & (masks.cumsum(1) > 0)).cumsum(1) == 0)
+        span = masks & ((~masks & (masks.cumsum(1) > 0)).cumsum(1) == 0)  # the first run of masks
         deciding = ~verified & masks.any(1, keepdim=True)
         verify = deciding & self._route(block, span, deciding, prediction, options)
         block.span = span & verify
@@ -86,7 +86,7 @@ class S2D2(Threshold):
             chance < prediction.draft_ratio**options.tempering,
         )
         rejected = block.span & ~accepted
-        kept = block.span & (rejected.cumsum(1) == rejected)
+        kept = block.span & (rejected.cumsum(1) == rejected)  # up to the first rejection, inclusive
         block.commit(kept, torch.where(rejected, prediction.candidate, block.tokens))
         return kept.sum(1, keepdim=True)
 

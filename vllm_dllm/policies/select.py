@@ -42,7 +42,8 @@ def top(score: Tensor, among: Tensor, count: Tensor | int) -> Tensor:
 
 def parallel_set(confidence: Tensor, rank: Tensor, options: Options) -> Tensor:
     """The threshold rule or the factor rule, given each position's rank by confidence."""
-    # (k + 1)(1 - c) never falls as k grows, so every k that fits is a prefix.
+    # The top k fit if (k + 1)(1 - c) < factor, where c is the k-th confidence and k is rank + 1.
+    # That product never falls as k grows, so the positions that fit are a prefix of the ranking.
     fits_factor = (rank + 2) * (1 - confidence) < options.factor
     by_factor = options.chose("unmask_rule", "factor")
     return torch.where(by_factor, fits_factor, confidence > options.threshold)

@@ -25,7 +25,8 @@ class Threshold(Policy):
         self.hold_for_editing(block, settled, options)
 
     def edit(self, block: Block, among: Tensor, prediction: Prediction, options: Options) -> Tensor:
-        """Overwrite tokens that the model now rejects. Returns who had nothing left to do."""
+        """Overwrite the tokens in `among` that the model now rejects. Returns [requests, 1]:
+        whether the block had no mask and needed no edit."""
         edits = among & (prediction.candidate != block.tokens)
         edits &= prediction.confidence > options.edit_threshold
         block.commit(edits, prediction.candidate)
@@ -34,6 +35,8 @@ class Threshold(Policy):
         return maskless & ~edits.any(1, keepdim=True)
 
     def hold_for_editing(self, block: Block, settled: Tensor, options: Options) -> None:
+        """With editing on, keep filled positions pending until the block settles or has used its
+        `edit_steps`."""
         out_of_steps = block.state.maskless_steps >= options.edit_steps
         ended = ~block.masked.any(1, keepdim=True) & (settled | out_of_steps)
         block.pending = block.filled & (options.edit_threshold < 1) & ~ended
