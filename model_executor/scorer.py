@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from vllm.v1.outputs import LogprobsTensors
 
+from vllm_dllm.kernels.logprobs import rank_tokens
 from vllm_dllm.model_executor.step import rows
 from vllm_dllm.model_executor.step.head import Head
 from vllm_dllm.model_executor.step.rows import PassRows
@@ -138,7 +139,8 @@ class Scorer:
         """A function of its own, so that one chunk's logits are freed before the next's exist."""
         size = self._head.slice_rows
         slices = self._head.compute_logits(hidden).split(size), tokens[:, None].split(size)
-        return [_rank(*pair, likeliest) for pair in zip(*slices, strict=True)]
+        ranked = (rank_tokens(logits, own, likeliest) for logits, own in zip(*slices, strict=True))
+        return [[table.cpu() for table in tables] for tables in ranked]
 
     def _advance(self, turn: _Turn) -> Scored:
         cursor, scoring, count = turn.job.cursor, turn.job.cursor.scoring, count_rows(turn.window)
@@ -191,12 +193,3 @@ def _guided(hidden: Tensor, job: _Job) -> Tensor:
         return hidden
     mixed = torch.lerp(job.unprompted.float(), hidden.float(), 1 + job.cursor.scoring.guidance)
     return mixed.to(hidden.dtype)
-
-
-def _rank(logits: Tensor, tokens: Tensor, likeliest: int) -> list[Tensor]:
-    """On the CPU: each row's token and then its likeliest, their logprobs, and the token's rank."""
-    logprobs = logits.log_softmax(-1, dtype=torch.float32)
-    ids = torch.cat([tokens, logprobs.topk(likeliest).indices], dim=1) if likeliest else tokens
-    chosen = logprobs.gather(1, ids)
-    ranks = (logprobs > chosen[:, :1]).sum(1, dtype=torch.int32) + 1
-    return [ids.int().cpu(), chosen.cpu(), ranks.cpu()]

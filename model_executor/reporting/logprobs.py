@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from vllm_dllm.kernels import statistics
+from vllm_dllm.kernels.logprobs import rank_tokens
 from vllm_dllm.model_executor.step import rows
 from vllm_dllm.model_executor.step.denoiser import Denoiser
 from vllm_dllm.model_executor.step.step import PREDICTING_ROW, Outcome, Step
@@ -97,9 +98,4 @@ class LogprobKeeper:
         """`asked` holds each row's token, and then the ids that it chose, or -1."""
         head, tokens, chosen = self._head, asked[:, :1], asked[:, 1:]
         logits = statistics.allowed_logits(head.compute_logits(hidden), head.model)
-        logprobs = logits.log_softmax(-1)
-        others = logprobs.topk(max(likeliest, chosen.size(1))).indices
-        others[:, : chosen.size(1)] = chosen.where(chosen >= 0, others[:, : chosen.size(1)])
-        ids = torch.cat([tokens, others], dim=1)
-        ranks = (logprobs > logprobs.gather(1, tokens)).sum(1) + 1
-        return ids.int(), logprobs.gather(1, ids), ranks
+        return rank_tokens(logits, tokens, likeliest, chosen)
