@@ -53,6 +53,7 @@ RESAMPLED = 8  # it verifies a draft by rejection sampling
 # `wants_divergence`.
 TOP_TOKENS, TOKEN_PROBABILITY, DIVERGENCE = 16, 32, 64
 _EXTRAS = TOP_TOKENS | TOKEN_PROBABILITY | DIVERGENCE
+_READS_DRAWS = TOKEN_PROBABILITY | DIVERGENCE  # these need `_Draws` even if the row is greedy
 _PAIRED = RESAMPLED | DIVERGENCE  # these also need the last step's logits
 # Set for a whole ADJUSTED launch if any row has a penalty, and always in a graph.
 PENALISED = 128
@@ -135,22 +136,26 @@ class Head:
         extras: int,
     ) -> None:
         vocab, greedy = self.model.vocab_size, sampling.temperature == 0
-        kept = Sampling() if greedy else sampling
-        top_k = kept.top_k if 0 < kept.top_k < vocab else vocab
-        filters = [kept.temperature, kept.min_p, top_k, kept.top_p, from_filtered]
+        applied = Sampling() if greedy else sampling  # a greedy request ignores its filters
+        top_k = applied.top_k if 0 < applied.top_k < vocab else vocab
+        filters = [applied.temperature, applied.min_p, top_k, applied.top_p, from_filtered]
         self._filters[slot] = float_bits(np.array(filters))
-        self.seeds[slot] = (sampling.seed + 2**63) % 2**64 - 2**63
+        self.seeds[slot] = (sampling.seed + 2**63) % 2**64 - 2**63  # wrapped into int64
         self.greedy[slot], self._resamples[slot] = greedy, resamples
         self.adjustments.add(slot, sampling, prompt)
         self.adjustments.compares[slot] = extras & DIVERGENCE
-        needs = SAMPLED if resamples or not greedy else 0
-        needs |= SAMPLED | ADJUSTED if sampling.adjusts_logits else 0
-        self._needs[slot] = (
-            needs | extras | (SAMPLED if extras & (TOKEN_PROBABILITY | DIVERGENCE) else 0)
-        )
+        needs = extras
+        if resamples or not greedy or extras & _READS_DRAWS:
+            needs |= SAMPLED
+        if sampling.adjusts_logits:
+            needs |= SAMPLED | ADJUSTED
+        self._needs[slot] = needs
 
     def chunk_count(self, rows: int, needs: int = 0) -> int:
-        return max(1, -(-rows // (self._paired_rows if needs & _PAIRED else self.chunk_rows)))
+        return max(1, -(-rows // self._rows_per_chunk(needs)))
+
+    def _rows_per_chunk(self, needs: int) -> int:
+        return self._paired_rows if needs & _PAIRED else self.chunk_rows
 
     def plan(self, step: Step, cursors: Cursors) -> list[Launch]:
         """One launch for each set of needs among the step's reads."""
@@ -207,14 +212,16 @@ class Head:
         return Launch(key, partial(self._predict, needs), plan[:, None].repeat(rows, axis=1))
 
     def _every_need(self) -> list[int]:
-        kinds = [SAMPLED, SAMPLED | ADJUSTED, SAMPLED | ADJUSTED | BITMASKED]
-        kinds += [] if self.model.bidirectional else [kind | RESAMPLED for kind in kinds]
-        kinds.append(0)
-        plain = {
-            extras: kinds[:-1] if extras & (TOKEN_PROBABILITY | DIVERGENCE) else kinds
-            for extras in self._extras_in_use
-        }
-        return [kind | extras for extras, own in sorted(plain.items()) for kind in own]
+        """Every set of needs that a row can have, under the policies in use."""
+        sampled = [SAMPLED, SAMPLED | ADJUSTED, SAMPLED | ADJUSTED | BITMASKED]
+        if not self.model.bidirectional:
+            sampled += [needs | RESAMPLED for needs in sampled]
+        every = []
+        for extras in sorted(self._extras_in_use):
+            every += [needs | extras for needs in sampled]
+            if not extras & _READS_DRAWS:
+                every.append(extras)
+        return every
 
     def launches_to_capture(self) -> Iterator[Launch]:
         buckets = self._buckets
@@ -228,9 +235,7 @@ class Head:
         """For the memory profile: the launches that take the most scratch memory."""
         for needs in self._every_need():
             rows = self._slots.capacity if needs & BITMASKED else len(self.hidden)
-            yield self.idle_launch(
-                needs, min(rows, self._paired_rows if needs & _PAIRED else self.chunk_rows)
-            )
+            yield self.idle_launch(needs, min(rows, self._rows_per_chunk(needs)))
 
     def _predict(self, needs: int, plan: Tensor) -> None:
         for chunk in plan.tensor_split(self.chunk_count(plan.size(1), needs), dim=1):
@@ -264,8 +269,6 @@ class Head:
         filters = kernels.Filters._make([*map(floats, draws[5:]), key])
         if not needs & RESAMPLED:
             return kernels.predict(logits, filters, self.model)
-        # With greedy_accept=ratio, a greedy request compares the plain distributions.
-        filters = filters._replace(temperature=filters.temperature + (filters.temperature == 0))
         return kernels.resample(logits, drafted, draws.token.contiguous(), filters, self.model)
 
     def _adjust(self, needs: int, logits: Tensor, plan: Tensor, as_drafted: bool = False) -> Tensor:
@@ -297,13 +300,13 @@ class Head:
 
 def extras_of(policy: Policy, tracing: bool) -> int:
     """The extras that a policy's rows need. A trace also shows a shadowed token's probability."""
-    shadows = type(policy).shadow_rows is not Policy.shadow_rows
-    judged = policy.wants_token_probability or (tracing and shadows)
-    return (
-        TOP_TOKENS * bool(policy.wants_top_k)
-        | TOKEN_PROBABILITY * judged
-        | DIVERGENCE * policy.wants_divergence
-    )
+    has_shadows = type(policy).shadow_rows is not Policy.shadow_rows
+    extras = TOP_TOKENS if policy.wants_top_k else 0
+    if policy.wants_token_probability or (tracing and has_shadows):
+        extras |= TOKEN_PROBABILITY
+    if policy.wants_divergence:
+        extras |= DIVERGENCE
+    return extras
 
 
 def _is_rare(needs: int) -> bool:

@@ -1,7 +1,7 @@
 """The keys that belong to the engine and to the operator. Each policy declares its own."""
 
 from collections.abc import Mapping
-from typing import Any, cast
+from typing import Any, ClassVar, cast
 
 from vllm_dllm.policies.options import Choice, Flag, Integer, Number, Option
 from vllm_dllm.policies.registry import loadable_policies, policy_names
@@ -12,20 +12,22 @@ UNLIMITED_ROWS = 10**15
 WHOLE = "whole"
 
 
-class _BlockLength(Integer):
+class _IntegerOrWord(Integer):
+    word: ClassVar[str]
+
     def parse(self, value: Any) -> Any:
-        return Choice(WHOLE).parse(value) or super().parse(value)
+        return Choice(self.word).parse(value) or super().parse(value)
 
     def describe(self) -> str:
-        return f"{super().describe()}, or {WHOLE}"
+        return f"{super().describe()}, or {self.word}"
 
 
-class _Lookahead(Integer):
-    def parse(self, value: Any) -> Any:
-        return Choice("auto").parse(value) or super().parse(value)
+class _BlockLength(_IntegerOrWord):
+    word = WHOLE
 
-    def describe(self) -> str:
-        return f"{super().describe()}, or auto"
+
+class _Lookahead(_IntegerOrWord):
+    word = "auto"
 
 
 class _PolicyNames(Option):
