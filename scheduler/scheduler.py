@@ -116,7 +116,8 @@ class WindowScheduler(Scheduler):
         has waited longest goes first, so that wide and narrow windows take turns."""
         self._granted, self._rows_left = {}, self.max_num_scheduled_tokens
         self._fair_share.start_pass(request.request_id for request in self.running)
-        claims, blocked, self._blocked = list(self.running), self._blocked, None
+        claims = list(self.running)
+        blocked, self._blocked = self._blocked, None
         is_paused = self.pause_state != PauseState.UNPAUSED
         if blocked and not blocked.is_finished() and not is_paused:
             claims.append(blocked)
@@ -175,18 +176,22 @@ class WindowScheduler(Scheduler):
         and in most steps the request has them already."""
         demand = self._demands[request.request_id]
         needed = demand.positions_needed(request.num_tokens, request.num_in_flight_tokens)
-        if wanted := demand.positions_wanted(request.num_tokens, request.num_in_flight_tokens):
-            needed = max(needed, wanted * self._can_spare(wanted - demand.positions))
+        wanted = demand.positions_wanted(request.num_tokens, request.num_in_flight_tokens)
+        if wanted and self._can_spare(wanted - demand.positions):
+            needed = max(needed, wanted)
         if needed <= demand.positions:
             return self.kv_cache_manager.empty_kv_cache_blocks
         if request.status == RequestStatus.RUNNING:
             # The worker may run other rows than were granted. So the pages are offered to the
             # prefix cache only in `_record_progress`, once it is known which keys are final.
-            rows, kwargs["delay_cache_blocks"] = needed - request.num_computed_tokens, True
+            kwargs["delay_cache_blocks"] = True
+            rows = needed - request.num_computed_tokens
         else:
             if isinstance(demand, ScoringDemand):
                 shared = demand.shared_rows(rows)
-                rows, kwargs["delay_cache_blocks"] = shared or 1, not shared
+                # vLLM offers all `rows` to the prefix cache, so the masks count as lookahead.
+                kwargs["delay_cache_blocks"] = not shared
+                rows = shared or 1
             elif demand.layout.is_off_grid and request.num_output_tokens:
                 kwargs["delay_cache_blocks"] = True
             kwargs["num_lookahead_tokens"] = max(0, needed - demand.kept - rows)

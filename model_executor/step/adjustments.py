@@ -85,7 +85,8 @@ class Adjustments:
         slot, position = step.slots[window], windows.sub_start[window] + step.reads.column[reads]
         slot = np.where(self.adjusted[slot], slot, self._slots.spare)
         to_the_left = np.minimum(position, windows.sub_end[window]) - self._counted[slot]
-        own = [slot, 2 * window, to_the_left * self.penalised[slot], position < self._min_end[slot]]
+        too_early_to_stop = position < self._min_end[slot]
+        own = [slot, 2 * window, to_the_left * self.penalised[slot], too_early_to_stop]
         return np.concatenate([own, self._penalties[slot].T])
 
     def idle_edits(self) -> list[int]:
@@ -103,10 +104,10 @@ class Adjustments:
             logits = self._penalise(logits, seen, edits).clamp_(-_LOGIT_LIMIT, _LOGIT_LIMIT)
         banned = bias == BANNED
         if bitmask is None:
-            banned |= (edits.too_early_to_stop[:, None] > 0) & (seen & _STOPS > 0)
+            banned |= (edits.too_early_to_stop[:, None] > 0) & ((seen & _STOPS) > 0)
         else:  # the bitmask already takes min_tokens into account
             bits = bitmask.int()[..., None] >> torch.arange(32, device=logits.device).int()
-            banned |= bits.flatten(1)[:, : logits.size(1)] & 1 == 0
+            banned |= (bits.flatten(1)[:, : logits.size(1)] & 1) == 0
         return logits.masked_fill_(banned, BANNED)
 
     def _penalise(self, logits: Tensor, seen: Tensor, edits: Edits) -> Tensor:
@@ -117,7 +118,7 @@ class Adjustments:
         counts = (seen // _ONCE).scatter_add_(1, recent.clamp(min=0), to_the_left.int())
         said, repetition = counts > 0, floats(edits.repetition)[:, None]
         lowered = torch.where(logits > 0, logits / repetition, logits * repetition)
-        logits = torch.where(said | (seen & _IN_PROMPT > 0), lowered, logits)
+        logits = torch.where(said | ((seen & _IN_PROMPT) > 0), lowered, logits)
         logits -= floats(edits.frequency)[:, None] * counts
         return logits.sub_(floats(edits.presence)[:, None] * said)
 

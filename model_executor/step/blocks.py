@@ -193,7 +193,7 @@ def commit_frontiers(step: Step, blocks: Blocks, candidates: np.ndarray) -> None
     column = (step.windows.known - step.windows.sub_start)[repairing]
     token = blocks.tokens[repairing, column]
     words = [mask[t // 32] for mask, t in zip(step.bitmasks.values(), token, strict=True)]
-    refused = (np.array(words) >> token % 32) & 1 == 0
+    refused = ((np.array(words) >> (token % 32)) & 1) == 0
     draws = ((blocks.masked[repairing, column] > 0) | refused) & (
         blocks.span[repairing, column] == 0
     )

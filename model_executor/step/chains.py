@@ -16,7 +16,7 @@ from torch import Tensor
 from vllm_dllm.model_executor.step import policy_plans
 from vllm_dllm.model_executor.step.launcher import Launch
 from vllm_dllm.model_executor.step.policy_plans import Header, PassPlan, Upcoming
-from vllm_dllm.model_executor.step.policy_runner import PolicyRunner, Program
+from vllm_dllm.model_executor.step.policy_runner import PACKED_PLACE, PolicyRunner, Program
 from vllm_dllm.model_executor.step.slots import Slots
 from vllm_dllm.model_executor.step.step import (
     ANSWER,
@@ -35,7 +35,7 @@ from vllm_dllm.policies.base import Block, Prediction
 from vllm_dllm.policies.options import Options
 from vllm_dllm.scheduler.geometry import NONE
 
-_MARKS = 2  # the numbers that `Lanes.latest` has before a block's planes
+_BEFORE_PLANES = 2  # the numbers that `Lanes.latest` has before a block's planes
 
 
 class Lanes:
@@ -53,7 +53,7 @@ class Lanes:
         self.on_track = table(1, dtype=torch.bool)
         # By first lane: the newest block's index in `Upcoming`, the depth of the last true step,
         # and then that block's planes, interleaved.
-        self.latest = table(_MARKS + PLANES * width)
+        self.latest = table(_BEFORE_PLANES + PLANES * width)
         self.forecasts = table(policy_plans.horizon(width))  # by lane
 
 
@@ -90,23 +90,23 @@ class ChainRunner:
             self._guess_program, *usual, policy_plans.idle_upcoming(width)
         )
 
-    def _check(self, cells: Tensor, header: Header, options: Options, forecast: Tensor) -> Tensor:
+    def _check(self, packed: Tensor, header: Header, options: Options, forecast: Tensor) -> Tensor:
         runner, lanes = self._runner, self._lanes
-        in_block = torch.arange(cells.size(2), device=cells.device) < header.length
+        in_block = torch.arange(packed.size(2), device=packed.device) < header.length
         holds = lanes.on_track.index_select(0, header.first_lane[:, 0])
         if runner.alters_embeddings:
             # The window ran on embeddings made from the guess's state. The true state must agree.
             sources = header.slot, header.state_row
-            true, assumed = (runner.embedded(cells, header, options, row) for row in sources)
+            true, assumed = (runner.embedded(packed, header, options, row) for row in sources)
             holds &= ((true == assumed).all(2) | ~in_block).all(1, keepdim=True)
         taken = holds | (header.depth == 0)
 
-        block = runner.block(cells, header, header.slot)
-        prediction = runner.prediction(cells[READS])
+        block = runner.block(packed, header, header.slot)
+        prediction = runner.prediction(packed[PACKED_PLACE])
         target = header.target.where(taken, runner.slots.spare)
         outcome = self._take_step(block, prediction, options, header, target, in_block)
-        runner.remember(cells, target == header.slot)
-        as_assumed = (outcome == cells[-PLANES:]).all(0).all(1, keepdim=True)
+        runner.remember(packed, target == header.slot)
+        as_assumed = (outcome == packed[-PLANES:]).all(0).all(1, keepdim=True)
         lanes.on_track.index_copy_(0, header.target_lane[:, 0], taken & as_assumed)
         self._keep(
             header.target_lane.where(taken, lanes.spare), header.upcoming, header.depth, outcome
@@ -114,11 +114,11 @@ class ChainRunner:
         lanes.forecasts[:, : forecast.size(1)].index_copy_(0, header.lane[:, 0], forecast)
         return torch.cat([outcome, runner.remarks(block, prediction, missed=~taken)])
 
-    def _guess(self, cells: Tensor, header: Header, options: Options, upcoming: Tensor) -> Tensor:
+    def _guess(self, packed: Tensor, header: Header, options: Options, upcoming: Tensor) -> Tensor:
         """Returns the fields of `Blocks`, and then a plane with the block's start, or NONE if the
         forecast lacked a position that the policy reads."""
-        runner, (_, count, width) = self._runner, cells.shape
-        latest = self._lanes.latest[:, : _MARKS + PLANES * width].index_select(
+        runner, (_, count, width) = self._runner, packed.shape
+        latest = self._lanes.latest[:, : _BEFORE_PLANES + PLANES * width].index_select(
             0, header.first_lane[:, 0]
         )
         place, depth, last = latest.split([1, 1, PLANES * width], dim=1)
@@ -129,7 +129,7 @@ class ChainRunner:
         place = place + fresh
         shapes = upcoming.view(count, -1, len(Upcoming._fields))
         shape = Upcoming(*shapes.take_along_dim(place[..., None], dim=1).unbind(2))
-        columns = torch.arange(width, device=cells.device)
+        columns = torch.arange(width, device=packed.device)
         in_block = columns < shape.length
         masks = fresh & in_block & (columns >= shape.first_mask)
         planes = planes.contiguous()
@@ -181,7 +181,8 @@ class ChainRunner:
     ) -> Tensor:
         """[planes, windows, width]. Masks hold the mask's id and padding is 0, so that equal
         outcomes compare equal."""
-        opens, candidate = header.opens > 0 if self._opens_blocks else None, prediction.candidate
+        opens = header.opens > 0 if self._opens_blocks else None
+        candidate = prediction.candidate
         outcome = self._runner.take_step(block, prediction, options, target, skips=opens)
         mask_id = self._runner.policy.model.mask_id
         outcome[TOKENS].masked_fill_(outcome[MASKED] > outcome[SPAN], mask_id)

@@ -150,11 +150,15 @@ class Denoiser:
         resamples = passes.verifies and (sampling.temperature > 0 or passes.resamples_greedy)
         from_filtered = values["confidence_from"] == "sampling"
         self.head.add(slot, sampling, prompt, from_filtered, resamples, runner.extras)
-        return decoding.layout.sub_block * (resamples or runner.policy.wants_divergence)
+        remembers = resamples or runner.policy.wants_divergence
+        return decoding.layout.sub_block if remembers else 0
 
     def remove(self, req_id: str, preempted: bool = False) -> None:
         self.head.memories.remove(req_id, preempted)
-        self.slots.suspend(req_id) if preempted else self.slots.release(req_id)
+        if preempted:
+            self.slots.suspend(req_id)
+        else:
+            self.slots.release(req_id)
 
     def plan(
         self,
@@ -177,7 +181,7 @@ class Denoiser:
             self.lookahead.forget(outdated)
             self._version_of[outdated] = self.weights_version
         if waiting := self.head.memories.assign_rows():
-            capacities = capacities * ~np.isin(granted, waiting)
+            capacities = capacities * ~np.isin(granted, waiting)  # so they sit this pass out
         budget = len(self.head.hidden) - other_rows
         chosen = windows.choose(cursors, granted, grants, capacities, budget)
         if not len(chosen):

@@ -216,7 +216,7 @@ class Head:
         sampled = [SAMPLED, SAMPLED | ADJUSTED, SAMPLED | ADJUSTED | BITMASKED]
         if not self.model.bidirectional:
             sampled += [needs | RESAMPLED for needs in sampled]
-        every = []
+        every: list[int] = []
         for extras in sorted(self._extras_in_use):
             every += [needs | extras for needs in sampled]
             if not extras & _READS_DRAWS:

@@ -123,11 +123,13 @@ class GraphLauncher(Launcher):
         calls, self._results = [], []
         for index, launch in enumerate(launches):
             plan_at, result_at = places[index]
-            window = slice(result_at, result_at + _result_size(launch))
-            eager = partial(_run_in_place, launch, plans.device, plan_at, outputs.device, window)
+            result_slice = slice(result_at, result_at + _result_size(launch))
+            eager = partial(
+                _run_in_place, launch, plans.device, plan_at, outputs.device, result_slice
+            )
             calls.append(graphs.get(launch.key, eager))
             if launch.result_shape:
-                self._results.append(outputs.array[window].reshape(launch.result_shape))
+                self._results.append(outputs.array[result_slice].reshape(launch.result_shape))
         self._calls, self._read = iter(calls), partial(outputs.read_back, max(1, result_size))
 
     def run_next(self) -> None:
@@ -163,11 +165,13 @@ def _advance(cursor: Tensor, size: int) -> Tensor:
     return places
 
 
-def _run_in_place(launch: Launch, plans: Tensor, at: int, outputs: Tensor, window: slice) -> None:
+def _run_in_place(
+    launch: Launch, plans: Tensor, at: int, outputs: Tensor, result_slice: slice
+) -> None:
     # Triton compiles a kernel again for each new alignment, so the plan is copied out.
     plan = plans[at : at + launch.plan.size].clone()
     if (result := launch.program(plan.view(launch.plan.shape))) is not None:
-        outputs[window] = result.flatten()
+        outputs[result_slice] = result.flatten()
 
 
 def float_bits(values: np.ndarray) -> np.ndarray:

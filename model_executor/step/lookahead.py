@@ -55,9 +55,8 @@ class Lookahead:
     def assumed_tokens(self, slot: int) -> list[int]:
         """All the tokens that the request's next pass could assume, for its grammar to approve."""
         real, limits = next_windows(self._cursors, np.array([slot])), np.array([_NO_LIMIT])
-        real["quota"] = (
-            0 if self._cursors.progress[slot]["in_order"] else self._guesses[slot]["count"]
-        )
+        in_order = self._cursors.progress[slot]["in_order"]
+        real["quota"] = 0 if in_order else self._guesses[slot]["count"]
         tables = self._cursors, self._table, self._guesses
         paces = self.quotas.records["pace"]
         windows = _extend(*tables, real, np.array([AHEAD]), paces, limits, _NO_LIMIT, False)

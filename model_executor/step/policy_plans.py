@@ -114,9 +114,9 @@ def idle(slots: Slots, width: int, spare_row: int) -> tuple[np.ndarray, np.ndarr
     header |= dict.fromkeys(("target", "slot", "state_row"), slots.spare)
     header |= dict.fromkeys(("target_lane", "lane", "first_lane"), slots.lanes)
     header |= dict.fromkeys(("length", "canvas_length"), width)
-    cells = np.zeros((ASSUMED + PLANES, 1, width), np.int32)
-    cells[[MASKED, ANSWER]], cells[INPUT_ROW] = 1, spare_row
-    return np.array([list(header.values())]), cells
+    planes = np.zeros((ASSUMED + PLANES, 1, width), np.int32)
+    planes[[MASKED, ANSWER]], planes[INPUT_ROW] = 1, spare_row
+    return np.array([list(header.values())]), planes
 
 
 def idle_upcoming(width: int) -> np.ndarray:
@@ -129,24 +129,24 @@ def pack(
     count: int,
     width: int,
     headers: np.ndarray,
-    cells: np.ndarray,
     planes: np.ndarray,
+    wanted: np.ndarray,
     extra: np.ndarray,
     extra_width: int,
     options: np.ndarray,
     spares: np.ndarray,
 ) -> np.ndarray:
-    """One launch's plan: [planes, count, width] of `cells`, [fields, count] of `headers`, and a
+    """One launch's plan: [wanted, count, width] of `planes`, [fields, count] of `headers`, and a
     row each of `options` and of `extra`. Padding repeats the members, but writes to `spares`."""
-    first_header = len(planes) * count * width
+    first_header = len(wanted) * count * width
     first_option = first_header + _HEADER_FIELDS * count
     first_extra = first_option + count * options.shape[1]
     plan = np.empty(first_extra + count * extra_width, np.int64)
-    packed = plan[:first_header].reshape(len(planes), count, width)
+    packed = plan[:first_header].reshape(len(wanted), count, width)
     for member in range(count):
         index = members[member % len(members)]
-        for at, plane in enumerate(planes):
-            copy_row(cells, (plane, index), packed, (at, member), width)
+        for at, plane in enumerate(wanted):
+            copy_row(planes, (plane, index), packed, (at, member), width)
         for field in range(_HEADER_FIELDS):
             is_spare = member >= len(members) and field < len(spares)
             value = spares[field] if is_spare else headers[index, field]

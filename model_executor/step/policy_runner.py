@@ -33,6 +33,9 @@ from vllm_dllm.policies.options import Choice, Flag, Integer, Number, Options, l
 _LARGEST_PROFILED_OPTION = 256
 _NO_EXTRA = np.zeros((0, 0), np.int64)
 Answers = dict[tuple[str, str | None], float]
+# A program's plan packs only the planes that it needs: those before READS, and then these.
+_PACKED_INPUT_ROW = READS  # to embed
+PACKED_PLACE, _PACKED_PREDICTING_ROW, _PACKED_MEMORY_ROW = range(READS, READS + 3)  # to step
 
 
 class NextToken(Policy):
@@ -77,9 +80,8 @@ class PolicyRunner:
         untraced = 0 if tracing else len(Remarks._field_defaults)
         self.result_planes = PLANES + len(Remarks._fields) - untraced
         self._embed_program = Program(self._embed, np.array([*range(READS), INPUT_ROW]))
-        self.step_planes = np.array(
-            [*range(READS), PLACE, *[PREDICTING_ROW, MEMORY_ROW] * self.remembers]
-        )
+        memory_planes = [PREDICTING_ROW, MEMORY_ROW] if self.remembers else []
+        self.step_planes = np.array([*range(READS), PLACE, *memory_planes])
         self._step_program = Program(self._step, self.step_planes, self.result_planes)
         self.mark_names: list[str] = []
         self.chosen = slots.array(dtype=np.bool_)
@@ -93,7 +95,7 @@ class PolicyRunner:
         }
         self._spares = np.array([slots.spare, slots.lanes, slots.lanes])
         # What `any_chose` and `largest` returned while the graphs were captured.
-        self._assumed: Answers = {}
+        self._captured_answers: Answers = {}
 
     def add(self, slot: int, values: Mapping[str, Any]) -> None:
         self._options[slot] = self._encode(values)
@@ -129,8 +131,8 @@ class PolicyRunner:
     def _suits_graphs(self, options: np.ndarray) -> bool:
         """Whether the captured graphs serve a batch with these [requests, options] values. A graph
         that was captured for a larger value, or for more choices, does."""
-        declared, assumed = self.policy.options, self._assumed.items()
-        return all(largest_value(declared, options, *asked) <= most for asked, most in assumed)
+        declared, captured = self.policy.options, self._captured_answers.items()
+        return all(largest_value(declared, options, *asked) <= most for asked, most in captured)
 
     def _launch(
         self,
@@ -139,12 +141,12 @@ class PolicyRunner:
         count: int,
         width: int,
         headers: np.ndarray,
-        cells: np.ndarray,
+        planes: np.ndarray,
         extra: np.ndarray,
         known_options: np.ndarray,
         answers: Answers,
     ) -> Launch:
-        parts = headers, cells, program.planes, extra, program.extra_width(width)
+        parts = headers, planes, program.planes, extra, program.extra_width(width)
         plan = policy_plans.pack(members, count, width, *parts, self._option_bits, self._spares)
         shape = len(program.planes), count, width
         result = (program.result_planes, *shape[1:]) if program.result_planes else None
@@ -161,13 +163,13 @@ class PolicyRunner:
     ) -> Tensor | None:
         (planes, count, width), declared = shape, self.policy.options
         sizes = [planes * count * width, len(Header._fields) * count, count * len(declared)]
-        cells, fields, values, extra = plan.split([*sizes, len(plan) - sum(sizes)])
+        packed, fields, values, extra = plan.split([*sizes, len(plan) - sum(sizes)])
         options = Options(
             declared, known_options, floats(values).view(count, len(declared)), answers
         )
         header = Header(*fields.view(-1, count, 1))
         return program.run(
-            cells.view(shape), header, options, extra.view(count, len(extra) // count)
+            packed.view(shape), header, options, extra.view(count, len(extra) // count)
         )
 
     def idle_launches(
@@ -190,7 +192,8 @@ class PolicyRunner:
         known = np.array([self._encode(values) for values in settings], np.float32)
         self._option_bits[self.slots.spare] = float_bits(known[0])
         parts = policy_plans.idle(self.slots, width, spare_row=len(self._embeddings.inputs) - 1)
-        answers, members = self._assumed if captured else {}, np.zeros(1, np.int64)
+        answers = self._captured_answers if captured else {}
+        members = np.zeros(1, np.int64)
         return self._launch(program, members, count, width, *parts, extra, known, answers)
 
     def costliest_settings(self, usual: Mapping[str, Any]) -> list[Mapping[str, Any]]:
@@ -207,15 +210,17 @@ class PolicyRunner:
             settings += [{**usual, name: value} for value in values]
         return settings
 
-    def _embed(self, cells: Tensor, header: Header, options: Options, _: Tensor) -> None:
-        altered = self.embedded(cells, header, options, header.state_row)
-        self._embeddings.inputs.index_copy_(0, cells[READS].flatten(), altered.flatten(0, 1))
+    def _embed(self, packed: Tensor, header: Header, options: Options, _: Tensor) -> None:
+        altered = self.embedded(packed, header, options, header.state_row)
+        rows = packed[_PACKED_INPUT_ROW].flatten()
+        self._embeddings.inputs.index_copy_(0, rows, altered.flatten(0, 1))
 
-    def _step(self, cells: Tensor, header: Header, options: Options, _: Tensor) -> Tensor:
+    def _step(self, packed: Tensor, header: Header, options: Options, _: Tensor) -> Tensor:
         """Returns the fields of `Blocks`, and then those of `Remarks`."""
-        block, prediction = self.block(cells, header, header.slot), self.prediction(cells[READS])
+        block = self.block(packed, header, header.slot)
+        prediction = self.prediction(packed[PACKED_PLACE])
         outcome = self.take_step(block, prediction, options, header.target)
-        self.remember(cells, header.target == header.slot)
+        self.remember(packed, header.target == header.slot)
         return torch.cat([outcome, self.remarks(block, prediction)])
 
     def block(self, planes: Tensor, header: Header, state_rows: Tensor) -> Block:
@@ -307,10 +312,11 @@ class PolicyRunner:
         )
         return torch.cat([block.tokens[None], flags]).long()
 
-    def remember(self, cells: Tensor, where: Tensor) -> None:
+    def remember(self, packed: Tensor, where: Tensor) -> None:
         """Keep this step's hidden states, for the windows in [windows, 1] `where`."""
         if self.remembers:
-            self._head.memories.keep(cells[READS + 2] * where, cells[READS + 1])
+            targets = packed[_PACKED_MEMORY_ROW] * where  # the others write the pool's spare row
+            self._head.memories.keep(targets, packed[_PACKED_PREDICTING_ROW])
 
     def remarks(self, block: Block, prediction: Prediction, missed: Tensor | int = 0) -> Tensor:
         """[fields of Remarks, windows, width]"""

@@ -88,7 +88,7 @@ class DecodingDefaults:
         engine = ENGINE_OPTIONS | (CANVAS_OPTIONS if self.model.bidirectional else {})
         engine |= {key: SPEED_OPTIONS[key] for key in SPEED_OPTIONS.keys() - policy.options.keys()}
         stated = set(request).union(*(keys for _, keys in self._layers))
-        if misplaced := stated & CANVAS_OPTIONS.keys() - engine.keys():
+        if misplaced := stated & (CANVAS_OPTIONS.keys() - engine.keys()):
             raise ValueError(
                 f"{min(misplaced)} applies to bidirectional models only. This model is "
                 "block-causal: it has no canvas past its block, and its cache is exact."

@@ -52,7 +52,7 @@ class _ApplicationKeys(Option):
         if not isinstance(listed, list | tuple) or not all(isinstance(n, str) for n in listed):
             return None
         names = tuple(name.strip().lower() for name in listed)
-        taken = decoding_keys() - SPEED_OPTIONS.keys() | OPERATOR_OPTIONS.keys()
+        taken = (decoding_keys() - SPEED_OPTIONS.keys()) | OPERATOR_OPTIONS.keys()
         return None if taken.intersection(names) else names
 
     def describe(self) -> str:

@@ -31,7 +31,9 @@ def _read_object(argument: str, folder: Path) -> tuple[dict[str, Any], Path]:
     try:
         keys = json.loads(path.read_bytes() if path else argument)
     except (OSError, ValueError) as error:
-        names = f". Bundled presets: {', '.join(bundled_presets())}" * isinstance(error, OSError)
+        names = ""
+        if isinstance(error, OSError):
+            names = f". Bundled presets: {', '.join(bundled_presets())}"
         raise ValueError(f"cannot read {argument!r} as JSON: {error}{names}") from None
     if not isinstance(keys, dict):
         raise ValueError(f'{argument!r:.80} must be a JSON object, such as {{"window": 2}}')
