@@ -71,8 +71,7 @@ class Bounds:
         return [max(self.layout.origin, self.last_block - self.layout.block), self.last_block]
 
     def most_rows(self, steps: int) -> int:
-        """The most rows that `steps` steps take. A cache rebuilt after preemption is not
-        counted."""
+        """The most rows of `steps` steps. A cache rebuilt after preemption is not counted."""
         layout, last = self.layout, self.layout.answer_end
         if not layout.bidirectional:
             start = self._last_blocks[0]

@@ -21,8 +21,7 @@ class DiffusionModel(nn.Module):
         backbone.__init__(vllm_config=vllm_config, prefix=prefix)
         self._quantised = vllm_config.quant_config is not None
         self.checkpoint_shapes: dict[str, tuple[int, ...]] = {}
-        """By published name. Empty if the model is quantised, or did not load a whole
-        checkpoint."""
+        """By published name. Empty unless a whole, unquantised checkpoint was loaded."""
         self._expects_whole_checkpoint = not (
             vllm_config.load_config.load_format == "dummy"
             or vllm_config.parallel_config.enable_ep_weight_filter

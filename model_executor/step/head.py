@@ -254,8 +254,7 @@ class Head:
             self.predictions.index_copy_(1, plan[1, own], padded.T)
 
     def _reduce(self, needs: int, logits: Tensor, drafted: Tensor, plan: Tensor) -> Tensor:
-        """[rows, 6 or 7] predictions, from [rows, vocab] `logits` and the last step's,
-        `drafted`."""
+        """[rows, 6 or 7] predictions. `drafted` has the last step's logits, if they are needed."""
         logits = self._adjust(needs, logits, plan)
         if needs & _PAIRED:
             drafted = self._adjust(needs, drafted, plan, as_drafted=True)

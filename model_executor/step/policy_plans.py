@@ -81,8 +81,7 @@ def horizon(width: int) -> int:
 
 
 def certain(tokens: T) -> T:
-    """A forecast holds a token that is taken as certain as a negative number. This converts either
-    way."""
+    """Converts either way between a certain token and its negative place in a forecast."""
     return -1 - tokens
 
 
