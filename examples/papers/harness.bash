@@ -1,4 +1,4 @@
-# What the papers' scripts share. docs/papers.md says where each choice comes from.
+# What the papers' scripts share. docs/tools.md says where each choice comes from.
 # HumanEval and MBPP execute the model's code on this machine. DRY_RUN=1 only prints the commands.
 
 # run MODEL DECODING_JSON TASK [FLAG...]: one cell of a table, by lm-evaluation-harness.
