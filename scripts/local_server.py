@@ -16,8 +16,8 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 # Servers fork from one process that has imported vLLM, which is most of a start.
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["vllm.entrypoints.cli.serve", "vllm.v1.engine.async_llm"])
+FORK_SERVER = multiprocessing.get_context("forkserver")
+FORK_SERVER.set_forkserver_preload(["vllm.entrypoints.cli.serve", "vllm.v1.engine.async_llm"])
 START_SECONDS = 240
 
 
@@ -65,7 +65,7 @@ def run_vllm(*arguments: str) -> None:
     """Run one of vLLM's other commands to its end."""
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "command.log")
-        process = _CONTEXT.Process(target=_vllm, args=(list(arguments), log))
+        process = FORK_SERVER.Process(target=_vllm, args=(list(arguments), log))
         process.start()
         process.join(START_SECONDS)
         if process.exitcode != 0:
@@ -81,7 +81,7 @@ def local_server(model: str | Path, *flags: str, **environment: str) -> Iterator
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "server.log")
         command = ["serve", *arguments, *flags]
-        process = _CONTEXT.Process(target=_vllm, args=(command, log), kwargs=environment)
+        process = FORK_SERVER.Process(target=_vllm, args=(command, log), kwargs=environment)
         process.start()
         assert process.pid is not None
         server, deadline = (

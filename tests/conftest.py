@@ -12,6 +12,7 @@ os.environ["VLLM_LOGGING_LEVEL"] = "INFO"  # the commands would lower it for lat
 # In this process an engine starts in a second or two. The server's tests undo this.
 os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
 
+gc.set_threshold(100_000)  # vLLM and torch make millions of objects, which each collection visits
 pytest.register_assert_rewrite("tests.support.engines")
 
 # No server, no download and no second process. The engine's own tests are among them.
@@ -36,6 +37,13 @@ def quick_collections():
     """vLLM runs ten full garbage collections for each engine, which is most of its start."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(gc, "collect", lambda *_, collect=gc.collect: collect(0))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_inspections():
+    """vLLM would import itself again, in a new process, to look at each of its own models."""
+    with mock.patch("vllm.model_executor.models.registry._run_in_subprocess", lambda look: look()):
         yield
 
 

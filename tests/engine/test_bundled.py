@@ -103,7 +103,8 @@ def test_the_engine_gives_the_references_tokens_on_trained_weights(name):
             for cache in (caches if engine.defaults.model.bidirectional else [{}])
             for problem in problems
         ]
-        assert engine.tokens(cases) == [engine.reference(case).tokens for case in cases]
+        references = engine.references(cases)
+        assert engine.tokens(cases) == [decoded.tokens for decoded in references()]
 
 
 def test_committing_many_sudoku_digits_at_once_costs_accuracy():

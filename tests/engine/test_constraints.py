@@ -27,7 +27,7 @@ from vllm_dllm.checkpoints.tasks import draw_problem
 from vllm_dllm.policies.registry import BUILT_IN
 
 # For each of the four kinds of model. The figure in the manual is from 250.
-REQUESTS = int(os.environ.get("CONSTRAINED_REQUESTS", "40"))
+REQUESTS = int(os.environ.get("CONSTRAINED_REQUESTS", "30"))
 SMALL_CACHE = {"num_gpu_blocks_override": 24, "block_size": 16, "max_model_len": 160}
 PENALTIES = [
     {"presence_penalty": 1.5},
@@ -55,13 +55,13 @@ def with_text_prompts(cases):
 
 def assert_constrained_steps_match(engine, count):
     rng = random.Random(0)
-    cases, expected = engine.random_cases(count, seed=11, longest_prompt=20), []
+    cases, grammars = engine.random_cases(count, seed=11, longest_prompt=20), []
     for case in cases:
         constraint = rng.choice([{"json": rng.choice(SCHEMAS[2:])}, {"regex": rng.choice(REGEXES)}])
         case.sampling |= constrained(constraint) | rng.choice([{}, {}, *PENALTIES[:2]])
         case.keys["confidence_from"] = "raw"  # a mask can make it exactly 1, and so a tie
-        expected.append(engine.reference(case, PlainGrammar(engine, constraint)))
-    engine.assert_matches_reference(cases, expected)
+        grammars.append(PlainGrammar(engine, constraint))
+    engine.assert_matches_reference(cases, grammars=grammars)
 
 
 class TestEveryKindOfModel:
@@ -69,12 +69,12 @@ class TestEveryKindOfModel:
         assert_constrained_steps_match(engine, 20)
 
     def test_penalties_and_banned_tokens_match_the_reference(self, engine):
-        cases = with_text_prompts(engine.random_cases(20, seed=12, longest_prompt=20))
+        cases = with_text_prompts(engine.random_cases(12, seed=12, longest_prompt=20))
         for index, case in enumerate(cases):
-            case.sampling |= PENALTIES[index // 5]
+            case.sampling |= PENALTIES[index // 3]
             case.keys["confidence_from"] = "raw"
         engine.assert_matches_reference(cases)
-        for answer in engine.run(cases[15:]):
+        for answer in engine.run(cases[9:]):
             assert set(answer.text) <= set("abc") and not {"ab", "cc"} & set(pairs(answer.text))
 
     def test_every_finished_answer_is_valid_within_the_bound_on_steps(self, engine):

@@ -142,7 +142,7 @@ def test_every_private_override_and_stand_in_is_on_the_porting_page():
 
 
 def test_the_porting_page_names_tests_that_exist():
-    sources = "".join(file.read_text() for file in (ROOT / "tests").glob("test_*.py"))
+    sources = "".join(file.read_text() for file in (ROOT / "tests").rglob("test_*.py"))
     named = set(re.findall(r"`(test_\w+)`", PAGE.read_text()))
     assert named and named - set(re.findall(r"def (test_\w+)\(", sources)) == set()
 

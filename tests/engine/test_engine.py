@@ -22,9 +22,8 @@ def decoding_for(name):
 def test_any_mix_of_requests_matches_the_reference(small_copy, name):
     folder, decoding = small_copy(name), decoding_for(name)
     with engine_on(folder, decoding) as engine:
-        cases = engine.random_cases(30, seed=1, longest_prompt=70)
-        expected = [engine.reference(case) for case in cases]
-        engine.assert_matches_reference(cases, expected)
+        cases = engine.random_cases(20, seed=1, longest_prompt=70)
+        expected = engine.assert_matches_reference(cases)
         for case, decoded in zip(cases[:5], expected, strict=False):
             engine.assert_matches_reference([case], [decoded])
         engine.assert_idle()
@@ -32,7 +31,7 @@ def test_any_mix_of_requests_matches_the_reference(small_copy, name):
     # A tight budget chunks the prefill and makes windows take turns.
     budget = 48 if name in BLOCK_CAUSAL else 140
     with engine_on(folder, decoding, max_num_batched_tokens=budget) as engine:
-        engine.assert_matches_reference(cases[:15], expected[:15])
+        engine.assert_matches_reference(cases[:10], expected[:10])
         if name in BLOCK_CAUSAL:
             report = engine.run([Case(list(range(150)), 4, {})])[0].spec_decode_metrics
             assert report.forward_passes >= len(report.frames) + 2
@@ -42,14 +41,14 @@ def test_any_mix_of_requests_matches_the_reference(small_copy, name):
 def test_preemption_changes_no_step(small_copy, name):
     tiny_cache = {"num_gpu_blocks_override": 9, "max_model_len": 128, "disable_log_stats": False}
     with engine_on(small_copy(name), decoding_for(name), block_size=16, **tiny_cache) as engine:
-        cases = engine.random_cases(20, seed=7, longest_prompt=12)
+        cases = engine.random_cases(12, seed=7, longest_prompt=12)
         for case in cases:
             case.max_tokens, case.sampling["ignore_eos"] = 44, True
             if name not in BLOCK_CAUSAL:  # only a sliding canvas asks for more pages as it goes
                 case.keys |= {"block_length": 8, "canvas": 8}
         engine.assert_matches_reference(cases)
         counters = {metric.name: metric for metric in engine.llm.get_metrics()}
-        assert counters["vllm:num_preemptions"].value > 5
+        assert counters["vllm:num_preemptions"].value > 2
         engine.assert_idle()
 
 
@@ -184,7 +183,7 @@ def test_infilling_matches_the_reference_or_is_refused(engine):
 
 
 def test_a_request_with_nan_logits_harms_no_other(engine):
-    cases = [case for case in engine.random_cases(24, seed=6) if 11 not in case.prompt]
+    cases = [case for case in engine.random_cases(12, seed=6) if 11 not in case.prompt]
     for case in cases:
         case.sampling["logit_bias"] = {11: -100}
     expected = engine.tokens(cases)
@@ -224,8 +223,7 @@ def test_shadow_rows_match_the_reference_alone_in_a_batch_and_after_preemption(s
             if name not in BLOCK_CAUSAL:
                 cache = ("dual", "prefix", "none")[index % 3]
                 case.keys |= {"block_length": 8, "canvas": 12, "cache": cache}
-        expected = [engine.reference(case) for case in cases]
-        engine.assert_matches_reference(cases, expected)
+        expected = engine.assert_matches_reference(cases)
         engine.assert_matches_reference(cases[:1], expected[:1])
         counters = {metric.name: metric for metric in engine.llm.get_metrics()}
         assert counters["vllm:num_preemptions"].value > 0

@@ -6,6 +6,7 @@ import re
 import shutil
 from itertools import product
 
+import numpy as np
 import openai
 import pytest
 import torch
@@ -28,6 +29,7 @@ from tests.support import ROOT, copies
 from tests.support.copies import (
     DREAM,
     FAST,
+    FIRST_PASS,
     IDLM,
     LLADA,
     LLADA2,
@@ -44,7 +46,6 @@ from vllm_dllm.decoding.defaults import decoding_defaults
 ONE_OF_EACH = [LLADA, LLADA_MOE, DREAM, SDAR, SDAR_MOE, LLADA2, TIED]
 NEWER = [NEMOTRON, IDLM, copies.DIFFUCODER, copies.TRADO, copies.DREAM_REASONER, copies.ILLADA]
 NEWER += [copies.STABLE_DIFFCODER, copies.RND1, copies.MDLM, copies.BD3LM]
-FIRST_PASS = json.loads((ROOT / "tests/published/first_pass/logprobs.json").read_bytes())
 SAMPLERS = json.loads((ROOT / "tests/published/samplers/families.json").read_bytes())
 LOGPROB_LIMIT = 0.01  # on another kind of CPU, a few random weights may round the other way
 
@@ -107,11 +108,23 @@ def gap_to_the_authors(engine, name):
     keys |= {"block_length": block, "sub_block": block}
     sampling = {"logprobs": 5, "ignore_eos": True}
     (answer,) = engine.run([Case(FIRST_PASS["prompt"], len(expected), keys, sampling)])
-    return max(
+    return largest_gap(answer, expected)
+
+
+def gap_from_left_to_right(engine, name):
+    expected, sampling = FIRST_PASS["left_to_right"][name], {"logprobs": 5, "ignore_eos": True}
+    case = Case(FIRST_PASS["prompt"], len(expected), {"decoding": "s2d2"}, sampling)
+    return largest_gap(*engine.run([case]), expected)
+
+
+def largest_gap(answer, expected):
+    gaps = [
         abs(ours[int(token)].logprob - logprob) if int(token) in ours else math.inf
         for ours, theirs in zip(answer.logprobs, expected, strict=True)
         for token, logprob in theirs.items()
-    )
+    ]
+    print("Largest gap:", gap := np.max(gaps))  # Python's max would pass over a NaN
+    return gap
 
 
 @pytest.mark.parametrize("name", [*ONE_OF_EACH, FAST])
@@ -128,7 +141,10 @@ def test_a_small_copy_matches_its_authors_code_and_the_reference(small_copy, nam
 def test_a_small_copy_gives_the_logprobs_and_tokens_of_its_authors_code(small_copy, name):
     """Nemotron's copy scales its queries from position 16, so its prompts reach past that."""
     with engine_on(small_copy(name)) as engine:
-        if name != copies.DREAM_REASONER:  # whose authors' code is not available
+        if name in (NEMOTRON, IDLM):
+            assert gap_from_left_to_right(engine, name) < LOGPROB_LIMIT
+        # I-DLM's masks only draft (test_patterns.py), and DreamReasoner's code is not available.
+        if name not in (IDLM, copies.DREAM_REASONER):
             assert gap_to_the_authors(engine, name) < LOGPROB_LIMIT
         served = engine.defaults.resolve({})["block_length"]
         runs = [run for run in SAMPLERS["runs"] if run["model"] == name]
@@ -191,8 +207,13 @@ def test_the_scales_of_a_quantised_cache_are_left_unused(small_copy, tmp_path):
     names = (f"model.layers.{n}.self_attn.{x}_scale" for n in range(2) for x in "kv")
     scales = {name: torch.tensor([0.25]) for name in names}
     copies.write_weights(copies.random_weights(config) | scales, folder)
-    with engine_on(folder) as engine:
-        assert gap_to_the_authors(engine, SDAR) < LOGPROB_LIMIT
+    case = Case([1, 2, 3], 12, {}, {"ignore_eos": True, "logprobs": 0})
+    with engine_on(small_copy(SDAR), dtype="bfloat16") as engine:
+        (plain,) = engine.run([case])
+    with engine_on(folder, dtype="bfloat16") as engine:
+        assert engine.run([case])[0].logprobs == plain.logprobs
+    with pytest.raises(ValueError, match="Give --dtype bfloat16"):
+        config_of(folder, dtype="float32")
 
 
 def test_the_authors_logprobs_tell_a_wrong_routing_of_experts(small_copy):
@@ -282,26 +303,6 @@ def test_what_cannot_work_is_refused_at_start(small_copy, args, complaint):
     """test_startup.py has the other refusals."""
     with pytest.raises(ValueError, match=complaint):
         config_of(small_copy(SDAR), **args)
-
-
-def test_tensor_parallel_gives_the_tokens_of_one_process(small_copy):
-    with engine_on(folder := small_copy(LLADA2)) as engine:
-        cases = engine.random_cases(10, seed=9)
-        expected = engine.tokens(cases)
-        scores = vllm_dllm.score(engine.llm, cases[0].prompt, expected)
-    flags = "--tensor-parallel-size=2", "--dtype=float32", "--max-model-len=256"
-    with local_server(folder, *flags) as server:
-        assert sum("Worker_TP" in process.cmdline()[0] for process in server.processes()) == 2
-        client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="-")
-        for case, tokens in zip(cases, expected, strict=True):
-            body = {"vllm_xargs": case.keys, "return_token_ids": True, **case.sampling}
-            reply = client.completions.create(
-                model="model", prompt=case.prompt, max_tokens=case.max_tokens, extra_body=body
-            )
-            assert reply.choices[0].token_ids == tokens
-        body = {"prompts": cases[0].prompt, "continuations": expected}
-        reply = client.post("/likelihood", cast_to=object, body=body)
-        assert reply["log_likelihoods"] == pytest.approx(scores, abs=0.01)
 
 
 def test_lora_is_chosen_per_request(small_copy, tmp_path):

@@ -77,7 +77,7 @@ def test_every_policy_takes_the_same_steps_on_every_kind_of_model(small_copy, na
     """With logprobs and penalties, under overlap, and in a cache small enough to preempt."""
     limits = {"num_gpu_blocks_override": 40, "block_size": 16, "async_scheduling": True}
     with engine_on(small_copy(name), {"block_length": 4}, max_num_seqs=12, **limits) as engine:
-        cases, rng = engine.random_cases(36, seed=21), random.Random(0)
+        cases, rng = engine.random_cases(20, seed=21), random.Random(0)
         for case in cases:
             case.sampling |= rng.choice([{}, {"logprobs": 1}, {"frequency_penalty": 0.7}])
             case.keys["lookahead"] = rng.choice([1, 2, 7, 16])

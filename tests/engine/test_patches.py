@@ -2,9 +2,7 @@
 
 import inspect
 import logging
-import os
 import pkgutil
-import subprocess
 import sys
 from dataclasses import fields
 
@@ -19,6 +17,7 @@ from vllm.v1.engine.input_processor import InputProcessor
 from vllm.v1.metrics.stats import SchedulerStats
 
 from tests.support import ROOT
+from tests.support.processes import run_in_new_process
 from vllm_dllm import cpu, plugin
 from vllm_dllm.frontend import patches
 from vllm_dllm.frontend.patches.server import patch_routes
@@ -130,8 +129,7 @@ model = transformers.AutoModelForCausalLM.from_pretrained({str(smollm)!r}, dtype
 theirs = model.generate(torch.tensor([ours.prompt_token_ids]), max_new_tokens=5, do_sample=False)
 assert ours.prompt_token_ids + list(ours.outputs[0].token_ids) == theirs[0].tolist()
 """
-    usual = os.environ | {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
-    subprocess.run([sys.executable, "-c", script], env=usual, check=True)
+    run_in_new_process(script, VLLM_ENABLE_V1_MULTIPROCESSING="1")
 
 
 @on_cpu

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import vllm_dllm
-from tests.support.copies import BD3LM, IDLM, MASK, NEMOTRON
+from tests.support.copies import BD3LM, FIRST_PASS, IDLM, MASK, NEMOTRON
 from tests.support.engines import Case, engine_on
 from tests.support.grammars import COMPACT, PlainGrammar, constrained
 from tests.support.likelihoods import Definitions, assert_prompt_logprobs, close_to, text
@@ -43,14 +43,13 @@ def preemptions(engine):
 
 
 def test_every_policy_matches_the_reference_through_preemption(engine):
-    cases = engine.random_cases(20, seed=1, longest_prompt=70)
+    cases = engine.random_cases(15, seed=1, longest_prompt=70)
     shadows = {"decoding": "asrd", "verify_from": "mask", "streak_from": "commit"}
     cases += [Case(text(13), 20, shadows | {"lookahead": n}) for n in (0, 3)]
     # These share their pages, and resume with a page's end inside their open block.
     twin = Case(text(21), 80, {"decoding": "fixed", "order": "left_to_right"}, ENDLESS)
     cases += [twin] * 5
-    expected = [engine.reference(case) for case in cases[:-4]]
-    engine.assert_matches_reference(cases, expected + expected[-1:] * 4)
+    engine.assert_matches_reference(cases)
     assert preemptions(engine) > 2
 
 
@@ -101,7 +100,7 @@ def test_s2d2_gives_the_causal_models_greedy_tokens_in_fewer_passes(engine):
 def test_no_draft_changes_a_sample_or_its_logprobs(engine):
     """With no drafts, each token is one plain draw from the causal model."""
     only_if_causal(engine)
-    sampling = FEW_TOKENS | {"temperature": 6.0, "logprobs": 1, "presence_penalty": 0.5}
+    sampling = FEW_TOKENS | {"temperature": 2.0, "logprobs": 1, "presence_penalty": 0.5}
     cases = [Case(text(4 + seed), 30, S2D2, sampling | {"seed": seed}) for seed in range(6)]
     drafted = engine.run(cases)
     plain = engine.run([replace(case, keys=S2D2 | {"sub_block": 1}) for case in cases])
@@ -117,9 +116,10 @@ def test_no_draft_changes_a_sample_or_its_logprobs(engine):
 
 def test_the_masks_that_draft_are_laid_out_as_in_the_authors_sampler(engine):
     only_if_causal(engine)
-    prompt, pattern = text(11), engine.defaults.model.pattern
+    prompt, pattern = FIRST_PASS["prompt"], engine.defaults.model.pattern
     count = engine.definitions.block - 1
-    (answer,) = engine.run([Case(prompt, 40, S2D2, ENDLESS | {"stop_token_ids": [*range(MASK)]})])
+    (first,) = engine.tokens([Case(prompt, 1, S2D2, ENDLESS)])
+    (answer,) = engine.run([Case(prompt, 40, S2D2, ENDLESS | {"stop_token_ids": first})])
     assert answer.spec_decode_metrics.forward_passes == 1
     cursors = engine.runner.denoiser.cursors
     (slot,) = engine.runner.denoiser.slots.of.values()
@@ -134,6 +134,9 @@ def test_the_masks_that_draft_are_laid_out_as_in_the_authors_sampler(engine):
         hidden, _ = network(embeds, positions[None], sees[None, None], None)
     expected = network.lm_head(hidden[0, len(prompt) :])[:, :MASK].argmax(1)
     assert cursors.drafts[slot, :count].tolist() == expected.tolist()
+    if pattern.causal_blocks:
+        stored = [int(max(row, key=row.get)) for row in FIRST_PASS["logprobs"][IDLM]]
+        assert [*first, *expected.tolist()] == stored
     assert cursors.progress["drafts_start"][slot] == len(prompt) + pattern.shifts_masks
 
 

@@ -1,4 +1,4 @@
-"""The example, and the table in docs/reinforcement-learning.md of when a replay holds."""
+"""The example, and the table in docs/scoring.md of when a replay holds."""
 
 import pytest
 import torch
@@ -44,4 +44,4 @@ def test_a_replay_gives_the_logprobs_under_the_documented_settings(small_copy, n
         rows = zip(answer.token_ids, answer.logprobs, strict=True)
         reported = torch.tensor([row[token].logprob for token, row in rows])
         gap = (replay(network, prompt, answer, *shape) - reported).abs().max()
-        assert (gap < 2e-3) == (keys in holds), (keys, gap)
+        assert gap.isfinite() and (gap < 2e-3) == (keys in holds), (keys, gap)

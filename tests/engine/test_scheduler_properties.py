@@ -61,7 +61,8 @@ def test_no_split_window_no_leaked_page_and_no_starved_request(small_copy, seed,
     limits |= {"scheduling_policy": "priority" if seed >= 4 else "fcfs"}
     with engine_on(small_copy(name), {"trace": False}, **limits) as engine:
         core, waits = engine.llm.llm_engine, watch(engine, budget)
-        cases = engine.random_cases(30, seed)
+        cases = engine.random_cases(24, seed)
+        references = engine.references(cases)
         arriving, live, finished = list(enumerate(cases)), set(), {}
         while arriving or live:
             if arriving and rng.random() < 0.4:
@@ -82,7 +83,8 @@ def test_no_split_window_no_leaked_page_and_no_starved_request(small_copy, seed,
         assert seed >= 4 or max(waits.values()) <= seats  # priorities may make others wait
         engine.assert_idle()
         assert len(finished) >= 10
-        assert all(tokens == engine.reference(cases[i]).tokens for i, tokens in finished.items())
+        expected = references()
+        assert all(tokens == expected[index].tokens for index, tokens in finished.items())
 
 
 @pytest.mark.parametrize("wide_first", [True, False])

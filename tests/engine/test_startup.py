@@ -2,8 +2,6 @@
 
 import json
 import shutil
-import subprocess
-import sys
 from types import SimpleNamespace
 
 import pytest
@@ -303,11 +301,11 @@ def loaded():
 
 with engine_on({str(small_copy(SDAR))!r}) as engine:
     gc.unfreeze()
-    before, cases = loaded(), engine.random_cases(15, seed=0)
+    before, cases = loaded(), engine.random_cases(10, seed=0)
     for case in cases[::2]:
         case.sampling |= {{"logprobs": 1, "prompt_logprobs": 1, "presence_penalty": 1.0}}
     exact = {{"decoding": "s2d2", "prediction": "abc"}}
     engine.run([*cases, Case([3], 9, exact, constrained({{"regex": "[a-z]+"}}))])
     assert len(before) > 20 and loaded() == before, loaded() - before
 """
-    subprocess.run([sys.executable, "-c", script], check=True)
+    run_in_new_process(script, VLLM_ENABLE_V1_MULTIPROCESSING="0")

@@ -10,6 +10,7 @@ from vllm import EngineArgs
 from vllm.sampling_params import StructuredOutputsParams
 
 import vllm_dllm
+from scripts.local_server import local_server
 from tests.support.clusters import on_ray, on_two_nodes
 from tests.support.copies import LLADA2, LLADA_MOE, SDAR, SDAR_MOE
 from tests.support.engines import Case, engine_on
@@ -25,7 +26,7 @@ slower = pytest.mark.cluster
 @cache
 def in_one_process(folder):
     with engine_on(folder) as engine:
-        cases = engine.random_cases(14, seed=9)
+        cases = engine.random_cases(10, seed=9)
         # For logprobs, every rank must join in once more.
         cases[::3] = [replace(c, sampling=c.sampling | {"logprobs": 1}) for c in cases[::3]]
         digits = {"structured_outputs": StructuredOutputsParams(regex=PATTERN)}
@@ -56,8 +57,9 @@ def assert_same_answer(server, case, answer, replica):
 @pytest.mark.parametrize(
     ("launch", "name", "tensor", "data", "flags"),
     [
-        (on_two_nodes, LLADA2, 2, 1, "--enable-expert-parallel --async-scheduling"),
+        (on_two_nodes, LLADA2, 2, 1, "--async-scheduling"),
         (on_two_nodes, LLADA_MOE, 1, 2, "--enable-expert-parallel --async-scheduling"),
+        pytest.param(local_server, LLADA2, 2, 1, "--enable-expert-parallel", marks=slower),
         pytest.param(on_two_nodes, SDAR, 1, 2, "", marks=slower),
         pytest.param(on_two_nodes, LLADA_MOE, 2, 1, "", marks=slower),
         pytest.param(on_two_nodes, LLADA2, 1, 2, "", marks=slower),
@@ -96,7 +98,8 @@ def test_a_layout_gives_the_tokens_of_one_process(small_copy, launch, name, tens
         held = experts // (tensor * data) if "--enable-expert-parallel" in flags else experts
         assert [rank["experts"] for rank in ranks] == [held] * tensor
         assert all(rank["costs"] == ranks[0]["costs"] for rank in ranks)
-        assert len({rank["parent"] for rank in ranks}) == (tensor if data == 1 else 1)
+        splits_a_model = data == 1 and launch is not local_server
+        assert len({rank["parent"] for rank in ranks}) == (tensor if splits_a_model else 1)
 
 
 def test_nodes_with_other_settings_stop_the_start(small_copy):

@@ -18,10 +18,10 @@ from vllm_dllm.checkpoints import checkpoint_path
 
 def test_the_log_says_what_is_in_force(api):
     line = {
-        "tiny-llada": "family LLaDA, decoding asrd, block length 32, cache dual.",
-        "tiny-sdar": "family SDAR, decoding asrd, block length 16, cache exact.",
+        "tiny-llada": r"family LLaDA \(by .+\), decoding asrd, block length 32, cache dual.",
+        "tiny-sdar": r"family SDAR \(by .+\), decoding asrd, block length 16, cache exact.",
     }
-    assert line[api.name] in api.server.log.read_text()
+    assert re.search(line[api.name], api.server.log.read_text())
 
 
 def test_chat_and_completions_stream_the_same_final_text(api):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -91,7 +92,7 @@ def test_a_slow_grammar_is_refused_and_a_small_one_does_not_wait(one_api):
 def test_a_refusal_gives_the_limit_that_fits_and_an_alias_can_clamp_to_it(api, path):
     refusal = send(api, path, limit=200, model="quick")
     assert_refused(refusal, f"The largest {ROUTES[path].limit} that fits is ")
-    fits = int(refusal.json()["error"]["message"].rpartition(" ")[2].rstrip("."))
+    fits = int(re.search(r"that fits is (\d+)", refusal.text)[1])
     assert send(api, path, limit=fits, model="quick").status_code == 200
     assert send(api, path, limit=fits + 1, model="quick").status_code == 400
     assert SORT.answer in send(api, path, limit=200, model="cut").text

@@ -7,7 +7,7 @@ from importlib import import_module
 import pytest
 
 from tests.support import ROOT
-from vllm_dllm.policies.registry import BUILT_IN
+from vllm_dllm.policies.registry import BUILT_IN, _installed
 
 PACKAGE = ROOT / "examples/baselines"
 _PROJECT = tomllib.loads((PACKAGE / "pyproject.toml").read_text())["project"]
@@ -22,3 +22,4 @@ def baselines_on_offer():
             module, policy = entry.split(":")
             patch.setitem(BUILT_IN, name, getattr(import_module(module), policy))
         yield
+    _installed.cache_clear()  # an install leaves entry points in the package's folder

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from scripts.local_server import _CONTEXT, _vllm, local_server
+from scripts.local_server import FORK_SERVER, _vllm, local_server
 from tests.support import ROOT
 
 # Set here, because Ray reads them when it is imported, which may be before a server forks.
@@ -44,7 +44,7 @@ def headless_node(model, *flags):
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "node.log")
         command = ["serve", str(model), "--served-model-name=model", "--headless", *flags]
-        process = _CONTEXT.Process(target=_vllm, args=(command, log))
+        process = FORK_SERVER.Process(target=_vllm, args=(command, log))
         process.start()
         try:
             yield

@@ -22,6 +22,7 @@ def _read(folder):
 
 
 PUBLISHED = _read("published")
+FIRST_PASS = json.loads((ROOT / "tests/published/first_pass/logprobs.json").read_bytes())
 STAND_INS = _read("published/stand_ins")  # for families whose real config was not available
 LLADA, SDAR, DREAM, FAST = "LLaDA-1.5", "SDAR-4B-Chat", "Dream-v0-Instruct-7B", "Fast_dLLM_v2_7B"
 LLADA_MOE, SDAR_MOE, LLADA2 = "LLaDA-MoE-7B-A1B-Base", "SDAR-30B-A3B-Chat", "LLaDA2.1-mini"

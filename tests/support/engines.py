@@ -7,6 +7,7 @@ from pathlib import Path
 
 from vllm import SamplingParams
 
+from tests.support.processes import meanwhile
 from vllm_dllm.config.sampling import Sampling
 from vllm_dllm.decoding.defaults import decoding_defaults
 from vllm_dllm.decoding.keys import PLAIN_PASSES
@@ -66,10 +67,13 @@ class Engine:
     def tokens(self, cases, **kwargs):
         return [list(answer.token_ids) for answer in self.run(cases, **kwargs)]
 
-    def reference(self, case, grammar=None):
-        model, params, keys = self.defaults.model, case.params(), dict(case.keys)
+    def load_network(self):
         if self.network is None:
             self.network = TransformersModel(load_backbone(Path(self.config.model_config.model)))
+
+    def reference(self, case, grammar=None):
+        model, params, keys = self.defaults.model, case.params(), dict(case.keys)
+        self.load_network()
         suffix = self.llm.get_tokenizer().encode(keys.pop("suffix", ""), add_special_tokens=False)
         prediction = self.llm.get_tokenizer().encode(
             keys.pop("prediction", ""), add_special_tokens=False
@@ -98,10 +102,17 @@ class Engine:
             texts if decoding.follows_text else None,
         )
 
-    def assert_matches_reference(self, cases, expected=None):
-        """Step by step, so the engine must have been started with `trace`."""
-        expected = expected or [self.reference(case) for case in cases]
-        for case, answer, decoded in zip(cases, self.run(cases), expected, strict=True):
+    def references(self, cases, grammars=None):
+        """Starts on them in the background. Call the result to get them."""
+        self.load_network()
+        pairs = list(zip(cases, grammars or [None] * len(cases), strict=True))
+        return meanwhile(lambda: [self.reference(*pair) for pair in pairs])
+
+    def assert_matches_reference(self, cases, expected=None, grammars=None):
+        """Step by step, so the engine must have been started with `trace`. Returns `expected`."""
+        references = None if expected else self.references(cases, grammars)
+        answers, expected = self.run(cases), expected or references()
+        for case, answer, decoded in zip(cases, answers, expected, strict=True):
             assert list(answer.token_ids) == decoded.tokens, case
             frames = answer.spec_decode_metrics.frames
             assert len(frames) == len(decoded.steps), case
@@ -109,6 +120,7 @@ class Engine:
                 masked = frame["marks"]["masked"]
                 shown = [None if i in masked else t for i, t in enumerate(frame["tokens"])]
                 assert shown == snapshot.tokens[frame["start"] :], case
+        return expected
 
     def assert_idle(self):
         self.tokens([Case([1], 1, {})])  # the worker hears of ended requests at its next step

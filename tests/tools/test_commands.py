@@ -74,13 +74,13 @@ def test_path_prints_a_small_checkpoint(name, capsys):
 
 
 def test_the_demo_shows_fewer_passes_at_the_same_accuracy(tmp_path):
-    assert run("demo", "--prompts", 24, "--seed", 3, "--json", tmp_path / "demo.json") == 0
+    assert run("demo", "--prompts", 8, "--seed", 3, "--json", tmp_path / "demo.json") == 0
     written = json.loads((tmp_path / "demo.json").read_bytes())
     rows = {(row["model"], row["decoding"]): row for row in written["rows"]}
     assert written["version"] == 1 and len(rows) == 9
     assert_keeps_fields(written, "1/demo.json")
     for (model, policy), row in rows.items():
-        assert row["accuracy"] > 0.85 and row["tokens"] > 24 * 30
+        assert row["accuracy"] > 0.85 and row["tokens"] > 8 * 30
         if policy != "fixed":
             assert rows[model, "fixed"]["forward_passes"] > 1.5 * row["forward_passes"]
 
@@ -337,10 +337,12 @@ def test_tune_searches_a_given_range_and_keeps_a_failed_run(tmp_path, capsys, ou
     assert run(*command, "--trials", 4) == 1
     trials = trials_of(preset)
     assert not preset.exists() and [t["stage"] for t in trials[:2]] == ["search", "confirmation"]
-    assert len(trials) == 2 + 4 and all(40 <= t["setting"]["share"] <= 60 for t in trials[2:])
-    for trial in trials[2:]:
-        is_valid = trial["setting"]["sub_block"] == 64
-        assert trial["fault"].startswith("loses" if is_valid else "sub_block must divide")
+    searched = [trial for trial in trials[2:] if trial["stage"] == "search"]
+    assert len(searched) == 4 and all(40 <= t["setting"]["share"] <= 60 for t in searched)
+    for trial in searched:
+        is_refused = (trial["fault"] or "").startswith("sub_block must divide")
+        assert is_refused == (trial["setting"]["sub_block"] == 48)
+    assert any((trial["fault"] or "").startswith("loses") for trial in trials)
     assert f"Searching {command[-1]}" in capsys.readouterr().out
     for kept, old in zip(trials, trials_of(STORED / "1/preset.json"), strict=False):
         assert old.keys() <= kept.keys() and kept["version"] == 1

@@ -7,8 +7,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.support import ROOT
 from vllm_dllm.checkpoints import checkpoint_path
+from vllm_dllm.tools.cli.main import main
 
 EXAMPLES, BIN = ROOT / "examples", Path(sys.executable).parent
 
@@ -27,15 +30,22 @@ def test_the_offline_example():
     assert printed.count("passes: Sorted: 1, 2, 4, 5, 9, 10, 12, 13, 15, 17, 18, 21, 22, 23.") == 3
 
 
+def files_under(package):
+    walked = os.walk(package, followlinks=True)
+    files = (Path(folder, name) for folder, _, names in walked for name in names)
+    return {file.relative_to(package) for file in files if "__pycache__" not in file.parts}
+
+
+@pytest.mark.no_engine
 def test_the_wheel_and_an_outside_policy_run_outside_the_checkout(tmp_path):
-    ignored = shutil.ignore_patterns(".*", "build", "*.egg-info", "results", "runs")
+    ignored = shutil.ignore_patterns(".*", "build", "*.egg-info", "results", "runs", "__pycache__")
     source = shutil.copytree(ROOT, tmp_path / "source", symlinks=True, ignore=ignored)
     site, policy = tmp_path / "site", source / "examples/entropy_bounded"
     install = "uv", "pip", "install", "--python", sys.executable, "--no-deps", "--target", site
     output_of(*install, source)
     installed = {path.name for path in site.iterdir() if path.is_dir() and "." not in path.name}
     assert installed == {"bin", "vllm_dllm"}
-    assert (site / "vllm_dllm/tools/cli/tracing/trace.html").exists()
+    assert files_under(site / "vllm_dllm") == files_under(ROOT / "vllm_dllm")
     toy = output_of(site / "bin/vllm-dllm", "path", "tiny-sdar", PYTHONPATH=str(site))
     assert toy.startswith(str(site))
 
@@ -43,18 +53,41 @@ def test_the_wheel_and_an_outside_policy_run_outside_the_checkout(tmp_path):
     output_of(*install, policy)
     script = f"""
 import vllm_dllm
-from vllm_dllm.tools.cli.main import main
+from vllm_dllm.policies.registry import loadable_policies
 from vllm_dllm.testing import check_policy
 assert vllm_dllm.__file__.startswith({str(site)!r})
+assert loadable_policies().keys() > {{"wino", "saber", "klass"}}
 check_policy("entropy_bounded")
-flags = ["--decoding-config=asrd-mask", "--decoding=wino", "--decoding=saber", "--decoding=klass"]
-assert main(["eval", "tiny-sudoku", "--prompts=2", "--out={tmp_path}/all", *flags]) == 0
-flags = ["--decoding=entropy_bounded", "--decoding=entropy_bounded:entropy_bound=0"]
-flags += ["--decoding-config", '{{"block_length": 16}}']  # known only once the plugin is loaded
-assert main(["eval", "tiny-sdar", "--prompts=8", "--out={tmp_path}", *flags]) == 0
-assert main(["demo", "--prompts=2"]) == 0  # last, since it would load the plugin for eval
 """
-    printed = output_of(sys.executable, "-P", "-c", script, PYTHONPATH=str(site))
-    assert "| tiny-sdar  | s2d2" in printed
+    output_of(sys.executable, "-P", "-c", script, PYTHONPATH=str(site))
+
+
+def test_eval_runs_the_baselines(tmp_path, baselines):
+    flags = ["--decoding-config=asrd-mask", "--decoding=wino", "--decoding=saber"]
+    flags += ["--decoding=klass", "--prompts=2", f"--out={tmp_path}/all"]
+    assert main(["eval", "tiny-sudoku", *flags]) == 0
+    flags = ["--decoding=entropy_bounded", "--decoding=entropy_bounded:entropy_bound=0"]
+    assert main(["eval", "tiny-sdar", "--prompts=8", f"--out={tmp_path}", *flags]) == 0
     usual, strict = json.loads((tmp_path / "results.json").read_bytes())["rows"]
     assert usual["accuracy"] > 0.85 and usual["tokens_per_pass"] > 2 * strict["tokens_per_pass"]
+
+
+@pytest.mark.no_engine
+def test_a_command_takes_our_flags_before_anything_has_loaded_the_plugin():
+    script = """
+from vllm_dllm.tools.engine import parse_engine_flags
+print(parse_engine_flags(["--decoding-config", '{"block_length": 16}']))
+"""
+    assert "{'decoding': {'block_length': 16}}" in output_of(sys.executable, "-c", script)
+
+
+@pytest.mark.no_engine
+def test_the_import_paths_of_earlier_releases_still_work():
+    from lm_eval.api.registry import get_model
+
+    from vllm_dllm.bench.head import main as bench_head
+    from vllm_dllm.reference.transformers_model import load_backbone
+    from vllm_dllm.scoring.harness import DiffusionLM
+
+    assert get_model("vllm-dllm") is DiffusionLM
+    assert callable(bench_head) and load_backbone(checkpoint_path("tiny-sdar")).lm_head

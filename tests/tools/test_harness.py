@@ -2,6 +2,7 @@
 
 import gc
 import json
+from functools import wraps
 
 import lm_eval.tasks
 import pytest
@@ -22,6 +23,7 @@ def harness(tmp_path, monkeypatch):
     """Runs the command in this process, and stops its engine afterwards."""
     models, initialise = [], VLLM.__init__
 
+    @wraps(initialise)
     def initialise_and_keep(self, *args, **kwargs):
         initialise(self, *args, **kwargs)
         models.append(self)

@@ -23,7 +23,7 @@ TOKENIZER = Tokenizer.from_file(str(checkpoint_path("tiny-sdar") / "tokenizer.js
 END = TOKENIZER.token_to_id("<|im_end|>")
 SHUFFLE = draw_problems(4)[3]
 SETTINGS = ["asrd:threshold=0.1,streak_from=commit,final_check=true", "dico", "s2d2:router=always"]
-SETTINGS += ["asrd-mask:threshold=0.1", "fixed:lookahead=7"]
+SETTINGS += ["asrd-mask:threshold=0.1,final_check=true", "fixed:lookahead=7"]
 PHONE = {"width": 390, "height": 800}
 
 

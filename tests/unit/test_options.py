@@ -133,8 +133,8 @@ def test_the_docs_give_every_option_with_its_default():
     for name in (*ENGINE_OPTIONS, *CANVAS_OPTIONS, *OPERATOR_OPTIONS):
         assert f"| `{name}` |" in shared
     for policy, policy_class in BUILT_IN.items():
-        page = docs / f"{policy}.md"
-        text = (page.read_text() if page.exists() else "") + shared
+        own = re.search(rf"^## {policy}$.*?(?=^## )", shared, re.I | re.M | re.S)
+        text = (own[0] if own else "") + shared
         for name, option in policy_class.options.items():
             default = f"{option.default:g}" if type(option.default) is float else option.default
             stated = re.search(rf"^\| `{name}` \| `?([\w.-]+)", text, re.MULTILINE)

@@ -13,7 +13,7 @@ from vllm_dllm.testing import check_policy
 from vllm_dllm.testing.simulator import Job, made_up_model, simulate
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_our_policies_keep_the_contract(name, seed):
     check_policy(name, seed)

@@ -49,7 +49,8 @@ def running_engine(
 
     args = engine_arguments(model, args)
     # Even with no keys, this asks for our decoding of a model that vLLM also serves.
-    args["additional_config"] = with_decoding(args.get("additional_config", {}), decoding or {})
+    if decoding or "diffusion_config" not in args:  # that option asks for vLLM's own
+        args["additional_config"] = with_decoding(args.get("additional_config", {}), decoding or {})
     llm = None
     try:
         llm = LLM(**args)

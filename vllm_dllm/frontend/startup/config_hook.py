@@ -116,7 +116,14 @@ def _keep_the_cache_unquantised(config: VllmConfig) -> None:
     """Under `auto`, each layer would take the type of a quantised checkpoint's KV scales."""
     model = config.model_config
     own = str(model.dtype).removeprefix("torch.")
-    config.cache_config.cache_dtype = own if model.quantization else "auto"
+    quantisation = getattr(model.hf_config, "quantization_config", None) or {}
+    has_scales = isinstance(quantisation, dict) and quantisation.get("kv_cache_scheme")
+    if has_scales and own == "float32":  # vLLM has no name for a cache of that type
+        raise ValueError(
+            "This checkpoint has a kv_cache_scheme, which we can leave unused only in 16 bits. "
+            "Give --dtype bfloat16 or float16."
+        )
+    config.cache_config.cache_dtype = own if has_scales else "auto"
 
 
 def _warn_of_the_cpu(model_config: ModelConfig) -> None:

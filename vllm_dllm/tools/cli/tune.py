@@ -104,11 +104,8 @@ def run(args: argparse.Namespace) -> int:
         print("The task has no answers, so the measure is agreement with the baseline's text.")
     spaces, log = _spaces(args.policy) if args.policy else [], TrialLog(args)
     with started_engine(args, generation, [space.first for space in spaces]) as (llm, defaults):
-        from vllm_dllm.tools.cli.tuning.search import (
-            finalists,
-            loss_fault,
-            search,
-        )  # it imports Optuna
+        # Only now, since Optuna and torch are slow to import.
+        from vllm_dllm.tools.cli.tuning.search import finalists, loss_fault, search
         from vllm_dllm.tools.cli.tuning.spaces import modes_of, spelled
 
         tuner, examiner = Judge(llm, tuning, generation), Judge(llm, held_back, generation)

@@ -30,7 +30,7 @@ def with_setting(given: Mapping[str, Any], own: Collection[str]) -> dict[str, An
     `own` names the arguments of scoring that the user gave.
     """
     known = {field.name for field in fields(EngineArgs)} | {"device", "swap_space"}
-    known.update(inspect.signature(VLLM).parameters, inspect.signature(LLM).parameters)
+    known.update(*(inspect.signature(owner.__init__).parameters for owner in (VLLM, LLM)))
     arguments = {key: value for key, value in given.items() if key in known}
     # The harness reads `cache=none` as None.
     keys = {k: "none" if v is None else v for k, v in given.items() if k not in known}
