@@ -17,8 +17,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 # Servers fork from one process that has imported vLLM, which is most of a start.
 FORK_SERVER = multiprocessing.get_context("forkserver")
-FORK_SERVER.set_forkserver_preload(["vllm.entrypoints.cli.serve", "vllm.v1.engine.async_llm"])
+FORK_SERVER.set_forkserver_preload(["scripts.preload"])
 START_SECONDS = 240
+_HTTP = httpx.Client(trust_env=False, headers={"Connection": "close"})
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Server:
 
     def metric(self, name: str, **labels: str) -> float:
         """The sum over the series that have these labels."""
-        text = httpx.get(f"{self.url}/metrics", trust_env=False).text
+        text = _HTTP.get(f"{self.url}/metrics").text
         samples = (s for family in text_string_to_metric_families(text) for s in family.samples)
         return sum(
             s.value for s in samples if s.name == name and labels.items() <= s.labels.items()
@@ -92,7 +93,7 @@ def local_server(model: str | Path, *flags: str, **environment: str) -> Iterator
             while not _is_ready(server):
                 if not process.is_alive() or time.time() > deadline:
                     raise RuntimeError(f"The server did not start:\n{log.read_text()[-6000:]}")
-                time.sleep(0.25)
+                time.sleep(0.1)
             yield server
         finally:
             family = server.processes() if process.is_alive() else []
@@ -105,5 +106,5 @@ def local_server(model: str | Path, *flags: str, **environment: str) -> Iterator
 
 def _is_ready(server: Server) -> bool:
     with suppress(httpx.TransportError):
-        return httpx.get(f"{server.url}/health", trust_env=False).is_success
+        return _HTTP.get(f"{server.url}/health").is_success
     return False

@@ -47,6 +47,17 @@ def quick_inspections():
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def early_fork_server(request):
+    """The process that servers fork from imports vLLM on the other core, while tests run."""
+    if any(item.path.parent.name == "server" for item in request.session.items):
+        from multiprocessing import forkserver
+
+        import scripts.local_server  # noqa: F401
+
+        forkserver.ensure_running()
+
+
 @pytest.fixture(autouse=True)
 def own_environment():
     """Building a config can set variables, which a later test's processes would inherit."""

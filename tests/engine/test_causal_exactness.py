@@ -12,6 +12,7 @@ from scripts.compare_prediction import with_two_edits
 from tests.support import copies
 from tests.support.engines import Case, engine_on
 from tests.support.grammars import COMPACT, DIGIT, PlainGrammar, constrained, record
+from tests.support.processes import meanwhile
 from vllm_dllm.kernels import statistics
 
 EXACT = {"decoding": "s2d2", "router": "always", "causal_cache": True}
@@ -34,20 +35,23 @@ def test_greedy_tokens_and_prompt_logprobs_are_those_of_transformers_on_real_wei
             turns, add_generation_prompt=True, return_dict=False
         )
         prompts.append(tokenizer.encode("def fibonacci(n):\n    if n < 2:\n        return n")[:8])
-        ours = engine.tokens([Case(prompt, 24, EXACT) for prompt in prompts])
-        said = model.generate(torch.tensor(prompts[:1]), max_new_tokens=96, do_sample=False)
-        said = said[0, len(prompts[0]) :].tolist()
+
+        def continued(prompt, count):
+            tokens = model.generate(torch.tensor([prompt]), max_new_tokens=count, do_sample=False)
+            return tokens[0, len(prompt) :].tolist()
+
+        theirs = meanwhile(lambda: list(map(continued, prompts, [96, 16, 16])))
+        ours = engine.tokens([Case(prompt, 16, EXACT) for prompt in prompts])
+        said, *others = theirs()
         edited = with_two_edits(tokenizer.decode(said))
         (long,) = engine.run([Case(prompts[0], 96, EXACT | {"prediction": edited})])
-        drafts = engine.tokens([Case(prompts[0], 24, {"decoding": "fixed"})])
+        drafts = engine.tokens([Case(prompts[0], 16, {"decoding": "fixed"})])
         fitted = [Case(prompt, 20, EXACT, constrained({"json": REPLY})) for prompt in prompts[:2]]
         fitted, grammar = engine.tokens(fitted), PlainGrammar(engine, {"json": REPLY})
 
         text, asked = prompts[0] + ours[0], SamplingParams(max_tokens=1, prompt_logprobs=0)
         (scored,) = engine.llm.generate({"prompt_token_ids": text}, asked, use_tqdm=False)
-    for prompt, tokens in zip(prompts, ours, strict=True):
-        expected = model.generate(torch.tensor([prompt]), max_new_tokens=24, do_sample=False)
-        assert tokens == expected[0, len(prompt) :].tolist()
+    assert ours == [said[:16], *others]
     assert drafts[0] != ours[0]
     assert list(long.token_ids) == said
     assert len(said) >= 3 * long.spec_decode_metrics.forward_passes

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.copies import DREAM, FAST, LLADA, MASK, SDAR
-from tests.support.engines import Case, engine_on
+from tests.support.engines import Case, assert_same_steps, engine_on
 
 KINDS = {
     "bidirectional": LLADA,
@@ -39,17 +39,30 @@ def test_any_mix_of_requests_matches_the_reference(small_copy, name):
 
 @pytest.mark.parametrize("name", KINDS.values(), ids=KINDS)
 def test_preemption_changes_no_step(small_copy, name):
-    tiny_cache = {"num_gpu_blocks_override": 9, "max_model_len": 128, "disable_log_stats": False}
+    """Nor with shadow rows, which are also run alone."""
+    tiny_cache = {"num_gpu_blocks_override": 9, "max_model_len": 96, "disable_log_stats": False}
     with engine_on(small_copy(name), decoding_for(name), block_size=16, **tiny_cache) as engine:
-        cases = engine.random_cases(12, seed=7, longest_prompt=12)
-        for case in cases:
-            case.max_tokens, case.sampling["ignore_eos"] = 44, True
+        drawn = engine.random_cases(30, seed=8, longest_prompt=12)
+        shadows = [case for case in drawn if case.keys["decoding"] == "asrd"][:3]
+        cases = shadows + [case for case in drawn if case.keys["decoding"] != "asrd"][:6]
+        for case in shadows:
+            case.keys |= {"verify_from": "mask", "verify": True, "max_remasks": 2, "window": 3}
+        cases.append(Case([9] * 11, 0, {"decoding": "asrd"}))
+        for index, case in enumerate(cases):
+            case.max_tokens, case.sampling["ignore_eos"] = 36, True
             if name not in BLOCK_CAUSAL:  # only a sliding canvas asks for more pages as it goes
-                case.keys |= {"block_length": 8, "canvas": 8}
-        engine.assert_matches_reference(cases)
+                cache = ("dual", "prefix", "none")[index % 3]
+                case.keys |= {"block_length": 8, "canvas": 12, "cache": cache}
+        # The newest requests are preempted first, so shadows stand at both ends.
+        expected = engine.assert_matches_reference([*cases, shadows[0]])
         counters = {metric.name: metric for metric in engine.llm.get_metrics()}
         assert counters["vllm:num_preemptions"].value > 2
+        (alone,) = engine.run(cases[:1])
+        assert_same_steps(alone, expected[0], cases[0])
         engine.assert_idle()
+    frames = alone.spec_decode_metrics.frames
+    judged = [(frame, column) for frame in frames for column in frame["marks"]["shadowed"]]
+    assert judged and all(0 <= frame["token_probability"][column] <= 1 for frame, column in judged)
 
 
 @pytest.mark.parametrize("name", BLOCK_CAUSAL)
@@ -210,23 +223,3 @@ def test_bad_options_raise_and_the_engine_lives_on(engine, keys, message):
     with pytest.raises(ValueError, match=message):
         engine.run([Case([1], 4, {}), Case([1], 4, keys)])
     engine.assert_idle()
-
-
-@pytest.mark.parametrize("name", KINDS.values(), ids=KINDS)
-def test_shadow_rows_match_the_reference_alone_in_a_batch_and_after_preemption(small_copy, name):
-    tiny_cache = {"num_gpu_blocks_override": 11, "max_model_len": 96, "disable_log_stats": False}
-    with engine_on(small_copy(name), decoding_for(name), block_size=16, **tiny_cache) as engine:
-        cases = [case for case in engine.random_cases(30, 8, 12) if case.keys["decoding"] == "asrd"]
-        for index, case in enumerate(cases):
-            case.keys |= {"verify_from": "mask", "verify": True, "max_remasks": 2, "window": 3}
-            case.max_tokens, case.sampling["ignore_eos"] = 36, True
-            if name not in BLOCK_CAUSAL:
-                cache = ("dual", "prefix", "none")[index % 3]
-                case.keys |= {"block_length": 8, "canvas": 12, "cache": cache}
-        expected = engine.assert_matches_reference(cases)
-        engine.assert_matches_reference(cases[:1], expected[:1])
-        counters = {metric.name: metric for metric in engine.llm.get_metrics()}
-        assert counters["vllm:num_preemptions"].value > 0
-        frames = engine.run(cases[:1])[0].spec_decode_metrics.frames
-    judged = [(frame, column) for frame in frames for column in frame["marks"]["shadowed"]]
-    assert judged and all(0 <= frame["token_probability"][column] <= 1 for frame, column in judged)

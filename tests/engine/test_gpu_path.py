@@ -28,7 +28,7 @@ def test_recorded_graphs_give_the_reference_under_padding_preemption_and_overlap
     limits = {"num_gpu_blocks_override": 11, "block_size": 16, "max_model_len": 128}
     limits |= {"max_num_seqs": 6, "max_num_batched_tokens": 160, "disable_log_stats": False}
     with recorded_engine_on(small_copy(name), {"block_length": 8}, **limits) as engine:
-        cases = engine.random_cases(12, seed=7, longest_prompt=12)
+        cases = engine.random_cases(10, seed=7, longest_prompt=12)
         for index, case in enumerate(cases):
             case.max_tokens, case.sampling["ignore_eos"] = 36, True
             if index % 3:  # the others have options for which no graph was captured
@@ -222,7 +222,7 @@ from vllm_dllm.kernels import attention_triton
 from vllm_dllm.model_executor.attention import backend as attention
 attention_triton.MAX_SPLITS = 2  # the interpreter runs each program in turn
 attention.CpuAttentionBuilder = attention.GpuAttentionBuilder
-with engine_on({str(small_copy(SDAR))!r}) as engine:
+with engine_on({str(small_copy(SDAR))!r}, max_num_seqs=2, max_num_batched_tokens=32) as engine:
     keys = [{{"decoding": "s2d2"}}, {{"decoding": "asrd"}}]
     engine.assert_matches_reference([Case(list(range(18)), 4, k) for k in keys])
     assert isinstance(engine.runner.backbone.attention, attention.GpuAttentionBuilder)

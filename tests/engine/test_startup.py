@@ -16,6 +16,7 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from tests.support.copies import DREAM, LLADA, LLADA2, LLADA_MOE, SDAR
 from tests.support.engines import Case
+from tests.support.processes import run_in_new_process
 from tests.support.recorded import recorded_engine_on
 from vllm_dllm.checkpoints import NAMES, checkpoint_path
 from vllm_dllm.decoding.defaults import decoding_defaults

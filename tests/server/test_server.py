@@ -68,6 +68,7 @@ def test_lengths_and_stops_hold_to_the_token(api):
 def test_sampling_parameters_are_honoured(api):
     for policy in api.policies:
         ask = {"prompt": SHUFFLE.prompt, "xargs": {"decoding": policy}, "temperature": 1}
+        ask["max_tokens"] = 24
         samples = [choice.text for choice in api.complete(**ask, n=3, seed=1, top_p=0.9).choices]
         assert len(set(samples)) == 3
         assert api.text(**ask, seed=1, top_p=0.9) == samples[0]

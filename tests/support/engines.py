@@ -34,6 +34,16 @@ class Case:
         return SamplingParams(max_tokens=self.max_tokens, extra_args=extra_args, **sampling)
 
 
+def assert_same_steps(answer, decoded, case):
+    assert list(answer.token_ids) == decoded.tokens, case
+    frames = answer.spec_decode_metrics.frames
+    assert len(frames) == len(decoded.steps), case
+    for frame, snapshot in zip(frames, decoded.steps, strict=True):
+        masked = frame["marks"]["masked"]
+        shown = [None if i in masked else t for i, t in enumerate(frame["tokens"])]
+        assert shown == snapshot.tokens[frame["start"] :], case
+
+
 class Engine:
     def __init__(self, llm):
         self.llm, self.config = llm, llm.llm_engine.vllm_config
@@ -113,13 +123,7 @@ class Engine:
         references = None if expected else self.references(cases, grammars)
         answers, expected = self.run(cases), expected or references()
         for case, answer, decoded in zip(cases, answers, expected, strict=True):
-            assert list(answer.token_ids) == decoded.tokens, case
-            frames = answer.spec_decode_metrics.frames
-            assert len(frames) == len(decoded.steps), case
-            for frame, snapshot in zip(frames, decoded.steps, strict=True):
-                masked = frame["marks"]["masked"]
-                shown = [None if i in masked else t for i, t in enumerate(frame["tokens"])]
-                assert shown == snapshot.tokens[frame["start"] :], case
+            assert_same_steps(answer, decoded, case)
         return expected
 
     def assert_idle(self):

@@ -153,6 +153,6 @@ def test_the_cache_has_the_models_type(edited):
     folder = edited(SDAR, quantization_config=scales)
     for asked in ("auto", "bfloat16"):
         config = config_of(folder, dtype="bfloat16", kv_cache_dtype=asked)
-        assert config.cache_config.cache_dtype == "bfloat16"
+        assert config.cache_config.cache_dtype == "auto"  # the model's own
     with pytest.raises(ValueError, match="--kv-cache-dtype fp8"):
         config_of(folder, kv_cache_dtype="fp8")
