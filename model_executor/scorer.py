@@ -157,16 +157,13 @@ class Scorer:
 
 def add_scores(output: DenoisedOutput, scored: Sequence[Scored]) -> None:
     """Append the requests that scored to those that generated."""
-    output.req_ids = [*output.req_ids, *(request.req_id for request in scored)]
     for request in scored:
-        output.sampled_token_ids.append(request.tokens)
+        output.add_undenoised(request.req_id, request.tokens)
         for column, value in zip(output.progress, (request.rows, 0, request.kept, 1), strict=True):
             column.append(value)
         output.scored[request.req_id] = request.rows
         if request.logprobs is not None:
             output.prompt_logprobs_dict[request.req_id] = request.logprobs
-    if output.logprobs is not None:
-        output.logprobs.cu_num_generated_tokens.extend([0] * len(scored))
 
 
 def _reads(job: _Job, window: Window) -> slice:

@@ -33,6 +33,13 @@ class DenoisedOutput(ModelRunnerOutput):
     missed_graphs: bool = False
     """Some of the step ran from Python, although the engine has graphs."""
 
+    def add_undenoised(self, req_id: str, tokens: list[int]) -> None:
+        """Add a request that had no step, to every list in which vLLM looks it up by its index."""
+        self.req_ids = [*self.req_ids, req_id]
+        self.sampled_token_ids.append(tokens)
+        if self.logprobs is not None:
+            self.logprobs.cu_num_generated_tokens.append(0)
+
 
 class Repair(NamedTuple):
     """Replaces what a request has decoded from `valid_end` on."""

@@ -270,8 +270,7 @@ class WindowScheduler(Scheduler):
     def _end_failed_requests(self, output: DenoisedOutput) -> None:
         """End the requests whose adapter the worker could not load."""
         for req_id, reason in output.failed.items():
-            output.req_ids = [*output.req_ids, req_id]  # vLLM looks up every scheduled request
-            output.sampled_token_ids.append([])
+            output.add_undenoised(req_id, [])
             if (request := self.requests.get(req_id)) is None:
                 continue
             # Its pages were offered to the prefix cache and never written. Any other running

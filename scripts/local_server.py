@@ -95,6 +95,11 @@ def local_server(model: str | Path, *flags: str, **environment: str) -> Iterator
                     raise RuntimeError(f"The server did not start:\n{log.read_text()[-6000:]}")
                 time.sleep(0.1)
             yield server
+        except Exception as error:
+            if "EngineDeadError" in (text := log.read_text()):
+                first = text.rfind("\n", 0, text.find("Traceback"))
+                error.add_note(f"The engine died:\n{text[first : first + 6000]}")
+            raise
         finally:
             family = server.processes() if process.is_alive() else []
             process.terminate()

@@ -56,12 +56,13 @@ CPU_OVERRIDES = {
     "cpu.platform.StandardWheelCpuPlatform": """supported_dtypes simple_compile_backend
         import_kernels get_attn_backend_cls update_block_size_for_backend check_and_update_config
         apply_config_platform_defaults register_triton_kernel_overrides get_device_communicator_cls
-        ray_device_key ray_noset_device_env_vars""",
+        ray_device_key ray_noset_device_env_vars get_punica_wrapper""",
     "cpu.worker.CpuWorker": """init_device load_model reload_weights reset_weights apply_model
         compute_weight_checksums save_sharded_state start_weight_update finish_weight_update
         _make_model_runner""",
     "cpu.worker.CpuDiffusionWorker": "_make_model_runner",
     "cpu.worker.CpuDiffusionModelRunner": "warming_up_model",
+    "cpu.lora.CpuPunicaWrapper": "update_metadata add_lora_linear",
     "cpu.experts.CpuExperts": "name forward_native process_weights_after_loading",
     "cpu.layers.CpuRMSNorm": "name forward_native",
     "cpu.layers.CpuSiluAndMul": "name forward_native",

@@ -41,7 +41,7 @@ UNFIT = {
 
 
 def test_an_unfit_adapter_fails_its_own_request_and_not_the_engine(small_copy, tmp_path):
-    cases = [Case([1, 2, 3], 8, {})]
+    cases = [Case([1, 2, 3], 8, {"order": "left_to_right"}, {"logprobs": 1})]
     with engine_on(small_copy(LLADA), enable_lora=True, max_lora_rank=8) as engine:
         plain = engine.tokens(cases)
         for number, (name, (layers, config, reason)) in enumerate(UNFIT.items(), start=2):

@@ -41,6 +41,10 @@ class StandardWheelCpuPlatform(CpuPlatform):
         return ATTENTION_BACKEND
 
     @classmethod
+    def get_punica_wrapper(cls) -> str:
+        return "vllm_dllm.cpu.lora.CpuPunicaWrapper"
+
+    @classmethod
     def get_device_communicator_cls(cls) -> str:
         return "vllm_dllm.cpu.communicator.UnevenCpuCommunicator"
 
