@@ -11,12 +11,21 @@ every pass.
 from collections import deque
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-FREE_ROWS = 128
-"""The least allowance. A GPU runs this many rows in about the time of one."""
-ROWS_FOR_ANSWERS = 768
-"""A customer's answers stop joining a pass at this many rows, because a request that arrives must
-wait for the pass that is under way."""
+
+class Sizes(NamedTuple):
+    """In rows. A request that arrives must wait for the pass under way, hence the last two."""
+
+    free: int  # the least allowance
+    answers: int  # a customer's answers stop joining a pass at this many
+    chunk: int  # of a block-causal prefill that is paid for
+
+
+GPU_SIZES = Sizes(free=128, answers=768, chunk=512)
+"""A GPU runs 128 rows in about the time of one."""
+CPU_SIZES = Sizes(free=64, answers=384, chunk=256)
+"""On a CPU every row takes time, so a wide pass saves little."""
 
 
 @dataclass(slots=True, eq=False)
@@ -45,7 +54,8 @@ class _Customer:
 class FairShare:
     """In each pass: `start_pass`, then `allows` and `take` for each window, then `charge`."""
 
-    def __init__(self) -> None:
+    def __init__(self, sizes: Sizes = GPU_SIZES) -> None:
+        self._sizes = sizes
         self._by_name: dict[str, _Customer] = {}
         self._by_request: dict[str, _Customer] = {}
         self._parked: set[str] = set()
@@ -123,7 +133,7 @@ class FairShare:
         for customer in list(self._allowances):
             # Nobody waits for a less urgent customer.
             rivals = (mean for priority, mean in lightest.items() if priority <= customer.priority)
-            allowance = max(FREE_ROWS, 2 * min(rivals, default=customer.mean_rows))
+            allowance = max(self._sizes.free, 2 * min(rivals, default=customer.mean_rows))
             if customer.debt <= allowance or customer.mean_rows <= allowance:
                 customer.debt = 0
                 del self._allowances[customer]
@@ -137,7 +147,12 @@ class FairShare:
         taken = self._taken.get(customer, 0)
         if customer.debt and taken + customer.charged(rows) > self._allowances[customer]:
             return False
-        return taken < ROWS_FOR_ANSWERS
+        return taken < self._sizes.answers
+
+    def longest_chunk(self, req_id: str, usual: int) -> int:
+        """The most rows of a block-causal prefill that the request may run in one pass."""
+        pays = self._by_request[req_id].pays_for_prefill
+        return min(usual, self._sizes.chunk) if pays else usual
 
     def take(self, req_id: str, rows: int) -> None:
         customer = self._by_request[req_id]
@@ -157,6 +172,6 @@ class FairShare:
         for customer, rows in used.items():
             customer.rows += rows
             customer.passes += 1
-            if customer.debt or rows > FREE_ROWS:
+            if customer.debt or rows > self._sizes.free:
                 customer.debt += rows
-                self._allowances.setdefault(customer, FREE_ROWS)
+                self._allowances.setdefault(customer, self._sizes.free)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from vllm.platforms import current_platform
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.core.sched.output import SchedulerOutput
@@ -12,7 +13,7 @@ from vllm.v1.request import Request, RequestStatus
 
 from vllm_dllm.scheduler.bounds import Bounds
 from vllm_dllm.scheduler.constraints import Constraint, DeadEnd, Grammars
-from vllm_dllm.scheduler.fairness import FairShare
+from vllm_dllm.scheduler.fairness import CPU_SIZES, GPU_SIZES, FairShare
 from vllm_dllm.scheduler.grants import Demand
 from vllm_dllm.scheduler.messages import DenoisedOutput, GrammarOrders
 from vllm_dllm.scheduler.params import DecodingParams
@@ -44,7 +45,7 @@ class WindowScheduler(Scheduler):
         self._scores = Scores(self._demands)
         self._granted: dict[str, int] = {}  # rows by request, in the pass being scheduled
         self._rows_left = 0  # of that pass's token budget
-        self._fair_share = FairShare()
+        self._fair_share = FairShare(CPU_SIZES if current_platform.is_cpu() else GPU_SIZES)
         self.decoding_stats = DecodingStats()
         # The first waiting request, if the last pass had too few rows left for its window.
         self._blocked: Request | None = None
@@ -137,6 +138,7 @@ class WindowScheduler(Scheduler):
         if not self._fair_share.allows(req_id, demand.bounds.widest_window if in_flight else rows):
             return None
         cap = self.scheduler_config.long_prefill_token_threshold or self._rows_left
+        cap = self._fair_share.longest_chunk(req_id, cap)
         if (rows > self._rows_left or rows > cap) and self.scheduler_config.enable_chunked_prefill:
             limit = min(self._rows_left, max(cap, demand.layout.block))
             rows = demand.chunk(request.num_tokens, in_flight, limit) or rows

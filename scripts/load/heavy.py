@@ -72,5 +72,5 @@ def heavy_requests(model: str) -> list[Heavy]:
         _scoring("1,000 tokens, samples=2048", 1, 1000, method="bound", samples=2048),
         _scoring("1,024 texts of 16 tokens, samples=128", 1024, 16, method="bound"),
         Heavy("grammar", "500 optional integers", lambda: _optional_integers(500)),
-        Heavy("grammar", "a choice of 50,000", lambda: _choices(50_000)),
+        Heavy("grammar", "a choice of 20,000", lambda: _choices(20_000)),
     ]

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+import sys
 import time
 from collections.abc import Collection
 from statistics import median, quantiles
@@ -40,7 +41,7 @@ async def _seconds(http: aiohttp.ClientSession, path: str, body: str | None) -> 
 
 async def _sample(http: aiohttp.ClientSession, samples: Samples) -> None:
     for name, body in SHORT.items():
-        await asyncio.sleep(random.uniform(0, 0.05))  # so as to arrive anywhere in a pass
+        await asyncio.sleep(random.uniform(0, 0.2))  # so as to arrive anywhere in a pass
         samples[name].append(await _seconds(http, "/v1/completions", json.dumps(body)))
 
 
@@ -88,7 +89,11 @@ async def _beside(http: aiohttp.ClientSession, heavy: Heavy) -> dict[str, Any]:
 async def _measure(url: str, heavies: list[Heavy]) -> dict[str, Any]:
     async with connect(url) as http:
         await _sample(http, {name: [] for name in SHORT})
-        return {f"{heavy.kind}: {heavy.name}": await _beside(http, heavy) for heavy in heavies}
+        figures = {}
+        for heavy in heavies:
+            figures[name := f"{heavy.kind}: {heavy.name}"] = await _beside(http, heavy)
+            print(name, figures[name]["slowdown"], file=sys.stderr)
+        return figures
 
 
 def run(model: str, kinds: Collection[str] = KINDS) -> tuple[dict[str, Any], list[str]]:

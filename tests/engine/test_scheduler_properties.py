@@ -8,7 +8,7 @@ from vllm import SamplingParams
 from tests.support.copies import DREAM, FAST, LLADA, SDAR
 from tests.support.engines import Case, engine_on
 from vllm_dllm.model_executor.step.windows import Windows
-from vllm_dllm.scheduler.fairness import FREE_ROWS
+from vllm_dllm.scheduler.fairness import GPU_SIZES
 from vllm_dllm.scheduler.geometry import Kind
 
 
@@ -121,7 +121,7 @@ def test_a_request_with_many_wide_answers_leaves_seats_and_passes_to_a_short_one
         core.add_request("short", {"type": "token", "prompt_token_ids": [2]}, short.params())
         ended = [output.request_id for _ in range(8) for output in core.step() if output.finished]
         assert ended == ["short"]  # one token a pass, and it missed none
-        assert rows["rows"] - before <= 8 * (FREE_ROWS + 9)
+        assert rows["rows"] - before <= 8 * (GPU_SIZES.free + 9)
         ended = [output.request_id for _ in range(20) for output in core.step() if output.finished]
         assert ended == ["many"]
 

@@ -5,7 +5,9 @@ from itertools import cycle, repeat
 
 import pytest
 
-from vllm_dllm.scheduler.fairness import FREE_ROWS, ROWS_FOR_ANSWERS, FairShare
+from vllm_dllm.scheduler.fairness import GPU_SIZES, FairShare
+
+FREE_ROWS, ROWS_FOR_ANSWERS, ROWS_FOR_A_CHUNK = GPU_SIZES
 
 
 class Passes:
@@ -95,3 +97,4 @@ def test_only_one_prompts_prefill_is_free(prompts, scores, waits):
     share.charge({"long 0": 2000, "short": 32})
     share.start_pass(["long 0", "short"])
     assert share.allows("long 0", 2000) != waits
+    assert share.longest_chunk("long 0", 2000) == (ROWS_FOR_A_CHUNK if waits else 2000)
