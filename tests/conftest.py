@@ -15,7 +15,7 @@ os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
 gc.set_threshold(100_000)  # vLLM and torch make millions of objects, which each collection visits
 pytest.register_assert_rewrite("tests.support.engines")
 
-# No server, no download and no second process. The engine's own tests are among them.
+# No server and no download. The engine's own tests are among them.
 QUICK_FILES = """attention comparison edge engine fairness head masks matching options
 policy_properties sampling_fields stored task_files worked_examples""".split()
 

@@ -329,7 +329,8 @@ def test_lora_is_chosen_per_request(small_copy, tmp_path):
         chosen = [LoRARequest("adapter", 1, str(tmp_path))] * 4 + [None] * 4
         assert engine.tokens(cases * 2, lora_request=chosen) == adapted + plain
         scores = [vllm_dllm.score(engine.llm, "a b", "cd", lora_request=r) for r in chosen[3:5]]
-        assert scores[0] == pytest.approx(score, abs=0.002) != scores[1]
+        assert scores[0] == pytest.approx(score, abs=0.002)
+        assert abs(scores[1][0] - score[0]) > 0.002
     assert adapted != plain
 
 

@@ -62,7 +62,7 @@ def test_a_sample_of_masks_is_seeded_and_the_same_beside_other_pairs(engine):
             masked = {i for i in copy if i % 4 or not opens}
             expected += weight * engine.definitions.masked_logprob(whole, masked, position)
     assert [sampled(7), sampled(7, text(6), text(11, seed=1))] == close_to([expected] * 2)
-    assert sampled(8) != close_to(expected)
+    assert abs(sampled(8) - expected) > 2e-3
 
 
 def test_the_one_token_choices_of_a_question_share_one_pass(engine):
@@ -98,7 +98,7 @@ def test_guidance_mixes_in_the_logits_of_a_masked_prompt(engine):
     prompt, continuation = text(7), text(3)
     expected = engine.definitions.bound(prompt, continuation, guidance=0.5)
     assert vllm_dllm.score(engine.llm, prompt, continuation, guidance=0.5) == close_to([expected])
-    assert expected != close_to(engine.definitions.bound(prompt, continuation))
+    assert abs(expected - engine.definitions.bound(prompt, continuation)) > 2e-3
 
 
 def only_on_llada(engine):

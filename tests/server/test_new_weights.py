@@ -108,7 +108,7 @@ def test_weight_transfer_reaches_packed_weights(versions, tmp_path):
         llm.update_weights({"update_info": {"version": 1}})
         llm.finish_weight_update()
         assert_made_by(patched, engine, PAGES)
-        assert engine.run([PAGES])[0].cumulative_logprob != before.cumulative_logprob
+        assert abs(engine.run([PAGES])[0].cumulative_logprob - before.cumulative_logprob) > 0
 
 
 @pytest.mark.parametrize("name", [LLADA, SDAR])

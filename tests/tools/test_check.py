@@ -143,6 +143,7 @@ def test_only_rounding_may_part_two_answers():
     assert result(answers(3, 3, 3, 3)) == result(answers(2, 2, 3, 9)) == "pass"
     assert result(answers(2, 2, 9, 9)) == result(answers(2, 2, 2, 2, shift=1)) == "FAIL"
     assert result(answers(2, 2, 2, 3), torch.float32) == "FAIL"
+    assert result([*answers(2, 2, 2), *answers(2, shift=float("nan"))]) == "FAIL"
 
 
 def test_vllm_knows_the_switch_and_a_wrong_name_stops_the_start(monkeypatch):

@@ -1,9 +1,10 @@
 """One mixed batch of requests, and whether two engines answered it alike."""
 
-import statistics
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from vllm_dllm.policies.registry import policy_class
@@ -73,10 +74,11 @@ def compare_answers(fast: Sequence[Answer], plain: Sequence[Answer], dtype: torc
         else:
             unexplained += ours.tokens != theirs.tokens
     passed = equal == len(fast) if dtype == torch.float32 else 4 * unexplained <= len(fast)
-    passed &= bool(gaps) and statistics.median(gaps) <= LOGPROB_TOLERANCE[dtype]
+    usual_gap = float(np.median(gaps)) if gaps else math.inf  # NumPy's is NaN if any gap is
+    passed &= usual_gap <= LOGPROB_TOLERANCE[dtype]
     detail = f"{equal} of {len(fast)} answers are equal"
     if equal < len(fast):
         detail += f", and {len(fast) - equal - unexplained} part at a near tie"
     if gaps:
-        detail += f"; logprobs usually differ by {statistics.median(gaps):.1e}"
+        detail += f"; logprobs usually differ by {usual_gap:.1e}"
     return Verdict.of(passed, detail)
