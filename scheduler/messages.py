@@ -35,7 +35,7 @@ class DenoisedOutput(ModelRunnerOutput):
 
     def add_undenoised(self, req_id: str, tokens: list[int]) -> None:
         """Add a request that had no step, to every list in which vLLM looks it up by its index."""
-        self.req_ids = [*self.req_ids, req_id]
+        self.req_ids.append(req_id)
         self.sampled_token_ids.append(tokens)
         if self.logprobs is not None:
             self.logprobs.cu_num_generated_tokens.append(0)

@@ -63,7 +63,7 @@ class StepInFlight(AsyncModelRunnerOutput):
 
     def get_output(self) -> DenoisedOutput:
         self.settle()
-        output, step = DenoisedOutput(self.req_ids, assumed=self._assumed), self.step
+        output, step = DenoisedOutput(list(self.req_ids), assumed=self._assumed), self.step
         output.failed = self.failed
         rows, steps, emitted = np.zeros((3, len(self.req_ids)), np.int64)
         tokens: list[int] = []
