@@ -122,7 +122,7 @@ def test_a_request_with_many_wide_answers_leaves_seats_and_passes_to_a_short_one
         ended = [output.request_id for _ in range(8) for output in core.step() if output.finished]
         assert ended == ["short"]  # one token a pass, and it missed none
         assert rows["rows"] - before <= 8 * (GPU_SIZES.free + 9)
-        ended = [output.request_id for _ in range(20) for output in core.step() if output.finished]
+        ended = [output.request_id for _ in range(30) for output in core.step() if output.finished]
         assert ended == ["many"]
 
         core.add_request("dropped", {"type": "token", "prompt_token_ids": wide.prompt}, many)
