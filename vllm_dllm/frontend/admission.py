@@ -17,6 +17,7 @@ from vllm_dllm.config.traits import ModelTraits
 from vllm_dllm.decoding.defaults import DecodingDefaults
 from vllm_dllm.decoding.keys import UNLIMITED_ROWS
 from vllm_dllm.decoding.presets import normalise
+from vllm_dllm.frontend.capacity import positions_in_the_cache, rows_in_a_pass
 from vllm_dllm.frontend.origin import ORIGIN_KEY, Origin
 from vllm_dllm.frontend.prediction import PREDICTION, predicted_text
 from vllm_dllm.frontend.sampling_fields import refused_fields
@@ -176,9 +177,7 @@ def _fit(
     """Refuse what could never be served, or cut it to what can be if it or the operator allows."""
     (origin, defaults, values, suffix, _), suffix_length = checked, len(checked.suffix)
     answers, constrained = params.n, is_constrained(params)
-    cache, scheduler = config.cache_config, config.scheduler_config
-    budget = scheduler.max_num_scheduled_tokens or scheduler.max_num_batched_tokens
-    pool = (cache.num_gpu_blocks - 1) * cache.block_size  # vLLM keeps one page for itself
+    budget, pool = rows_in_a_pass(config), positions_in_the_cache(config)
     context, limit = asked.context, origin.max_tokens_name
     step_cap, row_cap = defaults.operator["max_steps"], defaults.operator["max_rows"]
 

@@ -7,6 +7,7 @@ from typing import Any
 from vllm.config import VllmConfig
 
 from vllm_dllm.decoding.defaults import DecodingDefaults
+from vllm_dllm.frontend.capacity import positions_in_the_cache, rows_in_a_pass
 from vllm_dllm.scheduler.layout import Layout
 from vllm_dllm.scheduler.params import DecodingParams
 from vllm_dllm.scheduler.scoring import Scoring
@@ -70,8 +71,8 @@ def prompt_scoring(request: Any, config: VllmConfig, defaults: DecodingDefaults)
 
 
 def check_room(scoring: Scoring, config: VllmConfig, name: str) -> None:
-    scheduler, context = config.scheduler_config, config.model_config.max_model_len
-    budget = scheduler.max_num_scheduled_tokens or scheduler.max_num_batched_tokens
+    context = config.model_config.max_model_len
+    budget, pool = rows_in_a_pass(config), positions_in_the_cache(config)
     if scoring.length > context:
         raise ValueError(
             f"{name} has {scoring.length} tokens, and the context has room for {context}."
@@ -81,10 +82,10 @@ def check_room(scoring: Scoring, config: VllmConfig, name: str) -> None:
             f"{name} needs {scoring.narrowest_pass} rows in one forward pass, and the budget is "
             f"{budget}. Shorten it, or raise --max-num-batched-tokens."
         )
-    if scoring.reach > _pool(config):
+    if scoring.reach > pool:
         raise ValueError(
             f"{name} needs {scoring.reach} positions of KV cache, and the cache has "
-            f"{_pool(config)}. Shorten it, or raise --kv-cache-memory-bytes."
+            f"{pool}. Shorten it, or raise --kv-cache-memory-bytes."
         )
 
 
@@ -112,8 +113,3 @@ def salted(salt: str | None, causal: bool) -> str | None:
     if causal or salt:
         return f"{'causal' if causal else 'block'}:{salt or ''}"
     return None
-
-
-def _pool(config: VllmConfig) -> int:
-    cache = config.cache_config
-    return (cache.num_gpu_blocks - 1) * cache.block_size  # vLLM keeps one page for itself
