@@ -16,7 +16,6 @@ from vllm_dllm.model_executor.step.slots import Slots
 from vllm_dllm.model_executor.step.step import Outcome
 from vllm_dllm.model_executor.step.windows import WINDOW, Cursors, place
 from vllm_dllm.scheduler import geometry
-from vllm_dllm.scheduler.fairness import GPU_SIZES
 from vllm_dllm.scheduler.geometry import Kind
 from vllm_dllm.scheduler.limits import AUTO, MAX_GUESSES
 
@@ -27,7 +26,7 @@ _MEMORY, _POLICY_MEMORY = 0.85, 0.99  # the decay in each pass, for a request an
 _USUAL_HIT_RATE, _PRIOR_TRIES = 0.7, 3.0  # the prior of a hit rate, and its weight in tries
 _LEAST_GAIN = 1.1  # guesses must raise the steps a second this much, since the costs are rough
 # The most rows for drafts and numbered guesses, in a pass with a request that asked for neither.
-_ROWS_BESIDE_OTHERS = 2 * GPU_SIZES.free
+_ROWS_BESIDE_OTHERS = 256
 
 
 class Costs(NamedTuple):

@@ -1,5 +1,6 @@
 """No sampling parameter is ignored without a word."""
 
+import numpy as np
 import pytest
 from vllm import LLM, SamplingParams
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
@@ -35,6 +36,9 @@ def test_the_defaults_ask_for_nothing_and_each_refused_field_is_noticed():
     for name, refusal in REFUSED.items():
         setattr(params := SamplingParams(), name, 0 if refusal.unset is None else 2)
         assert refused_fields(params) == {name: refusal.instead}
+    params = SamplingParams()
+    params.prompt_logprob_token_ids = np.zeros((2, 2), int)  # vLLM also takes an array there
+    assert list(refused_fields(params)) == ["prompt_logprob_token_ids"]
 
 
 def test_a_bidirectional_model_adds_prompt_logprobs_to_the_same_refusal():

@@ -17,7 +17,11 @@ from vllm_dllm.config.traits import ModelTraits
 from vllm_dllm.decoding.defaults import DecodingDefaults
 from vllm_dllm.decoding.keys import UNLIMITED_ROWS
 from vllm_dllm.decoding.presets import normalise
-from vllm_dllm.frontend.capacity import positions_in_the_cache, rows_in_a_pass
+from vllm_dllm.frontend.capacity import (
+    characters_in_the_context,
+    positions_in_the_cache,
+    rows_in_a_pass,
+)
 from vllm_dllm.frontend.origin import ORIGIN_KEY, Origin
 from vllm_dllm.frontend.prediction import PREDICTION, predicted_text
 from vllm_dllm.frontend.sampling_fields import refused_fields
@@ -99,14 +103,13 @@ def _is_own_option(key: str, keys: dict[str, Any], defaults: DecodingDefaults) -
 
 
 def _tokens_of(name: str, text: Any, tokenizer: Any, context: int) -> list[int]:
-    """Text that cannot fit is refused before it is tokenized."""
     if text == "":
         return []
     try:
         text.encode()
     except (AttributeError, UnicodeError):
         raise RequestError(f"{name} must be text.", parameter=name) from None
-    if len(text) <= context * tokenizer.max_chars_per_token:
+    if len(text) <= characters_in_the_context(context, tokenizer):
         tokens = tokenizer.encode(text, add_special_tokens=False)
         if len(tokens) <= context:
             return tokens
@@ -145,7 +148,8 @@ def admit(request: EngineCoreRequest, checked: Checked, config: VllmConfig) -> N
         constrained=is_constrained(params),
         slow_grammar=origin.slow_grammar,
     )
-    kept = {k: v for k, v in (params.extra_args or {}).items() if k not in _DROPPED_KEYS}
+    # The keys as they were typed stop here. The engine gets only their checked form.
+    kept = {k: v for k, v in (params.extra_args or {}).items() if k in _VLLM_KEYS}
     params.extra_args = kept | decoding.as_extra_args()
 
     ends = set(defaults.model.end_ids)

@@ -1,6 +1,12 @@
 """The most that the engine could ever give one request."""
 
 from vllm.config import VllmConfig
+from vllm.tokenizers import TokenizerLike
+
+
+def characters_in_the_context(context: int, tokenizer: TokenizerLike) -> int:
+    """No longer text can fit, so it can be refused before it is tokenized."""
+    return context * tokenizer.max_chars_per_token
 
 
 def rows_in_a_pass(config: VllmConfig) -> int:

@@ -31,12 +31,16 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def decoding_in(additional_config: Mapping[str, Any]) -> dict[str, Any]:
+    keys = additional_config.get("decoding", {})
+    if not isinstance(keys, Mapping):
+        raise ValueError('additional_config["decoding"] must be like {"decoding": "asrd"}.')
+    return normalise(keys)
+
+
 def with_decoding(additional_config: dict[str, Any], keys: Mapping[str, Any]) -> dict[str, Any]:
     """A copy, with `keys` laid over the decoding keys that it has."""
-    present = additional_config.get("decoding", {})
-    if not isinstance(present, Mapping):
-        raise ValueError('additional_config["decoding"] must be like {"decoding": "asrd"}.')
-    return additional_config | {"decoding": normalise(present) | normalise(keys)}
+    return additional_config | {"decoding": decoding_in(additional_config) | normalise(keys)}
 
 
 def decoding_keys(args: argparse.Namespace) -> dict[str, Any] | None:

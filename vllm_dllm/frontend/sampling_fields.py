@@ -11,7 +11,7 @@ class Refusal(NamedTuple):
     instead: str
     """What to do instead."""
     unset: Any = None
-    """The value that asks for nothing. An empty list never asks for anything."""
+    """The value that asks for nothing, as None and an empty list or object do."""
     sent_as: tuple[str, ...] = ()
     """The fields of an HTTP request from which vLLM derives this one, the likeliest first."""
 
@@ -83,13 +83,13 @@ def refused_fields(
     """What to do instead of each refused field that `params` sets, under its name among `sent`."""
     found, refusals = {}, REFUSED | (REFUSED_IF_BIDIRECTIONAL if bidirectional else {})
     for field, refusal in refusals.items():
-        if _asks_for_something(getattr(params, field, None), refusal.unset):
+        if asks_for_something(getattr(params, field, None), refusal):
             name = next((name for name in (field, *refusal.sent_as) if name in sent), field)
             found[name] = refusal.instead
     return found
 
 
-def _asks_for_something(value: Any, unset: Any) -> bool:
-    if isinstance(value, list):
-        return bool(value)
-    return value is not None and (unset is None or value != unset)
+def asks_for_something(value: Any, refusal: Refusal | None) -> bool:
+    if value is None or (isinstance(value, list | dict) and not value):
+        return False
+    return refusal is None or refusal.unset is None or value != refusal.unset

@@ -9,6 +9,7 @@ from vllm.utils import random_uuid
 
 from vllm_dllm.decoding.defaults import DecodingDefaults
 from vllm_dllm.frontend.admission import RequestError
+from vllm_dllm.frontend.capacity import characters_in_the_context
 from vllm_dllm.frontend.origin import Origin
 from vllm_dllm.frontend.server.bodies import check_answers, check_sizes
 from vllm_dllm.frontend.server.exchange import Exchange, current_exchange
@@ -44,8 +45,8 @@ async def note_arrival(serving: Any, request: Any, defaults: DecodingDefaults) -
 def _check_as_the_gate_does(serving: Any, request: Any, defaults: DecodingDefaults) -> None:
     extra = request.model_extra or {}
     sent = {name: value for name, value in request if name in {*request.model_fields_set, *extra}}
-    chars_per_token = cached_tokenizer_from_config(serving.model_config).max_chars_per_token
-    check_sizes(sent, serving.model_config.max_model_len * chars_per_token)
+    tokenizer = cached_tokenizer_from_config(serving.model_config)
+    check_sizes(sent, characters_in_the_context(serving.model_config.max_model_len, tokenizer))
     check_fields(_PATHS.get(type(request), ""), sent, defaults)
 
 

@@ -15,6 +15,7 @@ from vllm.exceptions import GracefulHTTPError
 
 from vllm_dllm.decoding.defaults import decoding_defaults
 from vllm_dllm.frontend.admission import RequestError
+from vllm_dllm.frontend.capacity import characters_in_the_context
 from vllm_dllm.frontend.server.bodies import check_sizes
 from vllm_dllm.frontend.server.exchange import Exchange, current_exchange
 from vllm_dllm.frontend.server.grammar_trials import GrammarTrials
@@ -33,7 +34,9 @@ class Gate:
         defaults = decoding_defaults(config)
         assert defaults is not None
         self._defaults = defaults
-        self._context_chars = config.model_config.max_model_len * tokenizer.max_chars_per_token
+        self._context_chars = characters_in_the_context(
+            config.model_config.max_model_len, tokenizer
+        )
         self._trials = GrammarTrials(config, tokenizer)
         self._metrics = TenantMetrics(config.model_config.served_model_name, defaults.aliases)
         self._open, self._stopping = 0, False

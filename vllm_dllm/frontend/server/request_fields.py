@@ -22,7 +22,7 @@ from vllm_dllm.decoding.keys import decoding_keys
 from vllm_dllm.frontend import sampling_fields
 from vllm_dllm.frontend.admission import RequestError, refuse
 from vllm_dllm.frontend.prediction import PREDICTION
-from vllm_dllm.frontend.sampling_fields import BEAM_SEARCH_INSTEAD, Refusal
+from vllm_dllm.frontend.sampling_fields import BEAM_SEARCH_INSTEAD, Refusal, asks_for_something
 
 _BATCH, _TOKENS, _INVOCATIONS = (
     "/v1/chat/completions/batch",
@@ -96,17 +96,15 @@ def check_fields(path: str, fields: Mapping[str, Any], defaults: DecodingDefault
         path = "/v1/chat/completions" if "messages" in fields else "/v1/completions"
     if ROUTES.get(path) is None:
         return
-    asked = {name: value for name, value in fields.items() if _asks_for_something(name, value)}
+    asked = [
+        name
+        for name, value in fields.items()
+        if value is not False and asks_for_something(value, REFUSED.get(name))
+    ]
     refuse({name: REFUSED[name].instead for name in asked if name in REFUSED})
     _refuse_unknown(path, asked, {*_known(path), *LABELS}, defaults)
     if path == _TOKENS and isinstance(params := fields.get("sampling_params"), dict):
         _refuse_unknown(path, params, SamplingParams.__struct_fields__, defaults)
-
-
-def _asks_for_something(name: str, value: Any) -> bool:
-    if value is None or value is False or value in ([], {}):
-        return False
-    return name not in REFUSED or value != REFUSED[name].unset
 
 
 def _known(path: str) -> set[str]:

@@ -16,6 +16,7 @@ from vllm_dllm import checkpoints
 from vllm_dllm.decoding.defaults import DecodingDefaults
 from vllm_dllm.decoding.keys import ENGINE_OPTIONS, parse_options
 from vllm_dllm.decoding.presets import expand_preset
+from vllm_dllm.frontend.flags import decoding_in
 from vllm_dllm.frontend.startup.checkpoint import identity_of, traits_of
 from vllm_dllm.frontend.startup.unsupported import refuse_unsupported
 from vllm_dllm.kernels import switches
@@ -79,11 +80,8 @@ class DiffusionConfigHook(VerifyAndUpdateConfig):
 
 def split_decoding(additional_config: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     """What else it holds, and the server's decoding keys."""
-    others = dict(additional_config)
-    server = others.pop("decoding", {})
-    if not isinstance(server, dict):
-        raise ValueError('additional_config["decoding"] must be like {"decoding": "asrd"}.')
-    return others, expand_preset(server)
+    others = {key: value for key, value in additional_config.items() if key != "decoding"}
+    return others, expand_preset(decoding_in(additional_config))
 
 
 def family_key(server: Mapping[str, Any]) -> str | None:
