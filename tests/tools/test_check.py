@@ -14,13 +14,16 @@ from tests.support import copies, gpu_twins
 from tests.unit.test_head import WIDE
 from vllm_dllm import plugin
 from vllm_dllm.checkpoints import NAMES, checkpoint_path
+from vllm_dllm.decoding.defaults import decoding_defaults
 from vllm_dllm.kernels import attention_triton, embedding, head_numpy, switches
+from vllm_dllm.kernels.statistics import allowed_logits
 from vllm_dllm.model_executor.attention.paged import Shape
 from vllm_dllm.tools.checks.answers import Answer, compare_answers
 from vllm_dllm.tools.checks.kernels import KERNELS, Subject, check_kernel
 from vllm_dllm.tools.checks.verdicts import isolated
-from vllm_dllm.tools.cli import check
+from vllm_dllm.tools.cli import check, other_code
 from vllm_dllm.tools.cli.main import main
+from vllm_dllm.tools.cli.other_code import FirstPass
 
 OWN_CODE = """
 import transformers
@@ -51,7 +54,7 @@ def with_own_code(folder, mask):
     config["auto_map"] = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
     (folder / "config.json").write_text(json.dumps(config))
     (folder / "own.py").write_text(OWN_CODE.format(mask=mask))
-    return folder, "--dtype", "float32", "--trust-remote-code"
+    return folder
 
 
 def having(result, results):
@@ -59,8 +62,11 @@ def having(result, results):
 
 
 @on_cpu
-def test_a_sound_engine_passes_all_that_a_cpu_can_run(tmp_path, capsys):
-    status, results, printed = run_check(capsys, *with_own_code(tmp_path / "a", "attention_mask"))
+def test_a_sound_engine_passes_all_that_a_cpu_can_run(tmp_path, capsys, monkeypatch):
+    """The checkpoint's own code takes a process of its own, which the test of it below starts."""
+    monkeypatch.setattr(other_code, "_own_logits", lambda *a: other_code._backbone_logits(*a[:3]))
+    folder = with_own_code(tmp_path / "model", "attention_mask")
+    status, results, printed = run_check(capsys, folder, "--dtype=float32", "--trust-remote-code")
     assert having("skipped", results) == NEED_A_GPU
     passed = {"head", "overlap", "policy s2d2", "the checkpoint's own code"}
     assert passed < set(having("pass", results))
@@ -68,7 +74,7 @@ def test_a_sound_engine_passes_all_that_a_cpu_can_run(tmp_path, capsys):
 
 
 @on_cpu
-def test_each_fault_is_named_with_its_flag(tmp_path, capsys, monkeypatch):
+def test_each_fault_is_named_with_its_flag(small_copy, capsys, monkeypatch):
     def overlap_drops_a_token(model, args, outputs=check._outputs):
         result = outputs(model, args)
         if args["async_scheduling"]:
@@ -78,13 +84,40 @@ def test_each_fault_is_named_with_its_flag(tmp_path, capsys, monkeypatch):
     monkeypatch.setenv(switches.VARIABLE, "split_keys")
     monkeypatch.setattr(check, "_outputs", overlap_drops_a_token)
     monkeypatch.setattr(head_numpy, "_draw", lambda weights, *_: weights.argmax(1))
-    status, results, printed = run_check(capsys, *with_own_code(tmp_path / "b", "None"))
-    assert having("FAIL", results) == ["head", "overlap", "the checkpoint's own code"]
+    flags = "--dtype=float32", '--decoding-config={"policies": "fixed"}'
+    status, results, printed = run_check(capsys, small_copy(copies.SDAR), *flags)
+    assert having("FAIL", results) == ["head", "overlap"]
     assert "head failed. Turn that off with VLLM_DLLM_DISABLE=head,split_keys\n" in printed
     assert "overlap failed. Turn that off with --no-async-scheduling\n" in printed
     assert status == 1 and switches.disabled() == {"split_keys"}
 
 
+def test_the_limits_that_a_server_sets_for_its_clients_stop_no_check(small_copy, capsys):
+    keys = {"policies": "threshold", "threshold": 0.1, "max_steps": 2, "max_rows": 10}
+    keys |= {"block_length": 12, "sub_block": 6}
+    flags = "--dtype=float32", "--no-async-scheduling", f"--decoding-config={json.dumps(keys)}"
+    status, results, printed = run_check(capsys, small_copy(copies.LLADA), *flags)
+    assert status == 0, printed
+    assert {"policy threshold", "transformers' backbone"} < set(having("pass", results))
+
+
+@pytest.mark.no_engine
+@pytest.mark.parametrize(("mask", "result"), [("attention_mask", "pass"), ("None", "FAIL")])
+def test_the_checkpoints_own_code_must_have_our_attention_pattern(tmp_path, mask, result):
+    folder = with_own_code(tmp_path / "model", mask)
+    config = EngineArgs(model=str(folder), dtype="float32").create_engine_config()
+    model, ends = decoding_defaults(config).model, [4] * 4 + [8] * 4
+    first = FirstPass([5, 6, 7, 8, *[model.mask_id] * 4], 4, ends, [])
+    (logits,) = other_code._backbone_logits(folder, torch.float32, [first])
+    rows = allowed_logits(logits[4:].clone(), model).log_softmax(-1)
+    first.logprobs.extend({int(row.argmax()): float(row.max())} for row in rows)
+    verdicts = other_code.check_against_other_code(config.model_config, model, [first], True, None)
+    backbone, own = verdicts.values()
+    assert (backbone.result, own.result) == ("pass", result)
+    assert own.detail.startswith("logprobs differ")
+
+
+@pytest.mark.no_engine
 @pytest.mark.parametrize(
     ("name", "owner", "function", "fault"),
     [

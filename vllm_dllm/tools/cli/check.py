@@ -17,6 +17,8 @@ from vllm.config import CUDAGraphMode, VllmConfig, set_current_vllm_config
 from vllm_dllm.config.hardware import describe_hardware, torch_device
 from vllm_dllm.config.traits import ModelTraits
 from vllm_dllm.decoding.defaults import decoding_defaults, defaults_of
+from vllm_dllm.decoding.keys import OPERATOR_OPTIONS
+from vllm_dllm.frontend.flags import with_decoding
 from vllm_dllm.kernels import switches
 from vllm_dllm.model_executor.attention.flash import usable_version
 from vllm_dllm.model_executor.attention.paged import Shape
@@ -84,11 +86,23 @@ def _subject(config: VllmConfig) -> Subject:
     return Subject(device, shape, flash_version, model.get_hidden_size(), defaults.model)
 
 
+def _without_limits(engine_args: Mapping[str, Any], config: VllmConfig) -> dict[str, Any]:
+    """The limits are for the server's clients. Our own requests need `fixed`, and their rows."""
+    defaults = decoding_defaults(config)
+    assert defaults is not None
+    keys = {key: OPERATOR_OPTIONS[key].default for key in ("max_steps", "max_rows")}
+    if offered := defaults.operator["policies"]:
+        keys["policies"] = list(dict.fromkeys([*offered, "fixed"]))
+        keys["decoding"] = defaults.resolve({})["decoding"]  # the server's options are for this one
+    additional_config = with_decoding(engine_args.get("additional_config", {}), keys)
+    return {**engine_args, "additional_config": additional_config}
+
+
 def _check_engines(
     model: str, engine_args: Mapping[str, Any], config: VllmConfig, subject: Subject
 ) -> tuple[dict[str, Verdict], Outputs | None]:
     """Each engine adds one fast path to the last sound one. Also returns that one's outputs."""
-    verdicts, args = {}, {**engine_args, **PLAIN}
+    verdicts, args = {}, _without_limits(engine_args, config) | PLAIN
     if subject.device.type == "cpu":
         verdicts["graphs"] = Verdict.skipped("they need a GPU")
     elif config.compilation_config.cudagraph_mode == CUDAGraphMode.NONE:

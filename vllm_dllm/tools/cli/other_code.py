@@ -43,7 +43,7 @@ def first_pass(llm: Any, prompt: str) -> FirstPass:
     defaults, tokens = defaults_of(llm), Generation().encode(llm, prompt)["prompt_token_ids"]
     model, keys = defaults.model, {"decoding": "fixed", "tokens_per_step": 1024}
     if model.bidirectional:
-        keys["block_length"] = 16
+        keys |= {"block_length": 16, "sub_block": 16}
     block = defaults.resolve(keys)["block_length"]
     origin = len(tokens) if model.pattern.blocks_follow_prompt else 0
     filled = (len(tokens) - origin) % block
