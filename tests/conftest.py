@@ -1,9 +1,13 @@
 import gc
 import os
+from functools import cache
 from pathlib import Path
 from unittest import mock
 
 import pytest
+
+from tests.support.processes import import_ahead
+from tests.support.shortcuts import take_shortcuts
 
 os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
 os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
@@ -32,30 +36,17 @@ def pytest_collection_modifyitems(items):
         item.add_marker(pytest.mark.xdist_group("beside" if beside else "engine"))
 
 
-@pytest.fixture(scope="session", autouse=True)
-def quick_collections():
-    """vLLM runs ten full garbage collections for each engine, which is most of its start."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(gc, "collect", lambda *_, collect=gc.collect: collect(0))
-        yield
+def pytest_runtest_setup(item):
+    prepare_process(item.get_closest_marker("xdist_group").args[0], item.session)
 
 
-@pytest.fixture(scope="session", autouse=True)
-def quick_inspections():
-    """vLLM would import itself again, in a new process, to look at each of its own models."""
-    with mock.patch("vllm.model_executor.models.registry._run_in_subprocess", lambda look: look()):
-        yield
-
-
-@pytest.fixture(scope="session", autouse=True)
-def early_fork_server(request):
-    """The process that servers fork from imports vLLM on the other core, while tests run."""
-    if any(item.path.parent.name == "server" for item in request.session.items):
-        from multiprocessing import forkserver
-
-        import scripts.local_server  # noqa: F401
-
-        forkserver.ensure_running()
+@cache
+def prepare_process(group, session):
+    take_shortcuts()
+    if group == "beside" and "PYTEST_XDIST_WORKER" in os.environ:
+        os.nice(15)  # the engine's group takes longer, and often needs both cores
+    if group == "engine" and any(item.path.parent.name == "server" for item in session.items):
+        import_ahead()
 
 
 @pytest.fixture(autouse=True)

@@ -59,8 +59,7 @@ def test_graphs_preemption_and_lookahead_change_no_step(small_copy, name):
     limits |= {"max_num_seqs": 6, "max_num_batched_tokens": 160, "disable_log_stats": False}
     with recorded_engine_on(small_copy(name), decoding, **limits) as engine:
         assert_alike(engine.run(with_keys(cases, lookahead=2)), alone)
-        counters = {metric.name: metric for metric in engine.llm.get_metrics()}
-        assert counters["vllm:num_preemptions"].value > 0
+        assert engine.preemptions() > 0
         totals = engine.scheduler.decoding_stats.totals
         assert not any(totals[policy]["uncaptured_passes"] for policy in keys)
 

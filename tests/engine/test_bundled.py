@@ -21,6 +21,7 @@ from vllm_dllm.tools.engine import running_engine
 from vllm_dllm.tools.reference.model import DenseModel
 
 
+@pytest.mark.no_engine
 @pytest.mark.parametrize("name", NAMES)
 def test_the_recipe_is_that_of_the_checkpoint(name):
     family, folder = name.removeprefix("tiny-"), checkpoint_path(name)
@@ -36,6 +37,7 @@ def test_the_recipe_is_that_of_the_checkpoint(name):
     )
 
 
+@pytest.mark.no_engine
 def test_the_splits_share_no_prompt_and_a_shuffle_has_many_answers():
     train, tune, test = (
         {p.prompt for p in draw_problems(500, s)} for s in ("train", "tune", "test")
@@ -46,6 +48,7 @@ def test_the_splits_share_no_prompt_and_a_shuffle_has_many_answers():
     assert list(verdicts) == [True, False, False]
 
 
+@pytest.mark.no_engine
 def test_a_sudoku_is_judged_by_its_rules():
     solution = "A 1 2 3 4 5 6 B 4 5 6 1 2 3 C 2 3 1 5 6 4 D 5 6 4 2 3 1 E 3 1 2 6 4 5 F 6 4 5 3 1 2"
     puzzle = Problem("sudoku", solution.replace("5", "_").replace("6", "_"), solution)
@@ -68,6 +71,7 @@ def test_a_sudoku_is_judged_by_its_rules():
     assert all(p.accepts(p.answer) for p in sudoku.draw(50, "test", random.Random(0)))
 
 
+@pytest.mark.no_engine
 def test_the_sudoku_recipe_resumes_exactly_and_is_that_of_the_checkpoint(tmp_path, monkeypatch):
     monkeypatch.setattr(sudoku, "BATCH", 2)
     sudoku.train(2, 0, tmp_path / "whole", tmp_path / "whole.pt")

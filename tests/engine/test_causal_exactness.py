@@ -1,6 +1,5 @@
 """With `router=always` and a causal cache, S2D2 is the causal model, however bad its drafts."""
 
-import json
 from collections import Counter
 
 import pytest
@@ -69,11 +68,7 @@ def test_greedy_tokens_and_prompt_logprobs_are_those_of_transformers_on_real_wei
 
 
 def test_sampled_tokens_have_the_causal_distribution_thanks_to_the_residual(tmp_path, monkeypatch):
-    folder = copies.write_small_copy(copies.FAST, tmp_path / "causal")
-    config = json.loads((folder / "config.json").read_bytes())
-    del config["auto_map"]
-    config |= {"model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"]}
-    (folder / "config.json").write_text(json.dumps(config))
+    folder = copies.write_causal_copy(tmp_path / "causal")
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
     # Temperature 1 over three tokens, for three positions: 27 outcomes.

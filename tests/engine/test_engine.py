@@ -4,6 +4,7 @@ import pytest
 
 from tests.support.copies import DREAM, FAST, LLADA, MASK, SDAR
 from tests.support.engines import Case, assert_same_steps, engine_on
+from vllm_dllm.scheduler.params import DecodingParams
 
 KINDS = {
     "bidirectional": LLADA,
@@ -44,7 +45,7 @@ def test_preemption_changes_no_step(small_copy, name):
     with engine_on(small_copy(name), decoding_for(name), block_size=16, **tiny_cache) as engine:
         drawn = engine.random_cases(30, seed=8, longest_prompt=12)
         shadows = [case for case in drawn if case.keys["decoding"] == "asrd"][:3]
-        cases = shadows + [case for case in drawn if case.keys["decoding"] != "asrd"][:6]
+        cases = shadows + [case for case in drawn if case.keys["decoding"] != "asrd"][:9]
         for case in shadows:
             case.keys |= {"verify_from": "mask", "verify": True, "max_remasks": 2, "window": 3}
         cases.append(Case([9] * 11, 0, {"decoding": "asrd"}))
@@ -55,8 +56,7 @@ def test_preemption_changes_no_step(small_copy, name):
                 case.keys |= {"block_length": 8, "canvas": 12, "cache": cache}
         # The newest requests are preempted first, so shadows stand at both ends.
         expected = engine.assert_matches_reference([*cases, shadows[0]])
-        counters = {metric.name: metric for metric in engine.llm.get_metrics()}
-        assert counters["vllm:num_preemptions"].value > 2
+        assert engine.preemptions() > 5
         (alone,) = engine.run(cases[:1])
         assert_same_steps(alone, expected[0], cases[0])
         engine.assert_idle()
@@ -177,6 +177,15 @@ def test_abort_frees_the_pages_and_the_state(engine):
     core.abort_request([str(index) for index in range(40)])
     assert not core.has_unfinished_requests()
     engine.assert_idle()
+
+
+def test_the_engine_gets_vllms_keys_and_only_the_checked_form_of_ours(engine):
+    core, keys = engine.llm.llm_engine, {"Decoding": " ASRD", "window": "3", "session_id": "a"}
+    core.add_request("typed", {"prompt_token_ids": [1]}, Case([1], 4, keys).params())
+    (params,) = [request.sampling_params for request in engine.scheduler.requests.values()]
+    core.abort_request(["typed"])
+    assert params.extra_args.keys() == {"session_id", "vllm_dllm"}
+    assert DecodingParams.of(params).values.items() >= {"decoding": "asrd", "window": 3}.items()
 
 
 def test_an_answer_may_run_to_the_end_of_the_context(engine):

@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support.copies import DREAM, FAST, IDLM, LLADA, LLADA2, NEMOTRON, SDAR
 from tests.support.engines import Case, engine_on
+from tests.support.processes import run_under_interpreter
 from tests.support.recorded import cuda_graphs, recorded_engine_on
 from vllm_dllm.checkpoints import NAMES, checkpoint_path
 from vllm_dllm.checkpoints.tasks import draw_problems
@@ -28,7 +29,7 @@ def test_recorded_graphs_give_the_reference_under_padding_preemption_and_overlap
     limits = {"num_gpu_blocks_override": 11, "block_size": 16, "max_model_len": 128}
     limits |= {"max_num_seqs": 6, "max_num_batched_tokens": 160, "disable_log_stats": False}
     with recorded_engine_on(small_copy(name), {"block_length": 8}, **limits) as engine:
-        cases = engine.random_cases(10, seed=7, longest_prompt=12)
+        cases = engine.random_cases(12, seed=7, longest_prompt=12)
         for index, case in enumerate(cases):
             case.max_tokens, case.sampling["ignore_eos"] = 36, True
             if index % 3:  # the others have options for which no graph was captured
@@ -38,9 +39,9 @@ def test_recorded_graphs_give_the_reference_under_padding_preemption_and_overlap
                 case.sampling |= {"frequency_penalty": 0.5, "logit_bias": {70: 2.0}}
             if wide:  # only a sliding canvas asks for more pages as it goes
                 case.keys |= {"block_length": [8, 4, 12][index % 3], "canvas": 8, "sub_block": 4}
+        cases.insert(0, Case([5], 18, {"decoding": "fixed", "lookahead": 16}, {"ignore_eos": True}))
         engine.assert_matches_reference(cases)
-        counters = {metric.name: metric for metric in engine.llm.get_metrics()}
-        assert counters["vllm:num_preemptions"].value > 0
+        assert engine.preemptions() > 2
         assert engine.calls.tally(engine.runner.denoiser.launcher)["replay"] > 200
         assert sum(t["accepted_guesses"] for t in engine.scheduler.decoding_stats.totals.values())
         engine.assert_idle()
@@ -227,9 +228,8 @@ with engine_on({str(small_copy(SDAR))!r}, max_num_seqs=2, max_num_batched_tokens
     engine.assert_matches_reference([Case(list(range(18)), 4, k) for k in keys])
     assert isinstance(engine.runner.backbone.attention, attention.GpuAttentionBuilder)
 """
-    environment = os.environ | {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
-    environment["VLLM_DLLM_DISABLE"] = "fused_write"  # vLLM's kernel is compiled, not Triton's
-    subprocess.run([sys.executable, "-c", script], env=environment, check=True)
+    # vLLM's kernel for that write is compiled, not Triton's.
+    run_under_interpreter(script, VLLM_DLLM_DISABLE="fused_write")
 
 
 @pytest.mark.no_engine

@@ -81,6 +81,8 @@ def test_every_policy_takes_the_same_steps_on_every_kind_of_model(small_copy, na
         for case in cases:
             case.sampling |= rng.choice([{}, {"logprobs": 1}, {"frequency_penalty": 0.7}])
             case.keys["lookahead"] = rng.choice([1, 2, 7, 16])
+            if case.keys["lookahead"] == 16:  # or a few slow passes would outlast all the others
+                case.max_tokens = min(case.max_tokens, 18)
         early, plain = engine.run(cases), engine.run(with_keys(cases, lookahead=0))
         engine.assert_idle()
     assert_alike(early, plain)

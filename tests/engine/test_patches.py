@@ -17,6 +17,7 @@ from vllm.v1.engine.input_processor import InputProcessor
 from vllm.v1.metrics.stats import SchedulerStats
 
 from tests.support import ROOT
+from tests.support.copies import write_causal_copy
 from tests.support.processes import run_in_new_process
 from vllm_dllm import cpu, plugin
 from vllm_dllm.frontend import patches
@@ -119,15 +120,17 @@ def test_other_models_keep_their_config_and_refuse_our_flag(smollm):
         args.create_engine_config()
 
 
-def test_a_causal_model_still_gives_the_tokens_of_transformers(smollm):
+def test_a_causal_model_still_gives_the_tokens_of_transformers(tmp_path):
+    folder = write_causal_copy(tmp_path / "causal")
     script = f"""
 import torch, transformers, vllm
-llm = vllm.LLM({str(smollm)!r}, dtype="float32", max_model_len=64, max_num_seqs=2)
-params = vllm.SamplingParams(temperature=0, max_tokens=5, extra_args={{"decoding": "ignored"}})
+llm = vllm.LLM({str(folder)!r}, dtype="float32", max_model_len=64, max_num_seqs=2)
+params = vllm.SamplingParams(temperature=0, max_tokens=8, extra_args={{"decoding": "ignored"}})
 (ours,) = llm.generate("The capital of France is", params)
-model = transformers.AutoModelForCausalLM.from_pretrained({str(smollm)!r}, dtype=torch.float32)
-theirs = model.generate(torch.tensor([ours.prompt_token_ids]), max_new_tokens=5, do_sample=False)
+model = transformers.AutoModelForCausalLM.from_pretrained({str(folder)!r}, dtype=torch.float32)
+theirs = model.generate(torch.tensor([ours.prompt_token_ids]), max_new_tokens=8, do_sample=False)
 assert ours.prompt_token_ids + list(ours.outputs[0].token_ids) == theirs[0].tolist()
+assert len(set(ours.outputs[0].token_ids)) > 4
 """
     run_in_new_process(script, VLLM_ENABLE_V1_MULTIPROCESSING="1")
 

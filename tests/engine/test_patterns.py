@@ -36,12 +36,6 @@ def only_if_causal(engine):
         pytest.skip("for the models that draft for themselves")
 
 
-def preemptions(engine):
-    return {metric.name: metric for metric in engine.llm.get_metrics()}[
-        "vllm:num_preemptions"
-    ].value
-
-
 def test_every_policy_matches_the_reference_through_preemption(engine):
     cases = engine.random_cases(15, seed=1, longest_prompt=70)
     shadows = {"decoding": "asrd", "verify_from": "mask", "streak_from": "commit"}
@@ -50,7 +44,7 @@ def test_every_policy_matches_the_reference_through_preemption(engine):
     twin = Case(text(21), 80, {"decoding": "fixed", "order": "left_to_right"}, ENDLESS)
     cases += [twin] * 5
     engine.assert_matches_reference(cases)
-    assert preemptions(engine) > 2
+    assert engine.preemptions() > 2
 
 
 def test_a_prefix_is_shared_only_where_its_keys_do_not_depend_on_the_prompts_length(engine):

@@ -6,7 +6,7 @@ import pytest
 from vllm import SamplingParams
 
 from tests.support.copies import DREAM, FAST, LLADA, SDAR
-from tests.support.engines import Case, engine_on
+from tests.support.engines import FEW_GUESSES, MANY_GUESSES, Case, engine_on
 from vllm_dllm.model_executor.step.windows import Windows
 from vllm_dllm.scheduler.fairness import GPU_SIZES
 from vllm_dllm.scheduler.geometry import Kind
@@ -61,7 +61,7 @@ def test_no_split_window_no_leaked_page_and_no_starved_request(small_copy, seed,
     limits |= {"scheduling_policy": "priority" if seed >= 4 else "fcfs"}
     with engine_on(small_copy(name), {"trace": False}, **limits) as engine:
         core, waits = engine.llm.llm_engine, watch(engine, budget)
-        cases = engine.random_cases(24, seed)
+        cases = engine.random_cases(24, seed, guesses=MANY_GUESSES if seed < 2 else FEW_GUESSES)
         references = engine.references(cases)
         arriving, live, finished = list(enumerate(cases)), set(), {}
         while arriving or live:

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from types import SimpleNamespace
 
 import pytest
 from vllm import EngineArgs
@@ -11,7 +10,6 @@ from vllm.entrypoints.openai.models.protocol import BaseModelPath
 from vllm.entrypoints.openai.models.serving import OpenAIModelRegistry
 from vllm.platforms import current_platform
 from vllm.plugins import load_general_plugins
-from vllm.transformers_utils import repo_utils
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from tests.support.copies import DREAM, LLADA, LLADA2, LLADA_MOE, SDAR
@@ -25,12 +23,6 @@ from vllm_dllm.model_executor import startup
 from vllm_dllm.model_executor.attention.backend import WindowAttentionImpl
 from vllm_dllm.policies import registry
 from vllm_dllm.policies.fixed import Fixed
-
-
-@pytest.fixture(autouse=True)
-def quick_retries(monkeypatch):
-    """vLLM waits two seconds before it reads a refused config again."""
-    monkeypatch.setattr(repo_utils, "time", SimpleNamespace(sleep=lambda _: None))
 
 
 def config_of(model, **args):
@@ -292,16 +284,17 @@ def test_an_outside_policy_is_checked_for_host_reads_when_it_loads(outside_polic
 def test_no_request_waits_for_the_compiler_of_the_hosts_loops(small_copy):
     """In a new process, since this one has compiled them all already."""
     script = f"""
-import gc
+import sys
 from tests.support.engines import Case, engine_on
 from tests.support.grammars import constrained
 
 def loaded():
-    every = (each for each in gc.get_objects() if type(each).__name__ == "CPUDispatcher")
+    ours = [module for name, module in sys.modules.items() if name.startswith("vllm_dllm.")]
+    members = [each for module in ours for each in vars(module).values()]
+    every = [each for each in members if type(each).__name__ == "CPUDispatcher"]
     return {{(each.py_func.__name__, str(each.signatures)) for each in every}}
 
 with engine_on({str(small_copy(SDAR))!r}) as engine:
-    gc.unfreeze()
     before, cases = loaded(), engine.random_cases(10, seed=0)
     for case in cases[::2]:
         case.sampling |= {{"logprobs": 1, "prompt_logprobs": 1, "presence_penalty": 1.0}}

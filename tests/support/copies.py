@@ -113,3 +113,13 @@ def write_small_copy(name, folder, extra_tokens=()):
     write_weights(random_weights(config), folder)
     write_tokenizer(config["architectures"][0], folder, [*_OWN_TOKENS.get(name, ()), *extra_tokens])
     return folder
+
+
+def write_causal_copy(folder):
+    """An ordinary Qwen2, which is what Fast-dLLM v2 was made from."""
+    file = write_small_copy(FAST, folder) / "config.json"
+    config = json.loads(file.read_bytes())
+    del config["auto_map"]
+    config |= {"model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"]}
+    file.write_text(json.dumps(config))
+    return folder

@@ -19,6 +19,8 @@ from vllm_dllm.tools.reference.s2d2 import Texts
 from vllm_dllm.tools.reference.transformers_model import TransformersModel, load_backbone
 
 FILTERS = [{}, {}, {"top_k": 5}, {"top_p": 0.8}, {"min_p": 0.1}, {"top_k": 20, "top_p": 0.9}]
+# A pass takes as long as its longest chain of guesses, so only some tests have long chains.
+FEW_GUESSES, MANY_GUESSES = (0, 1, 3, 0, 1, "auto", 2), (0, 1, 3, 7, 16, "auto", 2)
 
 
 @dataclass
@@ -126,6 +128,11 @@ class Engine:
             assert_same_steps(answer, decoded, case)
         return expected
 
+    def preemptions(self):
+        """The engine must have been started with `disable_log_stats=False`."""
+        metrics = {metric.name: metric for metric in self.llm.get_metrics()}
+        return metrics["vllm:num_preemptions"].value
+
     def assert_idle(self):
         self.tokens([Case([1], 1, {})])  # the worker hears of ended requests at its next step
         pool = self.scheduler.kv_cache_manager.block_pool
@@ -134,7 +141,7 @@ class Engine:
         assert not self.scheduler.requests and not self.scheduler._demands
         assert not self.scheduler._constraints
 
-    def random_cases(self, count, seed, longest_prompt=40):
+    def random_cases(self, count, seed, longest_prompt=40, guesses=FEW_GUESSES):
         """Every policy that the model takes, with random options and sampling."""
         rng, cases = random.Random(seed), []
         policies = [p for p in BUILT_IN if p != "s2d2" or not self.defaults.model.bidirectional]
@@ -151,7 +158,7 @@ class Engine:
                 keys["cache"] = rng.choice(["none", "prefix", "dual"])
                 keys["block_length"] = rng.choice([3, 8, 16, 32, "whole"])
                 keys["canvas"] = rng.choice([512, 512, 20])
-            keys["lookahead"] = (0, 1, 3, 7, 16, "auto", 2)[len(cases) % 7]
+            keys["lookahead"] = guesses[len(cases) % len(guesses)]
             if rng.random() < 0.2:
                 keys["sub_block"] = rng.choice([1, 2, 4])
             size = self.defaults.model.tokenizer_size

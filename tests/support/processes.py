@@ -3,15 +3,20 @@
 import multiprocessing
 import os
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache
+from multiprocessing import forkserver
 
 from scripts.local_server import FORK_SERVER
+from tests.support.shortcuts import take_shortcuts
+
+FORK = multiprocessing.get_context("fork")
 
 
 def meanwhile(function) -> Callable:
     """Call `function` in a fork, on another core. Returns a function that waits for its result."""
-    fork = multiprocessing.get_context("fork")
-    ours, theirs = fork.Pipe(duplex=False)
-    process = fork.Process(target=lambda: theirs.send(function()), daemon=True)
+    ours, theirs = FORK.Pipe(duplex=False)
+    process = FORK.Process(target=lambda: theirs.send(function()), daemon=True)
     process.start()
     theirs.close()  # so that a failure there raises EOFError here
 
@@ -22,14 +27,39 @@ def meanwhile(function) -> Callable:
     return result
 
 
-def _execute(script, environment):
-    os.environ |= environment
-    exec(script, {})
-
-
 def run_in_new_process(script, **environment):
     """It has imported vLLM, and has done nothing else."""
-    process = FORK_SERVER.Process(target=_execute, args=(script, environment))
+    assert _exit_status(script, environment, FORK_SERVER) == 0
+
+
+def run_under_interpreter(script, **environment):
+    """The same, but Triton's kernels run on the CPU there."""
+    assert _interpreter().submit(_exit_status, script, environment).result() == 0
+
+
+def import_ahead():
+    """Start the two processes that those fork from. They import vLLM while other tests run."""
+    forkserver.ensure_running()
+    _interpreter()
+
+
+@cache
+def _interpreter():
+    """Triton reads its variable when it is imported."""
+    pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+    environment = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
+    pool.submit(_execute, "import scripts.preload", environment)
+    return pool
+
+
+def _exit_status(script, environment, context=FORK):
+    process = context.Process(target=_execute, args=(script, environment))
     process.start()
     process.join()
-    assert process.exitcode == 0
+    return process.exitcode
+
+
+def _execute(script, environment):
+    os.environ |= environment
+    take_shortcuts()
+    exec(script, {})

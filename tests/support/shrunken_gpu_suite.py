@@ -1,15 +1,12 @@
 """`vllm-dllm bench gpu` on any device: small shapes, and every runner in this process.
 
-On a CPU vLLM's own runners need TRITON_INTERPRET=1 before Triton is imported, so this is a script.
+On a CPU vLLM's own runners need Triton's interpreter. Run it in a process of its own.
 """
 
-import gc
-import sys
 from dataclasses import replace
 from functools import partial
 
 import torch
-from vllm.model_executor.models import registry
 
 from vllm_dllm.tools.bench.gpu.published import SHAPES
 from vllm_dllm.tools.bench.gpu.suite import Scale
@@ -25,13 +22,12 @@ SMALL = {
     "num_experts": 16,
 }
 
-if __name__ == "__main__":
+
+def run(*flags):
     for name, shape in SHAPES.items():
         sizes = {key: SMALL.get(key, size) for key, size in shape.sizes.items()}
         SHAPES[name] = replace(shape, sizes=sizes, block_length=4, tokens_per_step=2)
-    gc.collect = partial(lambda collect, *_: collect(0), gc.collect)  # as in conftest.py
-    registry._run_in_subprocess = lambda look: look()  # likewise
     bench.torch_device = lambda: torch.device("cuda")
     bench.Scale = partial(Scale, (1, 2), prompt_length=4, new_tokens=8, repeats=1, matrix_side=256)
     bench_gpu.in_own_process = lambda function, *args: function(*args)
-    sys.exit(main(["bench", "gpu", "--layers=2", *sys.argv[1:]]))
+    return main(["bench", "gpu", "--layers=2", *flags])

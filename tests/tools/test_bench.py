@@ -1,9 +1,6 @@
 """The benchmark compares like with like. Its speeds are not tested."""
 
 import json
-import os
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -11,6 +8,7 @@ import torch
 from tests.stored import assert_keeps_fields
 from tests.support.copies import LLADA, SDAR
 from tests.support.engines import Case, engine_on
+from tests.support.processes import run_under_interpreter
 from vllm_dllm.tools.bench import llama_cpp, shapes, suites
 from vllm_dllm.tools.bench.engine import measure_engine
 from vllm_dllm.tools.bench.loops import PaddedBatch, measure_loop
@@ -87,13 +85,11 @@ def test_with_no_gpu_its_suite_is_refused_or_left_out(monkeypatch, capsys):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="`bench gpu` itself runs there")
 def test_the_gpu_suite_runs_on_small_shapes(tmp_path):
-    command = [
-        sys.executable,
-        "-m",
-        "tests.support.shrunken_gpu_suite",
-        f"--json={tmp_path}/bench.json",
-    ]
-    assert subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}).returncode == 1
+    script = f"""
+from tests.support.shrunken_gpu_suite import run
+assert run("--json={tmp_path}/bench.json") == 1
+"""
+    run_under_interpreter(script)
     shapes = json.loads((tmp_path / "bench.json").read_bytes())["gpu"]
     assert [list(shape["failures"]) for shape in shapes] == [["vLLM diffusion"]] * 2 + [[]]
     assert "need a GPU" in shapes[0]["failures"]["vLLM diffusion"]

@@ -267,6 +267,7 @@ def test_bad_input_is_named(tmp_path, capsys, arguments, complaint):
     assert complaint in capsys.readouterr().err
 
 
+@pytest.mark.no_engine
 def test_mistakes_and_rescoring_wait_for_neither_torch_nor_vllm(tmp_path):
     stored = shutil.copytree(STORED / "1", tmp_path / "stored")
     (tmp_path / "task.csv").write_text("input,output\na,b\n")

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import ROOT
+from tests.support.processes import run_in_new_process
 from vllm_dllm.checkpoints import checkpoint_path
 from vllm_dllm.tools.cli.main import main
 
@@ -23,10 +24,17 @@ def output_of(*command, **environment):
     return ran.stdout
 
 
-def test_the_offline_example():
-    model, usual = checkpoint_path("tiny-llada"), {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
-    usual["OMP_NUM_THREADS"] = "2"  # a fork after threads have run is the case that can hang
-    printed = output_of(sys.executable, EXAMPLES / "offline.py", model, **usual)
+def test_the_offline_example(tmp_path):
+    script = f"""
+import contextlib, runpy, sys, torch
+torch.set_num_threads(2)
+torch.ones(1 << 20).sum()  # a fork after threads have run is the case that can hang
+sys.argv[1:] = [{str(checkpoint_path("tiny-llada"))!r}]
+with open({str(tmp_path / "printed")!r}, "w") as file, contextlib.redirect_stdout(file):
+    runpy.run_path({str(EXAMPLES / "offline.py")!r}, run_name="__main__")
+"""
+    run_in_new_process(script, VLLM_ENABLE_V1_MULTIPROCESSING="1", OMP_NUM_THREADS="2")
+    printed = (tmp_path / "printed").read_text()
     assert printed.count("passes: Sorted: 1, 2, 4, 5, 9, 10, 12, 13, 15, 17, 18, 21, 22, 23.") == 3
 
 
@@ -59,7 +67,8 @@ assert vllm_dllm.__file__.startswith({str(site)!r})
 assert loadable_policies().keys() > {{"wino", "saber", "klass"}}
 check_policy("entropy_bounded")
 """
-    output_of(sys.executable, "-P", "-c", script, PYTHONPATH=str(site))
+    # Numba compiles everything again for this copy, so it need not optimise.
+    output_of(sys.executable, "-P", "-c", script, PYTHONPATH=str(site), NUMBA_OPT="0")
 
 
 def test_eval_runs_the_baselines(tmp_path, baselines):
