@@ -27,7 +27,7 @@ def take_shortcuts():
     # It waits two seconds before it reads a refused config again.
     repo_utils.time = SimpleNamespace(**vars(time) | {"sleep": lambda _: None})
     costs.REPEATS = 1  # an engine times its passes when it starts
-    engine.TOY_CACHE_BYTES = 64 << 20  # and it clears its cache
+    engine.TOY_ARGUMENTS["kv_cache_memory_bytes"] = 64 << 20  # and it clears its cache
 
 
 def _collect_if_memory_grew(*_):

@@ -10,7 +10,7 @@ from typing import Any
 from vllm_dllm.checkpoints import ALL_NAMES, checkpoint_path
 from vllm_dllm.frontend.flags import with_decoding
 
-TOY_CACHE_BYTES = 256 << 20
+TOY_ARGUMENTS = {"dtype": "float32", "kv_cache_memory_bytes": 256 << 20}
 
 
 def parse_engine_flags(flags: Sequence[str]) -> dict[str, Any]:
@@ -31,8 +31,7 @@ def parse_engine_flags(flags: Sequence[str]) -> dict[str, Any]:
 def engine_arguments(model: str, given: Mapping[str, Any]) -> dict[str, Any]:
     args = {"model": model, "use_tqdm_on_load": model not in ALL_NAMES}
     if model in ALL_NAMES:
-        args |= {"model": str(checkpoint_path(model)), "dtype": "float32"}
-        args["kv_cache_memory_bytes"] = TOY_CACHE_BYTES
+        args |= {"model": str(checkpoint_path(model)), **TOY_ARGUMENTS}
     if {**args, **given}.get("kv_cache_memory_bytes"):
         # It no longer sizes the cache, but vLLM starts only if this share of the card is free.
         args["gpu_memory_utilization"] = 0.1

@@ -17,6 +17,7 @@ from vllm_dllm.frontend.scoring.greedy import are_greedy
 from vllm_dllm.frontend.scoring.offline import read
 from vllm_dllm.frontend.scoring.texts import BOUND, DEFAULT_SAMPLES, Pair, checked_method
 from vllm_dllm.tools.cli.harness.model_args import BadModelArgs, with_setting
+from vllm_dllm.tools.engine import TOY_ARGUMENTS
 
 logger = logging.getLogger("lm_eval.vllm_dllm")
 
@@ -41,7 +42,7 @@ class DiffusionLM(VLLM):
         kwargs = with_setting(kwargs, [] if guidance is None else ["guidance"])
         if pretrained in ALL_NAMES:
             pretrained = str(checkpoint_path(pretrained))
-            kwargs = {"dtype": "float32", "kv_cache_memory_bytes": 256 << 20, **kwargs}
+            kwargs = TOY_ARGUMENTS | kwargs
         kwargs.pop("device", None)  # the harness always passes one, and vLLM chooses its own
         super().__init__(pretrained, **kwargs)
         defaults = defaults_of(self.model)
