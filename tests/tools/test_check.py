@@ -62,9 +62,7 @@ def having(result, results):
 
 
 @on_cpu
-def test_a_sound_engine_passes_all_that_a_cpu_can_run(tmp_path, capsys, monkeypatch):
-    """The checkpoint's own code takes a process of its own, which the test of it below starts."""
-    monkeypatch.setattr(other_code, "_own_logits", lambda *a: other_code._backbone_logits(*a[:3]))
+def test_a_sound_engine_passes_all_that_a_cpu_can_run(tmp_path, capsys):
     folder = with_own_code(tmp_path / "model", "attention_mask")
     status, results, printed = run_check(capsys, folder, "--dtype=float32", "--trust-remote-code")
     assert having("skipped", results) == NEED_A_GPU
