@@ -1,7 +1,7 @@
 # UNBUILT: this file has not been through `docker build`. From the repository's root:
 #   docker build -f examples/Dockerfile -t vllm-dllm .
 # The tag must be the version of vLLM that pyproject.toml pins.
-FROM vllm/vllm-openai:v0.35.0
+FROM vllm/vllm-openai:v0.36.0
 
 # Two links in vllm_dllm/ point to the folders beside it.
 COPY pyproject.toml setup.py README.md LICENSE /opt/vllm-dllm/

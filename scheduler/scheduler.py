@@ -154,7 +154,7 @@ class WindowScheduler(Scheduler):
             self._rows_left += rows
             self._fair_share.give_back(request.request_id, rows)
 
-    def _reserve_prefill_lookahead(
+    def _clip_prefill_chunk_end(
         self, request: Request, num_computed_tokens: int, num_new_tokens: int
     ) -> int:
         """Returns the request's grant. We borrow this method because it is the last in which vLLM's

@@ -30,7 +30,7 @@ OVERRIDES = {
     "scheduler.scheduler.WindowScheduler": """add_request schedule get_request_counts
         set_pause_state get_num_unfinished_requests
         get_grammar_bitmask update_from_output _enqueue_waiting_request _next_waiting_queue
-        _reserve_prefill_lookahead _update_after_schedule _preempt_request _free_request""",
+        _clip_prefill_chunk_end _update_after_schedule _preempt_request _free_request""",
     "scheduler.messages.DenoisedOutput": "",
     "model_executor.worker.DiffusionWorker": """load_model compile_or_warm_up_model add_lora
         reload_weights start_weight_update _make_model_runner""",

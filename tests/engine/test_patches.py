@@ -172,5 +172,5 @@ def test_an_unsupported_vllm_gets_one_message_and_no_patch(monkeypatch):
         logging.getLogger("vllm.dllm"), "warning", lambda m, *a: messages.append(m % a)
     )
     plugin.register.__wrapped__()
-    assert len(messages) == 1 and "needs vLLM 0.35.0, and this is 0.99.0" in messages[0]
+    assert len(messages) == 1 and "needs vLLM 0.36.0, and this is 0.99.0" in messages[0]
     assert InputProcessor.process_inputs is before and cpu.detect() is None

@@ -1,6 +1,6 @@
 """The one release of vLLM that the plugin is written against."""
 
-SUPPORTED_VLLM = "0.35.0"
+SUPPORTED_VLLM = "0.36.0"
 
 
 def is_supported_vllm() -> bool:

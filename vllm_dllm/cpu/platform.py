@@ -55,9 +55,10 @@ class StandardWheelCpuPlatform(CpuPlatform):
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
         from vllm.config import CompilationMode
+        from vllm.config.utils import is_runtime_default
 
         compilation = vllm_config.compilation_config
-        if compilation.mode is None:  # compiling takes minutes and needs a C++ compiler
+        if is_runtime_default(compilation.mode):  # compiling takes minutes, and a C++ compiler
             compilation.mode = CompilationMode.NONE
         compilation.custom_ops = ["none"]
 

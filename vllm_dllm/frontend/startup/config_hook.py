@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from vllm.config import CUDAGraphMode, ModelConfig, VllmConfig
+from vllm.config.utils import is_runtime_default
 from vllm.logger import init_logger
 from vllm.model_executor.models.config import VerifyAndUpdateConfig
 from vllm.platforms import current_platform
@@ -140,7 +141,7 @@ def _warn_of_the_cpu(model_config: ModelConfig) -> None:
 def _choose_graphs(config: VllmConfig) -> None:
     """vLLM's defaults expect one row a request, and a window has a block of them."""
     compilation = config.compilation_config
-    if compilation.cudagraph_mode is None:
+    if is_runtime_default(compilation.cudagraph_mode):
         compilation.cudagraph_mode = CUDAGraphMode.FULL
     chosen = (
         compilation.prefill_cudagraph_capture_token_sizes,
