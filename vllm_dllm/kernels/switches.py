@@ -3,7 +3,16 @@
 import os
 
 VARIABLE = "VLLM_DLLM_DISABLE"
-FAST_PATHS = ("flash_attention", "split_keys", "fused_write", "head", "embedding")
+FAST_PATHS = (
+    "flash_attention",
+    "split_keys",
+    "fused_write",
+    "head",
+    "embedding",
+    "compile",
+    "layers",
+    "cpu_attention",
+)
 
 
 def disabled() -> set[str]:
