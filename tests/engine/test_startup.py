@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 from vllm import EngineArgs
-from vllm.config import ECTransferConfig, KVTransferConfig
+from vllm.config import AuxOutputConfig, ECTransferConfig, KVTransferConfig
 from vllm.entrypoints.openai.models.protocol import BaseModelPath
 from vllm.entrypoints.openai.models.serving import OpenAIModelRegistry
 from vllm.platforms import current_platform
@@ -77,6 +77,10 @@ def test_only_a_toy_starts_on_the_cpu_without_a_warning(small_copy, monkeypatch)
         ({"kv_transfer_config": KVTransferConfig()}, "KV transfer"),
         ({"kv_offloading_size": 1}, "KV transfer"),
         ({"ec_transfer_config": ECTransferConfig()}, "encoder transfer"),
+        ({"enable_prefill_hold": True}, "--enable-prefill-hold"),
+        ({"model_share_config": {"export": True}}, "model sharing"),
+        ({"load_format": "model_share"}, "model sharing"),
+        ({"aux_output_config": AuxOutputConfig(enable_return_routed_experts=True)}, "routed exp"),
         ({"logprobs_mode": "processed_logprobs"}, "logprobs mode"),
         ({"diffusion_config": {"canvas_length": 16}}, "use --decoding-config"),
         ({"logits_processors": ["mine:Processor"]}, "logits processors"),

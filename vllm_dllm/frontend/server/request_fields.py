@@ -83,6 +83,8 @@ REFUSED = sampling_fields.REFUSED | {
     "media_io_kwargs": Refusal(_NO_MEDIA),
     "mm_processor_kwargs": Refusal(_NO_MEDIA),
     "mm_payload": Refusal(_NO_MEDIA, unset="tensors"),
+    "encode_media_fragment": Refusal(_NO_MEDIA),
+    "return_prompt_features": Refusal(_NO_MEDIA),
     "return_mm_kwargs": Refusal(_NO_MEDIA),
     "return_token_offsets": Refusal(_FOR_RENDER),
     "watermarking": Refusal("leave it out, as tokens are not drawn left to right"),

@@ -33,6 +33,15 @@ def refuse_unsupported(config: VllmConfig, scheduler_cls: str, worker_cls: str) 
             config.kv_transfer_config or config.cache_config.kv_offloading_size
         ),
         "encoder transfer: there is no encoder": config.ec_transfer_config,
+        "--enable-prefill-hold: it would take a window for a prefill": (
+            config.scheduler_config.enable_prefill_hold
+        ),
+        "model sharing: weights from a peer would skip the audit of the checkpoint": (
+            config.model_share_config or config.load_config.load_format == "model_share"
+        ),
+        "returning routed experts: a token is routed again in each pass": (
+            config.aux_output_config.enabled
+        ),
         "a logprobs mode other than raw_logprobs": model.logprobs_mode != "raw_logprobs",
         "--diffusion-config: use --decoding-config": config.diffusion_config,
         "logits processors: policies read logits in chunks": model.logits_processors,
