@@ -327,6 +327,8 @@ class WindowScheduler(Scheduler):
                 if prefill := request.take_prefill_stats():
                     prefill.finalize(self.kv_cache_manager.estimate_cached_tokens(request))
                 batch.outputs.append(EngineCoreOutput(req_id, [], prefill_stats=prefill))
+                if packed := batch.packed_logprobs:  # it holds where each output's logprobs start
+                    packed.cu_num_generated_tokens.append(len(packed.logprobs))
 
     def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
         self.decoding_stats.close(request.request_id)

@@ -269,6 +269,16 @@ class TestTheWorker:
         ]
         assert seen[:2] == [(1, 0), (2, 0)] and seen[-1] == (len(seen), 8)
 
+    def test_a_frame_with_no_token_takes_none_of_a_neighbours_logprobs(self, engine):
+        holds = {"decoding": "threshold", "threshold": 1, "edit_threshold": 0.99}
+        emits = {"decoding": "fixed", "order": "left_to_right"}
+        sampling = {"ignore_eos": True, "logprobs": 0, "output_kind": RequestOutputKind.CUMULATIVE}
+        for name, keys in {"holds": holds, "emits": emits}.items():
+            add(engine, name, Case([5] * 8, 8, keys, sampling))
+        for outputs in steps(engine):
+            for answer in (output.outputs[0] for output in outputs):
+                assert [[*each] for each in answer.logprobs] == [[t] for t in answer.token_ids]
+
     def test_vllm_runs_the_cpu_platforms_layers(self, engine):
         """Its own would give the same tokens, only more slowly."""
         layers = list(engine.runner.model.modules())
