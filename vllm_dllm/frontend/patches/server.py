@@ -7,14 +7,11 @@ is served, so that nothing else imports the routes.
 import json
 import time
 from collections.abc import Awaitable
-from contextlib import suppress
 from functools import cache, wraps
-from http import HTTPStatus
 from typing import Any
 
 from vllm.entrypoints.openai.models.protocol import BaseModelPath
 from vllm.entrypoints.openai.models.serving import OpenAIModelRegistry
-from vllm.exceptions import GracefulHTTPError
 
 from vllm_dllm.decoding.defaults import model_defaults
 from vllm_dllm.frontend.patches import adapters, reports
@@ -157,12 +154,11 @@ def _reply_with_token_ids() -> None:
 
 
 def _drain_at_shutdown() -> None:
-    """Let the open requests finish while there is time, and then tell the rest that it is over.
+    """Let the open requests finish while there is time.
 
     vLLM drains only the engine, which takes nothing new, so a request that submits its work in
-    parts could not finish. And it may cancel its output handler before that has failed the open
-    requests, which then wait for ever. This relies on `shutdown` running in a thread, while the
-    event loop still runs. Delete it when vLLM drains HTTP requests, and fails those that are left.
+    parts could not finish. This relies on `shutdown` running in a thread, while the event loop
+    still runs. Delete it when vLLM drains HTTP requests.
     """
     from vllm.v1.engine.async_llm import AsyncLLM
 
@@ -175,12 +171,5 @@ def _drain_at_shutdown() -> None:
             gate.drain(timeout)
             timeout = max(1.0, timeout - (time.monotonic() - started))
         shutdown(self, timeout)
-        handler = getattr(self, "output_handler", None)
-        if handler is not None and model_defaults(self.model_config):
-            error = GracefulHTTPError("The server is stopping.", HTTPStatus.SERVICE_UNAVAILABLE)
-            with suppress(RuntimeError):  # the loop has closed, so nobody waits
-                handler.get_loop().call_soon_threadsafe(
-                    self.output_processor.propagate_error, error
-                )
 
     AsyncLLM.shutdown = drain_and_shut_down
