@@ -8,10 +8,12 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from vllm_dllm.model_executor.compiled import compiled, record_type
+from vllm_dllm.model_executor.step import text_index
 from vllm_dllm.model_executor.step.slots import Slots
 from vllm_dllm.scheduler import geometry
 from vllm_dllm.scheduler.geometry import NONE, RIDING_BLOCKS, Kind, Progress, Window
 from vllm_dllm.scheduler.layout import Layout
+from vllm_dllm.scheduler.limits import PREDICTION_MATCH, PROMPT_MATCH
 from vllm_dllm.scheduler.params import DecodingParams
 
 WINDOW = record_type(
@@ -45,6 +47,7 @@ _REQUEST_FIELDS = (
     "predicted",  # the length of its prediction
 )
 REQUEST = np.dtype([(name, np.int64) for name in (*Layout.GEOMETRY, *_REQUEST_FIELDS)])
+OF_PROMPT, OF_PREDICTION = _TEXTS = range(2)
 
 Windows = cast(Any, namedtuple)("Windows", WINDOW.names)
 """Records of `WINDOW` by column, so that every field is [windows]."""
@@ -66,17 +69,21 @@ class Cursors(NamedTuple):
     progress: np.ndarray  # [slots] of PROGRESS
     history: np.ndarray  # [slots, context]: the prompt, the emitted tokens, an infill's suffix
     predictions: np.ndarray  # [slots, context]: the text that the client expects as the answer
+    text_indexes: np.ndarray  # [slots, texts, rows, context]: see `text_index`
     drafts: np.ndarray  # [slots, width]: the tokens of the last DRAFT window
     ends_at: np.ndarray  # [slots, vocab]: whether a token ends the answer
 
     @classmethod
     def create(cls, slots: Slots, context: int, width: int, vocab_size: int) -> "Cursors":
         requests = slots.array(dtype=REQUEST)
+        indexes = len(_TEXTS), text_index.INDEX_ROWS, context
         return cls(
             requests,
             slots.array(dtype=PROGRESS),
             slots.array(context, dtype=np.int32),
             slots.array(context, dtype=np.int32, used_by=requests["predicted"].__getitem__),
+            # `start_from` builds them again, so a preempted request keeps no copy.
+            slots.array(*indexes, dtype=np.int32, used_by=lambda slot: False),
             slots.array(width, dtype=np.int32),
             slots.array(vocab_size, dtype=np.bool_),
         )
@@ -102,6 +109,12 @@ class Cursors(NamedTuple):
         self.history[slot, : len(tokens)] = tokens
         at = self.progress[slot]
         at["kept"], at["known"], at["cached_block"] = kept, len(tokens), NONE
+        request, indexes = self.requests[slot], self.text_indexes[slot]
+        prediction = self.predictions[slot, : request["predicted"]]
+        text_index.build(indexes[OF_PREDICTION], prediction, PREDICTION_MATCH)
+        if request["repeats_prompt"]:
+            prompt = self.history[slot, : request["prompt_length"]]
+            text_index.build(indexes[OF_PROMPT], prompt, PROMPT_MATCH)
 
     def repair(self, slot: int, valid_end: int, forced: Sequence[int]) -> None:
         """A constraint keeps the tokens before `valid_end`, and then asks for `forced`."""
