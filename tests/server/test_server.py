@@ -216,7 +216,7 @@ def test_metrics_count_by_policy_and_vllms_own_stay_true(api):
 
     for policy in api.policies:
         before = counted(policy)
-        reply = api.complete(SHUFFLE.prompt, {"decoding": policy, "report": 1})
+        reply = api.complete(SHUFFLE.prompt, {"decoding": policy, "report": 1, "lookahead": 0})
         added = {name: value - before[name] for name, value in counted(policy).items()}
         passes = reply.metrics["speculative_decoding"]["forward_passes"]
         assert added["tokens"] == added["generation_tokens"] == reply.usage.completion_tokens
