@@ -3,9 +3,13 @@
 from typing import Any
 
 from vllm.lora.request import LoRARequest
+from vllm.platforms import current_platform
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 from vllm.v1.worker.gpu_worker import Worker
 
+from vllm_dllm.config.moved_hooks import moved_overrides, moved_patches, refuse_moved
+from vllm_dllm.config.vllm_hooks import CPU_OVERRIDES, CPU_PATCHES, WORKER_OVERRIDES
+from vllm_dllm.model_executor import graph_mode
 from vllm_dllm.model_executor.adapters import adapter_fault
 from vllm_dllm.model_executor.attention import ATTENTION_BACKEND
 from vllm_dllm.model_executor.models.base import Weights
@@ -15,6 +19,13 @@ from vllm_dllm.model_executor.runner import DiffusionModelRunner
 
 
 class DiffusionWorker(Worker):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        # Here, since vLLM could rename any other method, and then never call it.
+        refuse_moved(moved_overrides(WORKER_OVERRIDES))
+        if current_platform.is_cpu():
+            refuse_moved([*moved_overrides(CPU_OVERRIDES), *moved_patches(CPU_PATCHES)])
+        super().__init__(*args, **kwargs)
+
     def _make_model_runner(self) -> DiffusionModelRunner:
         return DiffusionModelRunner(self.vllm_config, self.device)
 
@@ -27,6 +38,7 @@ class DiffusionWorker(Worker):
             self.model_runner.build_denoiser()
 
     def compile_or_warm_up_model(self) -> Any:
+        graph_mode.check(self.vllm_config)  # vLLM may have lowered it, for attention or the model
         with self.model_runner.warming_up():
             times = super().compile_or_warm_up_model()
         self.model_runner.measure_costs()

@@ -1,75 +1,30 @@
 """What we subclass in vLLM, or write into. A failure here means that upstream has moved."""
 
 import ast
-import importlib
 import inspect
 import re
 from functools import cache
-from inspect import Parameter
 from pathlib import Path
 
 import pytest
 import torch
+from vllm.config import CUDAGraphMode
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.utils import dispatch_cpu_unquantized_gemm
 from vllm.platforms import current_platform
 from vllm.sampling_params import RequestOutputKind, SamplingParams
-from vllm.v1.core.sched.scheduler import Scheduler
 
 import vllm_dllm
 from tests.support import ROOT
 from tests.support.copies import LLADA, LLADA2
 from tests.support.engines import Case, engine_on
+from vllm_dllm.config.moved_hooks import moved_overrides, ours_and_vllms, takes_the_same
+from vllm_dllm.config.vllm_hooks import ALL_OVERRIDES, ENGINE_OVERRIDES, WORKER_OVERRIDES
 
 PAGE = ROOT / "docs/porting.md"
 
-# For each of our subclasses, every name that it means to take over from vLLM.
-OVERRIDES = {
-    "frontend.startup.config_hook.DiffusionConfigHook": "verify_and_update_config",
-    "scheduler.scheduler.WindowScheduler": """add_request schedule get_request_counts
-        set_pause_state get_num_unfinished_requests
-        get_grammar_bitmask update_from_output _enqueue_waiting_request _next_waiting_queue
-        _clip_prefill_chunk_end _update_after_schedule _preempt_request _free_request""",
-    "scheduler.messages.DenoisedOutput": "",
-    "model_executor.worker.DiffusionWorker": """load_model compile_or_warm_up_model add_lora
-        reload_weights start_weight_update _make_model_runner""",
-    "model_executor.runner.DiffusionModelRunner": """initialize_kv_cache profile_run capture_model
-        execute_model sample_tokens shutdown""",
-    "model_executor.state.DiffusionModelState": """supports_prompt_embeds prepare_inputs
-        prepare_dummy_inputs compute_sample_logits custom_sampler dummy_sampler_run""",
-    "model_executor.reporting.output.StepInFlight": "get_output get_kv_connector_output",
-    "model_executor.attention.backend.WindowAttentionImpl": "forward",
-    "model_executor.attention.backend.WindowAttentionBackend": """get_name get_impl_cls
-        get_builder_cls supported_dtypes supported_kv_cache_dtypes supported_kv_cache_layouts""",
-    "model_executor.attention.interface.WindowAttentionBuilder": "",
-    "model_executor.attention.cpu.CpuAttentionBuilder": "build",
-    "model_executor.attention.gpu.GpuAttentionBuilder": """build requires_block_table_width
-        _cudagraph_support""",
-    "model_executor.models.causal.BlockDiffusionForCausalLM": "_init_model",
-    "model_executor.models.llada.LLaDAModelLM": "hf_to_vllm_mapper",
-    "model_executor.models.qwen.Qwen2Diffusion": "_init_model",
-    "frontend.server.metrics.DecodingMetrics": "record log_engine_initialized",
-    "frontend.patches.registry._InspectedInProcess": "inspect_model_cls",
-}
-CPU_OVERRIDES = {
-    "cpu.platform.StandardWheelCpuPlatform": """supported_dtypes simple_compile_backend
-        import_kernels get_attn_backend_cls update_block_size_for_backend check_and_update_config
-        apply_config_platform_defaults register_triton_kernel_overrides get_device_communicator_cls
-        ray_device_key ray_noset_device_env_vars get_punica_wrapper""",
-    "cpu.worker.CpuWorker": """init_device load_model reload_weights reset_weights apply_model
-        compute_weight_checksums save_sharded_state start_weight_update finish_weight_update
-        _make_model_runner""",
-    "cpu.worker.CpuDiffusionWorker": "_make_model_runner",
-    "cpu.worker.CpuDiffusionModelRunner": "warming_up_model",
-    "cpu.lora.CpuPunicaWrapper": "update_metadata add_lora_linear",
-    "cpu.experts.CpuExperts": "name forward_native process_weights_after_loading",
-    "cpu.layers.CpuRMSNorm": "name forward_native",
-    "cpu.layers.CpuSiluAndMul": "name forward_native",
-    "cpu.layers.CpuRotaryEmbedding": "name forward_native",
-}
-if current_platform.is_cpu():  # importing these would replace a GPU's layers too
-    OVERRIDES |= CPU_OVERRIDES
+OVERRIDES = ALL_OVERRIDES if current_platform.is_cpu() else ENGINE_OVERRIDES | WORKER_OVERRIDES
 # The attributes of an instance that vLLM's class sets, and that ours sets again.
 REPLACED = {
     "scheduler.scheduler.WindowScheduler": {"structured_output_manager"},
@@ -79,34 +34,16 @@ REPLACED = {
 PYTHONS_OWN = re.compile(r"__\w+__|_abc_impl|_is_protocol")
 
 
-def ours_and_vllms(path):
-    """Our class, and those of its ancestors that are vLLM's."""
-    module, _, name = path.rpartition(".")
-    ours = getattr(importlib.import_module(f"vllm_dllm.{module}"), name)
-    return ours, [base for base in ours.__mro__ if base.__module__.startswith("vllm.")]
-
-
-def assert_takes_the_same(ours, theirs):
-    """Ours may shorten a name, as `scheduler_output` to `output`, or leave the rest to stars."""
-    ours, theirs = (list(inspect.signature(f).parameters.values()) for f in (ours, theirs))
-    stars = Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD
-    named = [parameter.name for parameter in ours if parameter.kind not in stars]
-    assert len(named) == len(theirs) or len(named) < min(len(ours), len(theirs) + 1), theirs
-    for name, parameter in zip(named, theirs, strict=False):
-        assert f"_{parameter.name}".endswith(f"_{name}"), theirs
-
-
 @pytest.mark.parametrize("path", OVERRIDES)
 def test_a_subclass_overrides_the_names_that_it_means_to(path):
-    """It fails when vLLM drops one, changes its parameters, or adds one that we already use."""
+    """It fails when vLLM drops one, changes its parameters, stops calling a private one, or adds
+    one that we already use."""
     ours, bases = ours_and_vllms(path)
     own = {name for name in vars(ours) if not PYTHONS_OWN.fullmatch(name)}
     own.discard("_global_graph_pool")  # vLLM keeps it on the platform's class once an engine ran
     shared = {name for name in own if hasattr(bases[0], name)}
     assert shared == set(OVERRIDES[path].split())
-    for name in shared:
-        if inspect.isroutine(method := getattr(ours, name)):
-            assert_takes_the_same(method, getattr(bases[0], name))
+    assert list(moved_overrides({path: OVERRIDES[path]})) == []
 
 
 @cache
@@ -125,14 +62,8 @@ def test_a_subclass_replaces_only_the_attributes_that_it_means_to(path):
     assert attributes_set_by(ours) & set().union(*map(attributes_set_by, bases)) == REPLACED[path]
 
 
-def test_the_scheduler_still_calls_the_private_methods_that_we_override():
-    source = Path(inspect.getfile(Scheduler)).read_text()
-    private = re.findall(r"\b_\w+", OVERRIDES["scheduler.scheduler.WindowScheduler"])
-    assert private and [name for name in private if f"self.{name}(" not in source] == []
-
-
 def test_every_private_override_and_stand_in_is_on_the_porting_page():
-    names = re.findall(r"\b_\w+", " ".join((OVERRIDES | CPU_OVERRIDES).values()))
+    names = re.findall(r"\b_\w+", " ".join(ALL_OVERRIDES.values()))
     names += set().union(*REPLACED.values())
     if current_platform.is_cpu():
         from vllm_dllm.cpu.bookkeeping import STAND_INS
@@ -255,8 +186,14 @@ class TestTheWorker:
     def test_the_graph_manager_has_what_only_a_gpu_asks_of_it(self, engine):
         manager = engine.runner.cudagraph_manager
         assert not manager.needs_capture() and {"pool", "capture_stream"} <= vars(manager).keys()
-        assert_takes_the_same(lambda desc: None, manager.run_fullgraph)
-        assert_takes_the_same(lambda model, inputs: None, manager.run_pw_graph)
+        assert takes_the_same(lambda desc: None, manager.run_fullgraph)
+        assert takes_the_same(lambda model, inputs: None, manager.run_pw_graph)
+
+    def test_a_graph_mode_that_changes_in_the_worker_stops_its_start(self, engine, monkeypatch):
+        compilation = engine.runner.compilation_config
+        monkeypatch.setattr(compilation, "cudagraph_mode", CUDAGraphMode.PIECEWISE)
+        with pytest.raises(ValueError, match="changed cudagraph_mode from NONE to PIECEWISE"):
+            engine.worker.compile_or_warm_up_model()
 
     def test_a_frame_arrives_before_any_token_is_final(self, engine):
         keys = {"decoding": "threshold", "threshold": 1, "edit_threshold": 0.99}  # holds a block

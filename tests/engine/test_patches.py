@@ -20,45 +20,14 @@ from tests.support import ROOT
 from tests.support.copies import write_causal_copy
 from tests.support.processes import run_in_new_process
 from vllm_dllm import cpu, plugin
+from vllm_dllm.config.moved_hooks import moved_patches
+from vllm_dllm.config.vllm_hooks import CPU_PATCHES, PLUGIN_PATCHES, ROUTE_PATCHES, ROUTING
 from vllm_dllm.frontend import patches
 from vllm_dllm.frontend.patches.server import patch_routes
-from vllm_dllm.frontend.server.submission import ROUTING
 from vllm_dllm.model_executor.formats.hf_configs import SDARConfig
 
 PATCHES, WRAPPERS = "vllm_dllm/frontend/patches/", (classmethod, staticmethod)
 on_cpu = pytest.mark.skipif(not current_platform.is_cpu(), reason="the CPU platform is not in use")
-
-# The parameters that each patch takes by position, and those that it looks up by name.
-BY_POSITION = {
-    "AsyncLLM.generate": "self prompt sampling_params request_id",
-    "AsyncLLM.shutdown": "self timeout",
-    "BaseServing._check_model": "self request",
-    "BeamSearchOfflineMixin.beam_search": "self",
-    "EngineArgs._set_default_max_num_seqs_and_batched_tokens_args": (
-        "self usage_context model_config"
-    ),
-    "EngineArgs.add_cli_args": "parser",
-    "EngineArgs.create_model_config": "self",
-    "EngineArgs.from_cli_args": "cls args",
-    "EngineCore.collective_rpc": "self method",
-    "GenerateBaseServing._with_kv_transfer_rejection_cleanup": "self awaitable",
-    "GenerateStreamResponseBase.model_dump_json": "self",
-    "InputProcessor.process_inputs": "self request_id prompt params supported_tasks",
-    "OpenAIBaseModel.__init__": "self",
-    "OpenAIModelRegistry.__init__": "self",
-    "OpenAIServingModels.load_lora_adapter": "self",
-    "RequestState.make_request_output": (
-        "self new_token_ids pooling_output finish_reason stop_reason kv_transfer_params"
-    ),
-    "ServingTokens.serve_tokens": "self",
-    "StatLoggerManager.__init__": "self vllm_config",
-}
-BY_NAME = {
-    "AsyncLLM.generate": " ".join(ROUTING),
-    "InputProcessor.process_inputs": " ".join(ROUTING),
-    "LLMEngine.add_request": "lora_request",
-    "OpenAIServingResponses._generate_with_builtin_tools": "engine_input sampling_params",
-}
 
 
 @pytest.fixture(autouse=True)
@@ -81,13 +50,10 @@ def patched_methods():
 
 
 def test_each_patched_method_keeps_the_parameters_that_its_patch_reads():
-    patched = patched_methods()
-    assert patched.keys() == BY_POSITION.keys() | BY_NAME.keys()
-    for method, function in patched.items():
-        parameters = list(inspect.signature(function).parameters)
-        leading = BY_POSITION.get(method, "self").split()
-        assert parameters[: len(leading)] == leading, method
-        assert set(BY_NAME.get(method, "").split()) <= set(parameters), method
+    every = PLUGIN_PATCHES | ROUTE_PATCHES
+    listed = {path.partition(":")[2] for path in every}
+    assert patched_methods().keys() == {name for name in listed if "." in name}
+    assert list(moved_patches(every)) == []
 
 
 def test_an_early_admission_passes_on_all_that_vllm_would():
@@ -158,9 +124,8 @@ def test_the_cpu_platform_yields_to_a_gpu_and_to_vllms_cpu_build(monkeypatch, cl
 def test_the_cpu_platform_replaces_kernels_that_exist_and_bounds_its_cache(smollm):
     from vllm_dllm.cpu.bookkeeping import STAND_INS
 
-    for name in STAND_INS:
-        module, _, kernel = name.rpartition(".")
-        assert hasattr(__import__(module, fromlist=[kernel]), kernel)
+    assert STAND_INS.keys() <= {path.replace(":", ".") for path in CPU_PATCHES}
+    assert list(moved_patches(CPU_PATCHES)) == []
     config = EngineArgs(model=str(smollm), max_model_len=512).create_engine_config()
     assert config.cache_config.kv_cache_memory_bytes == 256 << 20
 

@@ -7,15 +7,18 @@ from typing import Any
 
 from vllm.engine.arg_utils import EngineArgs
 
+from vllm_dllm.decoding.defaults import decoding_defaults
 from vllm_dllm.frontend import flags
 from vllm_dllm.frontend.startup.checkpoint import identity_of, is_ours, takeover_overrides
 from vllm_dllm.frontend.startup.config_hook import check_cache_dtype, family_key, split_decoding
+from vllm_dllm.model_executor import graph_mode
 
 
 def apply() -> None:
     _add_flags()
     _identify_the_checkpoint()
     _fit_the_context_in_a_pass()
+    _check_the_graph_mode()
 
 
 def _add_flags() -> None:
@@ -95,3 +98,21 @@ def _fit_the_context_in_a_pass() -> None:
             self.max_num_batched_tokens = max(self.max_num_batched_tokens, context)
 
     EngineArgs._set_default_max_num_seqs_and_batched_tokens_args = set_defaults_that_fit
+
+
+def _check_the_graph_mode() -> None:
+    """A model's config hook runs before vLLM settles the mode, so it cannot see the result.
+
+    The worker checks again, so this only saves the wait for the weights. Delete it when a model has
+    a hook that runs last.
+    """
+    create = EngineArgs.create_engine_config
+
+    @wraps(create)
+    def create_and_check(self: EngineArgs, *args: Any, **kwargs: Any) -> Any:
+        config = create(self, *args, **kwargs)
+        if decoding_defaults(config):
+            graph_mode.check(config)
+        return config
+
+    EngineArgs.create_engine_config = create_and_check

@@ -13,6 +13,8 @@ from typing import Any
 from vllm.entrypoints.openai.models.protocol import BaseModelPath
 from vllm.entrypoints.openai.models.serving import OpenAIModelRegistry
 
+from vllm_dllm.config.moved_hooks import moved_patches, refuse_moved
+from vllm_dllm.config.vllm_hooks import ROUTE_PATCHES
 from vllm_dllm.decoding.defaults import model_defaults
 from vllm_dllm.frontend.patches import adapters, reports
 from vllm_dllm.frontend.server.exchange import current_exchange
@@ -25,6 +27,7 @@ def apply() -> None:
 
 @cache
 def patch_routes() -> None:
+    refuse_moved(moved_patches(ROUTE_PATCHES))
     _note_arrivals()
     _admit_before_replying()
     _admit_responses_early()

@@ -10,6 +10,7 @@ from typing import Any
 from vllm.exceptions import GracefulHTTPError, VLLMError
 from vllm.sampling_params import RequestOutputKind
 
+from vllm_dllm.config.vllm_hooks import ROUTING
 from vllm_dllm.decoding.defaults import decoding_defaults
 from vllm_dllm.frontend.report import find_report
 from vllm_dllm.frontend.scored_requests import is_copy
@@ -19,15 +20,6 @@ from vllm_dllm.scheduler.params import DecodingParams
 
 ADMITTED = "vllm_dllm_admitted"
 """A prompt with this key holds the finished request, so it is not processed a second time."""
-# The arguments of `generate` that become part of the engine's request.
-ROUTING = (
-    "lora_request",
-    "trace_headers",
-    "priority",
-    "data_parallel_rank",
-    "session_id",
-    "kv_hints",
-)
 Outputs = AsyncGenerator[Any, None]
 
 

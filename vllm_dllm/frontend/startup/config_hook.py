@@ -6,14 +6,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from vllm.config import CUDAGraphMode, ModelConfig, VllmConfig
-from vllm.config.utils import is_runtime_default
+from vllm.config import ModelConfig, VllmConfig
 from vllm.logger import init_logger
 from vllm.model_executor.models.config import VerifyAndUpdateConfig
 from vllm.platforms import current_platform
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from vllm_dllm import checkpoints
+from vllm_dllm.config.moved_hooks import moved_overrides, moved_patches, refuse_moved
+from vllm_dllm.config.vllm_hooks import ENGINE_OVERRIDES, PLUGIN_PATCHES
 from vllm_dllm.decoding.defaults import DecodingDefaults
 from vllm_dllm.decoding.keys import ENGINE_OPTIONS, parse_options
 from vllm_dllm.decoding.presets import expand_preset
@@ -21,6 +22,7 @@ from vllm_dllm.frontend.flags import decoding_in
 from vllm_dllm.frontend.startup.checkpoint import identity_of, traits_of
 from vllm_dllm.frontend.startup.unsupported import refuse_unsupported
 from vllm_dllm.kernels import switches
+from vllm_dllm.model_executor import graph_mode
 from vllm_dllm.model_executor.attention import PLAIN_CACHE_DTYPES
 from vllm_dllm.model_executor.formats import folder
 from vllm_dllm.policies.registry import loadable_policies
@@ -29,12 +31,13 @@ logger = init_logger("vllm.dllm")
 
 _SCHEDULER = "vllm_dllm.scheduler.scheduler.WindowScheduler"
 _GPU_WORKER = "vllm_dllm.model_executor.worker.DiffusionWorker"
-_GRAPH_ROWS = (4, 8, 16, *range(32, 512, 32), *range(512, 2048, 128), *range(2048, 8193, 512))
 
 
 class DiffusionConfigHook(VerifyAndUpdateConfig):
     @staticmethod
     def verify_and_update_config(config: VllmConfig) -> None:
+        refuse_moved(moved_patches(PLUGIN_PATCHES))
+        refuse_moved(moved_overrides(ENGINE_OVERRIDES))
         refuse_unsupported(config, _SCHEDULER, _worker_class())
         switches.disabled()  # an unknown name is refused before the model loads
         model_config = config.model_config
@@ -58,9 +61,7 @@ class DiffusionConfigHook(VerifyAndUpdateConfig):
             config.attention_config, backend=AttentionBackendEnum.CUSTOM
         )
         config.parallel_config.worker_cls = _worker_class()
-        wants_graphs = config.optimization_level > 0 and not model_config.enforce_eager
-        if current_platform.is_cuda_alike() and wants_graphs:
-            _choose_graphs(config)
+        graph_mode.choose(config)
         if not family.pattern.shares_prefixes:
             config.cache_config.enable_prefix_caching = False
         if not family.pattern.bidirectional:
@@ -136,23 +137,6 @@ def _warn_of_the_cpu(model_config: ModelConfig) -> None:
             model_config.model,
             "=" * 80,
         )
-
-
-def _choose_graphs(config: VllmConfig) -> None:
-    """vLLM's defaults expect one row a request, and a window has a block of them."""
-    compilation = config.compilation_config
-    if is_runtime_default(compilation.cudagraph_mode):
-        compilation.cudagraph_mode = CUDAGraphMode.FULL
-    chosen = (
-        compilation.prefill_cudagraph_capture_token_sizes,
-        compilation.max_prefill_cudagraph_capture_tokens,
-        compilation.cudagraph_capture_sizes,
-        compilation.max_cudagraph_capture_size,
-    )
-    if all(choice is None for choice in chosen):
-        most = min(config.scheduler_config.max_num_batched_tokens, _GRAPH_ROWS[-1])
-        smaller = [rows for rows in _GRAPH_ROWS if rows < most]
-        compilation.prefill_cudagraph_capture_token_sizes = [*smaller, most]
 
 
 def _worker_class() -> str:
