@@ -1,7 +1,7 @@
-"""Refuse to start workers that would plan different passes, and then wait for each other."""
+"""Keep the workers from planning different passes, and then waiting for each other."""
 
 from importlib.metadata import version
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from vllm.config import VllmConfig
@@ -11,14 +11,28 @@ from vllm_dllm.decoding.defaults import decoding_defaults
 from vllm_dllm.kernels import switches
 from vllm_dllm.policies.registry import loadable_policies
 
+T = TypeVar("T")
+
+
+def on_each_rank(value: T) -> list[T]:
+    """Every rank's `value`. Every rank must call this."""
+    world = get_world_group()
+    by_rank = [value] * world.world_size
+    if world.world_size > 1:
+        torch.distributed.all_gather_object(by_rank, value, world.cpu_group)
+    return by_rank
+
+
+def on_any_rank(fault: str | None) -> str | None:
+    """The first fault that a rank has, so that all of them act on it."""
+    return next(filter(None, on_each_rank(fault)), None)
+
 
 def check_ranks_agree(config: VllmConfig) -> None:
     """Each node has its own flags, variables and packages. Every rank must call this."""
-    world = get_world_group()
-    if world.world_size == 1:
+    if get_world_group().world_size == 1:
         return
-    by_rank: list[Any] = [None] * world.world_size
-    torch.distributed.all_gather_object(by_rank, _settings(config), world.cpu_group)
+    by_rank = on_each_rank(_settings(config))
     for rank, settings in enumerate(by_rank):
         differences = [
             f"{name} is {first} on rank 0 and {settings.get(name)} on rank {rank}"

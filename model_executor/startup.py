@@ -1,24 +1,30 @@
 """Before any request: build the denoiser, reach its peak memory, and capture its graphs."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import time
+from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
-from vllm.config import VllmConfig
+import torch
+from vllm import envs
+from vllm.config import CompilationMode, VllmConfig
 from vllm.logger import init_logger
 
 from vllm_dllm.decoding.defaults import DecodingDefaults
 from vllm_dllm.decoding.keys import MAX_BLOCK_LENGTH
+from vllm_dllm.kernels.switches import enabled
+from vllm_dllm.model_executor.compilation.policies import PolicyCompiler
+from vllm_dllm.model_executor.ranks import on_any_rank
 from vllm_dllm.model_executor.recorder import NotCapturable
 from vllm_dllm.model_executor.step.buckets import Buckets
 from vllm_dllm.model_executor.step.denoiser import Denoiser
-from vllm_dllm.model_executor.step.groups import NEXT_TOKEN
 from vllm_dllm.model_executor.step.launcher import GraphLauncher, Launch, Launcher, Record
 from vllm_dllm.model_executor.step.policy_runner import Embeddings
-from vllm_dllm.policies.registry import BUILT_IN, UnloadablePolicy, policy_names
+from vllm_dllm.policies.registry import BUILT_IN, policy_names
 
 logger = init_logger("vllm.dllm")
 
-_CANVAS_WIDTHS = (8, 32, 128, 512, MAX_BLOCK_LENGTH)
+_CANVAS_WIDTHS = (32, 128, 512, MAX_BLOCK_LENGTH)
 Settings = list[Mapping[str, Any]]
 
 
@@ -31,7 +37,17 @@ class StepBuilder:
         embeddings: Embeddings,
         graphs: bool,
     ) -> None:
-        self.settings = _served_settings(defaults)
+        self.failed: dict[str, str] = {}
+        """The error of each offered policy that cannot run. Its requests are refused."""
+        self.settings: dict[str, Settings] = {}
+        """For each policy, its options under the server's defaults and under each alias."""
+        self.unsuited: dict[str, Settings] = {}
+        """The same for a policy that accepts none of them. A request may bring options that it
+        does accept, so it gets its tables and its memory, but no graph."""
+        for served in (defaults, *defaults.aliases.values()):
+            for name in served.operator["policies"] or policy_names():
+                self._note_settings(served, name)
+        self.unsuited = {k: v for k, v in self.unsuited.items() if k not in self.settings}
         widths = [values["sub_block"] for every in self.settings.values() for values in every]
         if defaults.model.bidirectional:
             widths += _CANVAS_WIDTHS
@@ -50,24 +66,58 @@ class StepBuilder:
             tracing=defaults.operator["trace"],
         )
         self._eager: set[str] = set()  # the policies that no graph can hold
-        self.failed: dict[str, str] = {}
-        """The error of each outside policy that cannot run. Its requests are refused."""
-        for name in list(self.settings):
-            self._load(name)
+        for name, settings in (self.settings | self.unsuited).items():
+            self._load(name, settings[0])
+        self.uncompiled: dict[str, str] = {}
+        """Why each program that should have been compiled runs as it is written."""
+        if graphs and _compiles(config, device):
+            self._compile()
 
-    def _load(self, name: str) -> None:
+    def _note_settings(self, served: DecodingDefaults, name: str) -> None:
+        """Every offered policy ends up prepared or refused, so no request builds anything."""
+        try:
+            values = served.unchecked({"decoding": name})
+            policy = served.policy(values)
+            try:
+                policy.check(values)
+            except ValueError:
+                self.unsuited.setdefault(name, []).append(values)
+            else:
+                self.settings.setdefault(name, []).append(values)
+        except Exception as error:  # someone else's code
+            self.failed[name] = repr(error)
+            logger.exception("The policy %s cannot be loaded.", name)
+
+    def _load(self, name: str, values: Mapping[str, Any]) -> None:
         if name in BUILT_IN:
-            self.denoiser.runner(name)
+            self.denoiser.add_policy(name)
             return
         try:
-            self.denoiser.check_capturable(self.settings[name][0])
+            self.denoiser.add_policy(name)
+            self.denoiser.check_capturable(values)
         except NotCapturable as reason:
             self._eager.add(name)
             logger.warning("The policy %s %s, so it runs outside CUDA graphs.", name, reason)
         except Exception as error:  # someone else's code, which must not stop the other policies
-            del self.settings[name]
+            self.settings.pop(name, None)
+            self.unsuited.pop(name, None)
             self.failed[name] = repr(error)
             logger.exception("The policy %s failed on an empty batch, and is not prepared.", name)
+
+    @property
+    def _capturable(self) -> dict[str, Settings]:
+        return {name: self.settings[name] for name in sorted(self.settings.keys() - self._eager)}
+
+    def _compile(self) -> None:
+        logger.info("Compiling the policies. At the first start, this takes a few minutes.")
+        started, folder = time.perf_counter(), Path(envs.VLLM_CACHE_ROOT, "dllm_compile_cache")
+        cache = None if envs.VLLM_DISABLE_COMPILE_CACHE else folder
+        compiler = PolicyCompiler(self.denoiser, cache, on_any_rank)
+        for name, settings in self._capturable.items():
+            self.uncompiled |= compiler.compile(name, settings)
+        for program, reason in self.uncompiled.items():
+            logger.warning("Running %s without compiling it, since it %s.", program, reason)
+        logger.info("Compiled the policies in %.0f seconds.", time.perf_counter() - started)
 
     def profile(self) -> None:
         """Run the head and every policy at their worst, before the KV cache is sized."""
@@ -87,33 +137,13 @@ class StepBuilder:
     def capture(self, inputs: Iterable[Launch], record: Record) -> None:
         launcher = self.denoiser.launcher
         assert isinstance(launcher, GraphLauncher)
-        for launch in (*inputs, *self._policy_launches()):
+        for launch in (*inputs, *self.denoiser.launches_to_capture(self._capturable)):
             launcher.capture(launch, record)
         for launch in self.denoiser.head.launches_to_capture():
             launcher.capture(launch, record)
 
-    def _policy_launches(self) -> Iterator[Launch]:
-        denoiser = self.denoiser
-        for count, width in denoiser.buckets.group_shapes():
-            for name in sorted(self.settings.keys() - self._eager):
-                yield from denoiser.idle_launches(name, count, width, self.settings[name], True)
-        if not denoiser.model.bidirectional:
-            runner = denoiser.runners[NEXT_TOKEN]
-            for count, width in runner.buckets.group_shapes():
-                yield from runner.idle_launches(count, width, [{}], True)
 
-
-def _served_settings(defaults: DecodingDefaults) -> dict[str, Settings]:
-    """For each policy on offer, its options under the server's defaults and under each alias."""
-    settings: dict[str, Settings] = {}
-    for served in (defaults, *defaults.aliases.values()):
-        for name in served.operator["policies"] or policy_names():
-            try:
-                values = served.resolve({"decoding": name})
-            except Exception as error:
-                unsuited = isinstance(error, ValueError) and not isinstance(error, UnloadablePolicy)
-                if not unsuited:
-                    logger.exception("The policy %s cannot be loaded.", name)
-                continue
-            settings.setdefault(name, []).append(values)
-    return settings
+def _compiles(config: VllmConfig, device: torch.device) -> bool:
+    """A CPU would need a C++ compiler, and its policies take little of its time."""
+    is_wanted = enabled("compile") and config.compilation_config.mode != CompilationMode.NONE
+    return is_wanted and device.type != "cpu"

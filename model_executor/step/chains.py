@@ -16,7 +16,12 @@ from torch import Tensor
 from vllm_dllm.model_executor.step import policy_plans
 from vllm_dllm.model_executor.step.launcher import Launch
 from vllm_dllm.model_executor.step.policy_plans import Header, PassPlan, Upcoming
-from vllm_dllm.model_executor.step.policy_runner import PACKED_PLACE, PolicyRunner, Program
+from vllm_dllm.model_executor.step.policy_runner import (
+    PACKED_PLACE,
+    PolicyRunner,
+    Program,
+    put_rows,
+)
 from vllm_dllm.model_executor.step.slots import Slots
 from vllm_dllm.model_executor.step.step import (
     ANSWER,
@@ -26,7 +31,6 @@ from vllm_dllm.model_executor.step.step import (
     PENDING,
     PLANES,
     READS,
-    SPAN,
     TOKENS,
     UNREAD,
     Group,
@@ -63,10 +67,10 @@ class ChainRunner:
         self._opens_blocks = model.pattern.opens_blocks
         planes = np.append(runner.step_planes, ASSUMED + np.arange(PLANES))
         self._check_program = Program(
-            self._check, planes, runner.result_planes, policy_plans.horizon
+            "check", self._check, planes, runner.result_planes, policy_plans.horizon
         )
         self._guess_program = Program(
-            self._guess, planes[:0], PLANES + 1, lambda _: policy_plans.UPCOMING_SIZE
+            "guess", self._guess, planes[:0], PLANES + 1, lambda _: policy_plans.UPCOMING_SIZE
         )
 
     def plan_check(self, plan: PassPlan, group: Group) -> Launch:
@@ -111,7 +115,7 @@ class ChainRunner:
         self._keep(
             header.target_lane.where(taken, lanes.spare), header.upcoming, header.depth, outcome
         )
-        lanes.forecasts[:, : forecast.size(1)].index_copy_(0, header.lane[:, 0], forecast)
+        put_rows(lanes.forecasts, header.lane, forecast)
         return torch.cat([outcome, runner.remarks(block, prediction, missed=~taken)])
 
     def _guess(self, packed: Tensor, header: Header, options: Options, upcoming: Tensor) -> Tensor:
@@ -128,15 +132,15 @@ class ChainRunner:
         fresh = (planes[MASKED] + planes[PENDING]).sum(1, keepdim=True) == 0
         place = place + fresh
         shapes = upcoming.view(count, -1, len(Upcoming._fields))
-        shape = Upcoming(*shapes.take_along_dim(place[..., None], dim=1).unbind(2))
+        own = torch.arange(count, device=packed.device)[:, None]
+        shape = Upcoming(*shapes[own, place].unbind(2))
         columns = torch.arange(width, device=packed.device)
         in_block = columns < shape.length
         masks = fresh & in_block & (columns >= shape.first_mask)
-        planes = planes.contiguous()
-        planes[TOKENS].masked_fill_(masks, runner.policy.model.mask_id)
-        planes[MASKED:] *= ~fresh
-        for plane in (MASKED, ANSWER, READS):
-            planes[plane] |= masks
+        tokens = planes[TOKENS].masked_fill(masks, runner.policy.model.mask_id)
+        plane = _plane_numbers(planes)
+        opened = masks & ((plane == MASKED) | (plane == ANSWER) | (plane == READS))
+        planes = torch.where(plane == TOKENS, tokens, planes.where(~fresh, opened))
 
         header = header._replace(fresh=fresh, step=header.step + depth, **shape.of_header())
         block = runner.block(planes, header, header.state_row)
@@ -184,13 +188,17 @@ class ChainRunner:
         opens = header.opens > 0 if self._opens_blocks else None
         candidate = prediction.candidate
         outcome = self._runner.take_step(block, prediction, options, target, skips=opens)
-        mask_id = self._runner.policy.model.mask_id
-        outcome[TOKENS].masked_fill_(outcome[MASKED] > outcome[SPAN], mask_id)
+        is_token, is_open = _plane_numbers(outcome) == TOKENS, block.masked & ~block.span
+        outcome = outcome.masked_fill(is_token & is_open, self._runner.policy.model.mask_id)
         if opens is not None:  # a NEXT_TOKEN window takes its candidate, and clears every flag
-            outcome[TOKENS] = candidate.where(opens, outcome[TOKENS])
-            outcome[TOKENS + 1 : READS + 1] *= ~opens
+            outcome = outcome.where(~opens, candidate * is_token)
         return outcome * in_block
 
     def _keep(self, first_lanes: Tensor, place: Tensor, depth: Tensor, outcome: Tensor) -> None:
         latest = torch.cat([place, depth, outcome.permute(1, 2, 0).flatten(1)], dim=1)
-        self._lanes.latest[:, : latest.size(1)].index_copy_(0, first_lanes[:, 0], latest)
+        put_rows(self._lanes.latest, first_lanes, latest)
+
+
+def _plane_numbers(planes: Tensor) -> Tensor:
+    """[planes, 1, 1]. Choosing by it fuses into one kernel, which writing to a plane does not."""
+    return torch.arange(planes.size(0), device=planes.device)[:, None, None]

@@ -74,22 +74,25 @@ class Denoiser:
         # Each draft is verified by a window of its own, one position wide.
         widths = (1, *(buckets.widths if model.pattern.is_causal_model else ()))
         in_order = replace(buckets, max_requests=slots.capacity + slots.lanes, widths=widths)
-        self._add_runner(NextToken(model), in_order)
+        self._add_runner("left-to-right decoding", NextToken(model), in_order)
 
-    def _add_runner(self, policy: Policy, buckets: Buckets) -> int:
+    def _add_runner(self, name: str, policy: Policy, buckets: Buckets) -> int:
         parts = self.slots, buckets, self.head, self.embeddings, self.width, self.tracing
-        self.runners.append(runner := PolicyRunner(policy, *parts))
+        self.runners.append(runner := PolicyRunner(name, policy, *parts))
         self.head.reserve_extras(runner.extras, policy.wants_top_k)
         if runner.remembers:
             self.head.memories.open_pool(long_blocks=self.model.bidirectional)
         self.chains.append(ChainRunner(self.runners[-1], self._lanes))
         return len(self.runners) - 1
 
-    def index_of(self, name: str) -> int:
-        """A policy's place in `runners` and `chains`."""
+    def add_policy(self, name: str) -> None:
+        """Only at start-up: this can move the head's tables, whose addresses the graphs hold."""
         if name not in self._runner_index:
             policy = policy_class(name)(self.model)
-            self._runner_index[name] = self._add_runner(policy, self.buckets)
+            self._runner_index[name] = self._add_runner(name, policy, self.buckets)
+
+    def index_of(self, name: str) -> int:
+        """A policy's place in `runners` and `chains`."""
         return self._runner_index[name]
 
     def runner(self, name: str) -> PolicyRunner:
@@ -114,6 +117,18 @@ class Denoiser:
         yield from self.runners[index].idle_launches(count, width, settings, captured)
         if count <= self.buckets.most_members(width, chained=True):
             yield from self.chains[index].idle_launches(count, width, settings, captured)
+
+    def launches_to_capture(
+        self, settings: Mapping[str, Sequence[Mapping[str, Any]]]
+    ) -> Iterator[Launch]:
+        """Every program of the policies in `settings`, in every shape, the largest first."""
+        for count, width in self.buckets.group_shapes():
+            for name, own in settings.items():
+                yield from self.idle_launches(name, count, width, own, captured=True)
+        if not self.model.bidirectional:
+            runner = self.runners[groups.NEXT_TOKEN]
+            for count, width in runner.buckets.group_shapes():
+                yield from runner.idle_launches(count, width, [{}], captured=True)
 
     def add(
         self,
@@ -202,9 +217,8 @@ class Denoiser:
 
     def launch(self, step: Step, inputs: Launch, backbone: Callable[[], Tensor]) -> None:
         """`inputs` fills `embeddings.inputs`, and `backbone` gives the hidden states for them."""
-        plan = PassPlan(step, self.cursors, self.head)
-        before = [inputs, *self._plan_embeddings(plan)]
-        after = [*self.head.plan(step, self.cursors), *self._plan_policies(plan)]
+        embeddings, steps = self.policy_launches(step)
+        before, after = [inputs, *embeddings], [*self.head.plan(step, self.cursors), *steps]
         self.run(before, backbone, after)
         self.missed_graphs = any(map(self.launcher.missed_graph, before + after))
 
@@ -220,6 +234,11 @@ class Denoiser:
         for _ in after:
             launcher.run_next()
         launcher.read_back()
+
+    def policy_launches(self, step: Step) -> tuple[list[Launch], list[Launch]]:
+        """Those that come before the backbone, and those that come after the head."""
+        plan = PassPlan(step, self.cursors, self.head)
+        return self._plan_embeddings(plan), self._plan_policies(plan)
 
     def _plan_embeddings(self, plan: PassPlan) -> list[Launch]:
         runners = self.runners

@@ -14,12 +14,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
+Program = Callable[[Tensor], Tensor | None]
 Replay = Callable[[], None]
 Record = Callable[[Callable[[], None]], Replay]
 
 # In int64s. 128 requests with blocks of 32 need 100,000, and 1,024 grammars' bitmasks 5 million.
 BUFFER_SIZE = {"cpu": 1 << 21, "cuda": 1 << 23}
-_CURSORS = 2  # the buffer starts with an offset into the plans, and one into the results
+# The buffer starts with an offset into the plans, and one into the results. Each takes 16 bytes,
+# since compiled code would copy a tensor that starts elsewhere.
+_CURSORS = 4
+
+
+class ProgramName(NamedTuple):
+    policy: str
+    kind: str  # embedding, step, check or guess
+    width: int
+
+    def __str__(self) -> str:
+        return f"the {self.kind} of {self.policy} for blocks of {self.width}"
 
 
 class Launch(NamedTuple):
@@ -27,9 +39,12 @@ class Launch(NamedTuple):
 
     key: Hashable | None
     """Equal for launches that one graph can serve. None if no graph can."""
-    program: Callable[[Tensor], Tensor | None]
+    program: Program
     plan: np.ndarray  # int64
     result_shape: tuple[int, ...] | None = None
+    name: ProgramName | None = None
+    """Of a policy's program. Launches of one name differ only in their count of windows, which is
+    the length of their plan."""
 
 
 class Launcher:
@@ -90,12 +105,17 @@ class GraphLauncher(Launcher):
 
     def __init__(self, device: torch.device) -> None:
         self.graphs: dict[Hashable, Replay] = {}
+        self.compiled: dict[Hashable, Replay] = {}
+        """By key, what stands in for `run_at_cursor` in a graph, and until graphs are captured."""
         self._device, self._size, self._overflowed = device, BUFFER_SIZE[device.type], False
         self._plans, self._outputs = _Buffer(self._size, device), _Buffer(self._size, device)
+        whole = self._plans.device
+        self._plan_at, self._result_at, self._uploaded = whole[0:1], whole[2:3], whole[_CURSORS:]
         self._done = torch.cuda.Event() if device.type == "cuda" else None
 
     def capture(self, launch: Launch, record: Record) -> None:
-        program = partial(self._run_at_cursor, launch)
+        plain = partial(self.run_at_cursor, launch.program, launch.plan.shape)
+        program = self.compiled.get(launch.key, plain)
         self.graphs[launch.key] = program
         self.run_all([launch])  # a warm-up, since no kernel can be compiled during a capture
         self.upload([launch])
@@ -105,7 +125,7 @@ class GraphLauncher(Launcher):
         plans, outputs = self._plans, self._outputs
         plan_size = _CURSORS + sum(launch.plan.size for launch in launches)
         result_size = sum(_result_size(launch) for launch in launches)
-        graphs = self.graphs
+        graphs = self.graphs or self.compiled
         self._overflowed = max(plan_size, result_size) > self._size
         if self._overflowed:
             plans, outputs = _Buffer(plan_size, self._device), _Buffer(result_size, self._device)
@@ -117,7 +137,7 @@ class GraphLauncher(Launcher):
             launch, places[index] = launches[index], (plan_at, result_at)
             plans.array[plan_at : plan_at + launch.plan.size] = launch.plan.reshape(-1)
             plan_at, result_at = plan_at + launch.plan.size, result_at + _result_size(launch)
-        plans.array[:_CURSORS] = _CURSORS, 0
+        plans.array[:_CURSORS] = 0
         plans.upload(plan_size)
 
         calls, self._results = [], []
@@ -147,11 +167,12 @@ class GraphLauncher(Launcher):
     def missed_graph(self, launch: Launch) -> bool:
         return bool(self.graphs) and (self._overflowed or launch.key not in self.graphs)
 
-    def _run_at_cursor(self, launch: Launch) -> None:
-        plans, outputs = self._plans.device, self._outputs.device
-        plan = plans.index_select(0, _advance(plans[0:1], launch.plan.size))
-        if (result := launch.program(plan.view(launch.plan.shape))) is not None:
-            outputs.index_copy_(0, _advance(plans[1:2], result.numel()), result.flatten())
+    def run_at_cursor(self, program: Program, plan_shape: Sequence[int]) -> None:
+        """All that a graph holds: take the next plan, run `program`, and append its result."""
+        plan = self._uploaded.index_select(0, _advance(self._plan_at, math.prod(plan_shape)))
+        if (result := program(plan.view(plan_shape))) is not None:
+            places = _advance(self._result_at, result.numel())
+            self._outputs.device.index_copy_(0, places, result.flatten())
 
 
 def _result_size(launch: Launch) -> int:

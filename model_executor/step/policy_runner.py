@@ -13,7 +13,7 @@ from torch import Tensor
 from vllm_dllm.model_executor.step import policy_plans
 from vllm_dllm.model_executor.step.buckets import Buckets
 from vllm_dllm.model_executor.step.head import TOKEN_PROBABILITY, Head, extras_of
-from vllm_dllm.model_executor.step.launcher import Launch, float_bits, floats
+from vllm_dllm.model_executor.step.launcher import Launch, ProgramName, float_bits, floats
 from vllm_dllm.model_executor.step.policy_plans import Header, PassPlan
 from vllm_dllm.model_executor.step.slots import Slots
 from vllm_dllm.model_executor.step.step import (
@@ -51,6 +51,7 @@ class Embeddings(NamedTuple):
 
 
 class Program(NamedTuple):
+    kind: str
     run: Callable[[Tensor, Header, Options, Tensor], Tensor | None]  # takes the parts of a plan
     planes: np.ndarray  # which of the pass's planes are packed into its plan
     result_planes: int = 0
@@ -62,6 +63,7 @@ class PolicyRunner:
 
     def __init__(
         self,
+        name: str,
         policy: Policy,
         slots: Slots,
         buckets: Buckets,
@@ -70,7 +72,7 @@ class PolicyRunner:
         width: int,
         tracing: bool,
     ) -> None:
-        self.policy, self.slots, self.buckets = policy, slots, buckets
+        self.name, self.policy, self.slots, self.buckets = name, policy, slots, buckets
         self._head, self._embeddings, self._tracing = head, embeddings, tracing
         self.alters_embeddings = type(policy).embed is not Policy.embed
         verifies = type(policy).passes is not Policy.passes and not policy.model.bidirectional
@@ -79,10 +81,12 @@ class PolicyRunner:
         self.extras = extras_of(policy, tracing)
         untraced = 0 if tracing else len(Remarks._field_defaults)
         self.result_planes = PLANES + len(Remarks._fields) - untraced
-        self._embed_program = Program(self._embed, np.array([*range(READS), INPUT_ROW]))
+        self._embed_program = Program(
+            "embedding", self._embed, np.array([*range(READS), INPUT_ROW])
+        )
         memory_planes = [PREDICTING_ROW, MEMORY_ROW] if self.remembers else []
         self.step_planes = np.array([*range(READS), PLACE, *memory_planes])
-        self._step_program = Program(self._step, self.step_planes, self.result_planes)
+        self._step_program = Program("step", self._step, self.step_planes, self.result_planes)
         self.mark_names: list[str] = []
         self.chosen = slots.array(dtype=np.bool_)
         """By slot, whether the request chose this policy."""
@@ -148,29 +152,29 @@ class PolicyRunner:
     ) -> Launch:
         parts = headers, planes, program.planes, extra, program.extra_width(width)
         plan = policy_plans.pack(members, count, width, *parts, self._option_bits, self._spares)
-        shape = len(program.planes), count, width
-        result = (program.result_planes, *shape[1:]) if program.result_planes else None
-        run = partial(self._run, program, shape, known_options, answers)
-        return Launch((program.run, shape), run, plan, result)
+        result = (program.result_planes, count, width) if program.result_planes else None
+        run = partial(self._run, program, width, known_options, answers)
+        name = ProgramName(self.name, program.kind, width)
+        return Launch((name, count), run, plan.reshape(count, -1), result, name)
 
     def _run(
         self,
         program: Program,
-        shape: tuple[int, int, int],
+        width: int,
         known_options: np.ndarray,
         answers: Answers,
         plan: Tensor,
     ) -> Tensor | None:
-        (planes, count, width), declared = shape, self.policy.options
-        sizes = [planes * count * width, len(Header._fields) * count, count * len(declared)]
-        packed, fields, values, extra = plan.split([*sizes, len(plan) - sum(sizes)])
+        # `len` would fix a compiled program to one count of windows, and `size` does not.
+        planes, count, declared = len(program.planes), plan.size(0), self.policy.options
+        sizes = planes * width, len(Header._fields), len(declared), program.extra_width(width)
+        packed, fields, values, extra = plan.flatten().split([count * size for size in sizes])
         options = Options(
             declared, known_options, floats(values).view(count, len(declared)), answers
         )
         header = Header(*fields.view(-1, count, 1))
-        return program.run(
-            packed.view(shape), header, options, extra.view(count, len(extra) // count)
-        )
+        packed, extra = packed.view(planes, count, width), extra.view(count, sizes[-1])
+        return program.run(packed, header, options, extra)
 
     def idle_launches(
         self, count: int, width: int, settings: Sequence[Mapping[str, Any]], captured: bool = False
@@ -291,20 +295,20 @@ class PolicyRunner:
     ) -> Tensor:
         """Run the policy's step, and store its new state in the rows `targets`. Returns the fields
         of `Blocks`. The state of the windows in `skips` stays as it was."""
-        policy, rows = self.policy, targets[:, 0]
+        policy, count = self.policy, targets.size(0)
         before = {} if skips is None else {k: v.clone() for k, v in vars(block.state).items()}
         policy.step(block, replace(prediction), options)
         for name, field in policy.fields.items():
             stored, value = self._state[name], getattr(block.state, name).to(field.dtype)
-            expected = len(rows), *field.shape(block.tokens.size(1))
-            if not _fits(value, len(rows), stored):
+            expected = count, *field.shape(block.tokens.size(1))
+            if not _fits(value, count, stored):
                 raise ValueError(
                     f"The field {name!r} must have the shape {expected}, not {tuple(value.shape)}. "
                     "Declare a further dimension as in Field(dtype, size=(None, 4))."
                 )
             if skips is not None:
                 value = before[name][:, : value.size(1)].where(_like(skips, value), value)
-            stored[:, : value.size(1)].index_copy_(0, rows, value)
+            put_rows(stored, targets, value)
         shadowed = block.shadowed & block.filled
         reads = (policy.reads(block) & block.answer) | shadowed
         flags = torch.stack(
@@ -316,7 +320,9 @@ class PolicyRunner:
         """Keep this step's hidden states, for the windows in [windows, 1] `where`."""
         if self.remembers:
             targets = packed[_PACKED_MEMORY_ROW] * where  # the others write the pool's spare row
-            self._head.memories.keep(targets, packed[_PACKED_PREDICTING_ROW])
+            memories, rows = self._head.memories, packed[_PACKED_PREDICTING_ROW].flatten()
+            kept = memories.states.index_select(0, rows)
+            memories.states.index_copy_(0, len(memories.hidden) + targets.flatten(), kept)
 
     def remarks(self, block: Block, prediction: Prediction, missed: Tensor | int = 0) -> Tensor:
         """[fields of Remarks, windows, width]"""
@@ -333,6 +339,15 @@ class PolicyRunner:
         return torch.stack([plane.long() for plane in planes])
 
 
+def put_rows(table: Tensor, rows: Tensor, values: Tensor) -> None:
+    """Write the first columns of [windows, 1] `rows`. Compiled code that wrote to a slice of the
+    table would copy all of it."""
+    if values.size(1) == table.size(1):
+        table.index_copy_(0, rows[:, 0], values)
+    else:
+        table[rows, torch.arange(values.size(1), device=table.device)] = values
+
+
 def _like(flags: Tensor, state: Tensor) -> Tensor:
     """[windows, columns] `flags`, to broadcast over any further dimensions of `state`."""
     return flags.view(*flags.shape, *[1] * (state.ndim - 2))
@@ -341,4 +356,4 @@ def _like(flags: Tensor, state: Tensor) -> Tensor:
 def _fits(value: Tensor, count: int, stored: Tensor) -> bool:
     if value.ndim != stored.ndim or value.shape[2:] != stored.shape[2:]:
         return False
-    return len(value) == count and value.size(1) <= stored.size(1)
+    return value.size(0) == count and value.size(1) <= stored.size(1)

@@ -34,16 +34,25 @@ class Costs(NamedTuple):
 
     rows: np.ndarray  # ascending sizes of a pass
     of_pass: np.ndarray  # the backbone and the head, at each of those sizes
-    of_guess: np.ndarray  # by policy: one check and one guess, which each depth adds to a pass
+    of_key: np.ndarray  # what each cached key that the rows see adds to that
+    of_later_key: np.ndarray  # and what it adds again, if it lies after a guess's block
+    of_guess: np.ndarray  # by policy: the programs and the host's work that each depth adds
 
     @classmethod
-    def of(cls, passes: dict[int, float], guesses: Sequence[float]) -> "Costs":
+    def of(
+        cls,
+        passes: dict[int, float],
+        guesses: Sequence[float],
+        keys: Sequence[float] | float = 0,
+        later_keys: Sequence[float] | float = 0,
+    ) -> "Costs":
         of_guess = np.full(MAX_POLICIES, np.inf)
         of_guess[: len(guesses)] = guesses
-        rows = np.array(list(passes), np.float64)
-        seconds = np.maximum.accumulate(list(passes.values()))
+        by_size = np.broadcast_arrays(list(passes), list(passes.values()), keys, later_keys)
+        rising = np.maximum.accumulate(np.array(by_size, np.float64).clip(min=0), axis=1)
         # Past the last size, the time is taken to grow in proportion.
-        return cls(np.append(rows, 2 * rows[-1]), np.append(seconds, 2 * seconds[-1]), of_guess)
+        rows, of_pass, of_key, of_later_key = np.append(rising, 2 * rising[:, -1:], axis=1)
+        return cls(rows, of_pass, of_key, of_later_key, of_guess)
 
 
 class Quotas:
@@ -56,6 +65,9 @@ class Quotas:
 
     def add(self, slot: int) -> None:
         self.records[slot] = 0, 0, 2
+
+    def forget_hits(self) -> None:
+        self._by_policy[:] = 0
 
     def share(self, cursors: Cursors, real: np.ndarray, budget: int) -> tuple[np.ndarray, int]:
         """Sets the `quota` and `lane` of each `real` window. Returns how many windows may follow
@@ -115,12 +127,21 @@ def _hit_rate(own: Any, usual: Any) -> float:
 
 
 @compiled
-def _seconds(costs: Costs, rows: float) -> float:
-    """The time of a pass of `rows`: interpolated, and past the last size extrapolated."""
+def _seconds(costs: Costs, rows: float, added: float, keys: float, later_keys: float) -> float:
+    """The time of a pass of `rows`, and `added` rows of guesses. Each row sees `keys` cached keys,
+    of which `later_keys` come after its block."""
+    seconds = _at_size(costs, costs.of_pass, rows + added)
+    seconds += keys * _at_size(costs, costs.of_key, rows + added)
+    return seconds + (later_keys * _at_size(costs, costs.of_later_key, added) if added else 0)
+
+
+@compiled
+def _at_size(costs: Costs, by_size: np.ndarray, rows: float) -> float:
+    """Interpolated, and past the last size extrapolated."""
     above = 1
     while above < len(costs.rows) - 1 and costs.rows[above] < rows:
         above += 1
-    low, high = costs.of_pass[above - 1], costs.of_pass[above]
+    low, high = by_size[above - 1], by_size[above]
     share = (rows - costs.rows[above - 1]) / (costs.rows[above] - costs.rows[above - 1])
     return low + max(0.0, share) * (high - low)
 
@@ -218,7 +239,10 @@ def _by_gain(
     trial, depths, gains = allowed.copy(), np.zeros(MAX_POLICIES, np.int64), hit_rates.copy()
     steps, plain_rows = float(len(real)), (rows * (1 + allowed)).sum()
     added_rows = guessing = 0.0
-    best, found = _LEAST_GAIN * steps / _seconds(costs, plain_rows), False
+    keys = real["sub_start"].mean()
+    later_keys = np.maximum(real["visible_end"] - real["sub_end"], 0).mean()
+    seen = keys + later_keys, later_keys
+    best, found = _LEAST_GAIN * steps / _seconds(costs, plain_rows, 0.0, *seen), False
     while True:
         index = (gains / rows).argmax()
         window, depth = real[index], trial[index] + 1
@@ -234,12 +258,12 @@ def _by_gain(
         trial[index] = depth
         steps += gains[index]
         gains[index] *= hit_rates[index] * (depth < MAX_GUESSES)
-        seconds = _seconds(costs, plain_rows + added_rows) + guessing
+        seconds = _seconds(costs, plain_rows, added_rows, *seen) + guessing
         if steps / seconds > best:
             best, found = steps / seconds, True
             copy(trial, allowed)
         # No later guess gains more per row than the best one left. Stop if that cannot pay.
-        row_cost = _seconds(costs, plain_rows + added_rows + 1) + guessing - seconds
+        row_cost = _seconds(costs, plain_rows, added_rows + 1, *seen) + guessing - seconds
         if (gains / rows).max() < best * row_cost:
             return found
 

@@ -1,4 +1,8 @@
-"""Decode one made-up request at start-up, so that no real one waits for Numba's compiler."""
+"""Decode made-up requests at start-up, with no backbone: to warm the step up, test and time it."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -7,24 +11,52 @@ from vllm_dllm.decoding.defaults import DecodingDefaults
 from vllm_dllm.model_executor.step import rows
 from vllm_dllm.model_executor.step.denoiser import Denoiser
 from vllm_dllm.model_executor.step.launcher import Launch
+from vllm_dllm.model_executor.step.step import Outcome, Step
+
+
+def made_up_passes(
+    denoiser: Denoiser,
+    values: Mapping[str, Any],
+    samplings: Sequence[Sampling],
+    guesses: int,
+    launch: Callable[[Step], None],
+    most_passes: int,
+) -> Iterator[tuple[Step, Outcome]]:
+    """One request for each sampling that finds a slot. Each has these options, and a few blocks."""
+    context, defaults = denoiser.cursors.history.shape[1], DecodingDefaults(denoiser.model, {})
+    length = min(max(2 * values["sub_block"], 32), context - 1, len(denoiser.head.hidden) // 4)
+    layout = defaults.layout(values, 1, max(1, length), context)
+    decoding = replace(defaults.params(values, layout), lookahead=guesses)
+    requests = {f"made up {n}": each for n, each in enumerate(samplings[: denoiser.slots.capacity])}
+    try:
+        added = [denoiser.add(name, decoding, each, [0], kept=0) for name, each in requests.items()]
+        slots = np.array([slot for slot, _ in added])
+        # With no grant, each window takes the rows that are left.
+        grants, capacities = np.zeros_like(slots), np.full_like(slots, context)
+        for _ in range(most_passes):
+            if (step := denoiser.plan(slots, grants, capacities, {})) is None:
+                return
+            launch(step)
+            yield step, denoiser.settle(step)
+    finally:
+        for name in reversed(requests):
+            denoiser.remove(name)
+        denoiser.lookahead.quotas.forget_hits()
 
 
 def rehearse(denoiser: Denoiser) -> None:
-    """The request samples, has a penalty and looks ahead, so that it reaches the compiled loops of
-    each. No backbone runs."""
-    context, slot = denoiser.cursors.history.shape[1], np.zeros(1, np.int64)
-    block = min(2, denoiser.width)
-    keys = {"decoding": "fixed", "block_length": block, "lookahead": 1}
-    defaults = DecodingDefaults(denoiser.model, keys)
-    values = defaults.resolve({})
-    layout = defaults.layout(values, 1, min(2, context - 1), context)
+    """So that no real request waits for Numba's compiler. This one samples, has a penalty and looks
+    ahead, so that it reaches the compiled loops of each."""
+    denoiser.add_policy("fixed")
+    keys = {"decoding": "fixed", "block_length": min(2, denoiser.width)}
+    values = DecodingDefaults(denoiser.model, keys).resolve({})
     sampling = Sampling(temperature=1.0, presence_penalty=1.0)
-    slot[0], _ = denoiser.add("", defaults.params(values, layout), sampling, [0], kept=0)
+    no_inputs = Launch(None, lambda plan: None, np.zeros(0, np.int64))
 
-    grant, no_inputs = np.array([len(denoiser.head.hidden)]), Launch(None, lambda _: None, slot)
-    while step := denoiser.plan(slot, grant, np.array([context]), {}):
+    def launch(step: Step) -> None:
         denoiser.launch(step, no_inputs, lambda: denoiser.head.hidden[:0])
-        denoiser.settle(step)
-        denoiser.lookahead.assumed_tokens(slot[0])
-        rows.predicting_rows(step.records, step.pass_rows.places[:0], slot[:0])
-    denoiser.remove("")
+
+    for step, _ in made_up_passes(denoiser, values, [sampling], 1, launch, most_passes=2):
+        denoiser.lookahead.assumed_tokens(step.slots[0])
+        none = step.pass_rows.places[:0]
+        rows.predicting_rows(step.records, none, none)

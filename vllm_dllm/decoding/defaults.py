@@ -81,6 +81,14 @@ class DecodingDefaults:
 
     def resolve(self, request: Mapping[str, Any], max_tokens: int | None = None) -> dict[str, Any]:
         """Return a value for every option, or raise a ValueError that names the valid ones."""
+        values = self.unchecked(request, max_tokens)
+        self.policy(values).check(values)
+        return values
+
+    def unchecked(
+        self, request: Mapping[str, Any], max_tokens: int | None = None
+    ) -> dict[str, Any]:
+        """The same, without asking the policy whether the values fit each other and the model."""
         request = normalise(request)
         name = self._policy_name(request.pop("decoding", self._layers[-1][0]))
         policy = policy_class(name)(self.model)
@@ -106,7 +114,6 @@ class DecodingDefaults:
             longest = min(values["canvas"], MAX_BLOCK_LENGTH)
             values["block_length"] = min(max_tokens or longest, longest)
         self._check_blocks(values, "sub_block" in stated)
-        policy.check(values)
         return values
 
     @property

@@ -1,6 +1,7 @@
 """ASRD's update of the input embeddings."""
 
 from torch import Tensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from vllm_dllm.kernels.switches import enabled
 
@@ -22,7 +23,8 @@ def guide_and_probe(
     blend: Tensor,  # [requests, width]: how far to move towards the centroid
     push: Tensor,  # [requests, width]: how much of its orthogonal part to add
 ) -> Tensor:
-    if embeds.is_cuda and enabled("embedding"):
+    is_traced = get_proxy_mode() is not None  # the compiler fuses the twin with its neighbours
+    if embeds.is_cuda and enabled("embedding") and not is_traced:
         from vllm_dllm.kernels import embedding_triton
 
         return embedding_triton.guide_and_probe(embeds, centroid, blend, push, MIN_SQUARED_NORM)
@@ -35,6 +37,6 @@ def guide_and_probe_in_torch(
     # The result is a weighted sum of the embedding and the centroid, so find the two weights.
     norm = (embeds * embeds).sum(-1)
     push = push * (norm >= MIN_SQUARED_NORM)
-    share = (embeds @ centroid.mT)[..., 0] / norm.clamp(min=MIN_SQUARED_NORM)
+    share = (embeds * centroid).sum(-1) / norm.clamp(min=MIN_SQUARED_NORM)
     own, other = 1 - blend - push * share, blend + push
     return (own[..., None] * embeds).addcmul_(other[..., None], centroid)

@@ -50,6 +50,7 @@ def _with_lookahead(job: Job, guesses: int) -> Job:
 def _check_capturable(defaults: DecodingDefaults, jobs: list[Job]) -> None:
     denoiser = made_up_denoiser(defaults.model, requests=2, width=8)
     for job in jobs:
+        denoiser.add_policy(job.values["decoding"])
         try:
             denoiser.check_capturable(job.values)
         except NotCapturable as reason:

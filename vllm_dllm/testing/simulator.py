@@ -49,15 +49,18 @@ def made_up_denoiser(model: ModelTraits, requests: int, width: int) -> Denoiser:
     return Denoiser(model, embeddings, torch.clone, Launcher(), Buckets(requests), CONTEXT, width)
 
 
-def simulate(defaults: DecodingDefaults, jobs: list[Job]) -> list[Run]:
+def simulate(
+    defaults: DecodingDefaults, jobs: list[Job], denoiser: Denoiser | None = None
+) -> list[Run]:
     """Decode `jobs` as one batch. Raises AssertionError if a step breaks the policy's contract."""
     width = max(job.values["block_length"] for job in jobs)
-    denoiser = made_up_denoiser(defaults.model, len(jobs), width)
+    denoiser = denoiser or made_up_denoiser(defaults.model, len(jobs), width)
     network, bounds, runs = _Network(denoiser), [], [Run() for _ in jobs]
     for slot, job in enumerate(jobs):
         layout = defaults.layout(job.values, len(job.prompt), job.max_tokens, CONTEXT)
         bounds.append((defaults.most_steps(job.values, layout), layout.shadows))
         decoding = defaults.params(job.values, layout, job.prediction)
+        denoiser.add_policy(job.values["decoding"])
         denoiser.add(str(slot), decoding, job.sampling, job.prompt, 0)
 
     slots, room = np.arange(len(jobs)), np.full(len(jobs), CONTEXT)
@@ -72,6 +75,8 @@ def simulate(defaults: DecodingDefaults, jobs: list[Job]) -> list[Run]:
             runs[slot].passes += not window["depth"]
     for run, job, tokens in zip(runs, jobs, denoiser.cursors.history.tolist(), strict=False):
         run.tokens = tokens[len(job.prompt) :][: job.max_tokens]
+    for slot in reversed(range(len(jobs))):  # so that the next batch gets its slots in order
+        denoiser.remove(str(slot))
     return runs
 
 

@@ -40,6 +40,7 @@ def measure_scratch(dtype: torch.dtype) -> float:
         sampling = Sampling(1.0, top_p=0.9, logit_bias={0: 1.0}) if costly else Sampling()
         values = defaults.resolve({"decoding": "s2d2"} if costly else {})
         decoding = DecodingParams(defaults.layout(values, 1, BLOCK - 1, 3 * BLOCK), values)
+        denoiser.add_policy(values["decoding"])
         denoiser.add(str(slot), decoding, sampling, [0], kept=0)
 
     before, no_inputs = reset_peak(), Launch(None, lambda plan: None, np.zeros(0, np.int64))

@@ -1,0 +1,1 @@
+"""Compile the policies' programs with Inductor, the compiler of `torch.compile`."""
