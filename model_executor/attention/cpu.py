@@ -1,4 +1,4 @@
-"""Attention on a CPU: torch's dense kernel, on keys gathered from their pages."""
+"""Attention on a CPU: our kernel, or torch's dense one on keys gathered from their pages."""
 
 from functools import partial
 
@@ -8,10 +8,17 @@ from torch import Tensor
 from vllm.v1.attention.backend import CommonAttentionMetadata
 
 from vllm_dllm.kernels.attention import Batch, attend, plan_buckets
+from vllm_dllm.kernels.cpu.attention import PagedPass, suits_kernel
 from vllm_dllm.model_executor.attention.interface import (
     WindowAttentionBuilder,
     WindowAttentionMetadata,
 )
+
+
+class KernelMetadata(WindowAttentionMetadata):
+    def __init__(self, cells: Tensor, paged: PagedPass) -> None:
+        super().__init__(cells, paged.attend, write=lambda *_: None)  # `attend` writes the cache
+        self.paged = paged
 
 
 class CpuAttentionBuilder(WindowAttentionBuilder):
@@ -45,5 +52,8 @@ class CpuAttentionBuilder(WindowAttentionBuilder):
 
     def _prepare(self, batch: Batch, pages: np.ndarray, cells: Tensor) -> WindowAttentionMetadata:
         spec = self.kv_cache_spec
+        if suits_kernel(batch, spec.dtype, self.group):
+            paged = PagedPass(batch, pages, cells.numpy(), spec.block_size, self.group)
+            return KernelMetadata(cells, paged)
         buckets = plan_buckets(batch, pages, spec.block_size, spec.dtype, self.group)
         return WindowAttentionMetadata(cells, partial(attend, buckets))

@@ -44,9 +44,10 @@ def pack_weights(model: nn.Module) -> None:
 
 def _pack(layer: Any, is_tied: bool) -> None:
     packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight.data)
+    linear = torch.ops.mkldnn._linear_pointwise.default
 
     def product(x: Tensor, _weight: Tensor, bias: Tensor | None) -> Tensor:
-        return torch.ops.mkldnn._linear_pointwise(x, packed, bias, "none", [], "")
+        return linear(x, packed, bias, "none", [], "")
 
     layer.cpu_linear, layer.packed_weight = product, packed
     if not is_tied:

@@ -18,6 +18,7 @@ from vllm.v1.worker.cpu_worker import CPUModelRunner, CPUWorker, Worker
 from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 
 from vllm_dllm.cpu import experts, layers  # noqa: F401  (they register themselves with vLLM)
+from vllm_dllm.cpu.fused_layer import fuse_layers
 from vllm_dllm.cpu.linear import pack_weights, plain_weights, unpack_weights
 from vllm_dllm.model_executor.runner import DiffusionModelRunner
 from vllm_dllm.model_executor.worker import DiffusionWorker
@@ -84,6 +85,7 @@ class CpuWorker(CPUWorker):
         if not (toy and envs.VLLM_ENABLE_V1_MULTIPROCESSING):
             torch.set_num_threads(threads)
         pack_weights(self.get_model())
+        fuse_layers(self.get_model(), self.vllm_config)
 
     reload_weights = _with_plain_weights(CPUWorker.reload_weights)
     reset_weights = _with_plain_weights(CPUWorker.reset_weights)

@@ -1,6 +1,5 @@
 """The head on a CPU. NumPy's calls cost less than torch's, and it selects and sorts faster."""
 
-import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,7 +9,8 @@ from torch import Tensor
 
 from vllm_dllm.config.traits import ModelTraits
 from vllm_dllm.kernels import noise, statistics
-from vllm_dllm.kernels.statistics import BANNED, LOGIT_LIMIT, NO_TOKEN, Filters
+from vllm_dllm.kernels.cpu.head import greedy
+from vllm_dllm.kernels.statistics import Filters
 
 # A row up to this long is sorted, together with others. A longer one is *wide*: it is worked on
 # alone, and at most this many of its weights are sorted.
@@ -19,11 +19,11 @@ LEAST_WEIGHT = 1e-37  # selection is slow among many zeros, so they are dropped 
 
 
 def predict(logits: Tensor, filters: Filters | None, model: ModelTraits) -> Tensor:
-    z, top, second = _shifted(logits, model)
-    result = _greedy(z, top, second, columns=6)
+    result = greedy(logits, model, columns=6)
     if filters is None:
         return torch.from_numpy(result)
-    columns = [column.numpy() for column in filters]
+    top, columns = result[:, 0].astype(np.intp), [column.numpy() for column in filters]
+    z = _shifted(logits, top, model)
 
     def sample(rows: np.ndarray) -> None:
         temperature, min_p, top_k, top_p, from_p, key = (column[rows] for column in columns)
@@ -48,8 +48,9 @@ def predict(logits: Tensor, filters: Filters | None, model: ModelTraits) -> Tens
 def resample(
     logits: Tensor, draft_logits: Tensor, drafts: Tensor, filters: Filters, model: ModelTraits
 ) -> Tensor:
-    (z, top, second), (drafted, _, _) = _shifted(logits, model), _shifted(draft_logits, model)
-    result = _greedy(z, top, second, columns=7)
+    result, of_drafter = greedy(logits, model, columns=7), greedy(draft_logits, model, columns=6)
+    z = _shifted(logits, result[:, 0].astype(np.intp), model)
+    drafted = _shifted(draft_logits, of_drafter[:, 0].astype(np.intp), model)
     columns = [column.numpy() for column in (*filters, drafts)]
 
     def sample(rows: np.ndarray) -> None:
@@ -75,40 +76,14 @@ def _for_rows(work: Callable[[np.ndarray], None], rows: np.ndarray, width: int) 
         work(rows)
 
 
-def _scratch_like(logits: Tensor) -> Tensor:
-    """Allocated by NumPy: glibc seldom reuses torch's aligned blocks, so they would pile up."""
-    return torch.from_numpy(np.empty(logits.shape, np.float32))
-
-
-def _shifted(logits: Tensor, model: ModelTraits) -> tuple[np.ndarray, ...]:
-    """The allowed logits less their maximum, and for each row the top id and the second value."""
+def _shifted(logits: Tensor, tops: np.ndarray, model: ModelTraits) -> np.ndarray:
+    """The allowed logits less those of the ids `tops`."""
     if logits.dtype != torch.float32:
-        logits = _scratch_like(logits).copy_(logits)
-    logits.clamp_(BANNED, LOGIT_LIMIT)
-    z, each = logits.numpy(), np.arange(logits.shape[0])
-    z[:, model.mask_id] = z[:, model.tokenizer_size :] = NO_TOKEN
-    top = z.argmax(1)
-    if np.isnan(z[each, top]).any():  # a NaN counts as the largest
-        z[np.isnan(z)] = -LOGIT_LIMIT
-        top = z.argmax(1)
-    logits -= torch.from_numpy(z[each, top, None])
-    z[each, top] = NO_TOKEN
-    second = z[each, z.argmax(1)]
-    z[each, top] = 0
-    return z, top, second
-
-
-def _greedy(z: np.ndarray, top: np.ndarray, second: np.ndarray, columns: int) -> np.ndarray:
-    if z.shape[1] > SORTED:  # torch uses every core, and its exp2 is faster than its exp
-        logits = torch.from_numpy(z)
-        powers = torch.mul(logits, math.log2(math.e), out=_scratch_like(logits)).exp2_()
-        total, moment = powers.sum(1).numpy(), powers.mul_(logits).sum(1).numpy()
-    else:
-        weights = np.exp(z)
-        total, moment = weights.sum(1), _dot(weights, z)
-    result, entropy = np.empty((len(z), columns), np.float32), np.log(total) - moment / total
-    result.T[:6] = top, top, 1 / total, entropy, (1 - np.exp(second)) / total, -second
-    return result
+        # Allocated by NumPy: glibc seldom reuses torch's aligned blocks, so they would pile up.
+        logits = torch.from_numpy(np.empty(logits.shape, np.float32)).copy_(logits)
+    z = statistics.allowed_logits(logits, model).numpy()
+    logits -= torch.from_numpy(z[np.arange(len(z)), tops, None])
+    return z
 
 
 def _dot(first: np.ndarray, second: np.ndarray) -> np.ndarray:

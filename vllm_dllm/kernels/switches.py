@@ -25,6 +25,11 @@ def disabled() -> set[str]:
     return names
 
 
+def setting_without(*fast_paths: str) -> str:
+    """The variable's value that turns these off too."""
+    return ",".join(sorted({*disabled(), *fast_paths}))
+
+
 def enabled(fast_path: str) -> bool:
     assert fast_path in FAST_PATHS
     return fast_path not in disabled()

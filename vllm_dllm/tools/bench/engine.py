@@ -30,8 +30,11 @@ def model_runner(llm: Any) -> Any:
     return llm.llm_engine.model_executor.driver_worker.worker.model_runner
 
 
-def _serve(llm: Any, workload: Workload) -> tuple[int, float, float]:
-    """Returns the tokens, the seconds, and the mean seconds to a request's first token."""
+def _serve(
+    llm: Any, workload: Workload, after_step: Callable[[], None] | None = None
+) -> tuple[int, float, float]:
+    """Returns the tokens, the seconds, and the mean seconds to a request's first token. The clock
+    stands still during `after_step`."""
     engine = llm.llm_engine
     llm.reset_prefix_cache()
     params = SamplingParams(
@@ -40,22 +43,26 @@ def _serve(llm: Any, workload: Workload) -> tuple[int, float, float]:
         ignore_eos=workload.to_the_limit,
         extra_args=workload.keys,
     )
-    unsent, sent_at = enumerate(workload.prompts), {}
+    unsent, sent_at, paused = enumerate(workload.prompts), {}, 0.0
 
     def send(count: int | None) -> None:
         for index, prompt in islice(unsent, count):
-            sent_at[str(index)] = perf_counter()
+            sent_at[str(index)] = perf_counter() - paused
             engine.add_request(str(index), {"type": "token", "prompt_token_ids": prompt}, params)
 
     started, tokens, waited = now(), 0, 0.0
     send(workload.clients)
     while engine.has_unfinished_requests():
-        outputs, moment = engine.step(), perf_counter()  # a wait for the GPU would end overlap
+        outputs = engine.step()
+        moment = perf_counter() - paused  # a wait for the GPU would end overlap
+        if after_step:
+            after_step()
+            paused = perf_counter() - moment
         waited += sum(moment - sent_at.pop(output.request_id, moment) for output in outputs)
         answers = [output.outputs[0] for output in outputs if output.finished]
         tokens += sum(len(answer.token_ids) for answer in answers)
         send(len(answers))
-    return tokens, now() - started, waited / len(workload.prompts)
+    return tokens, now() - paused - started, waited / len(workload.prompts)
 
 
 def measure_lookahead(llm: Any, workload: Workload) -> list[Result]:
@@ -83,10 +90,18 @@ def measure_engine(llm: Any, workload: Workload) -> list[Result]:
     _serve(llm, replace(workload, prompts=short, new_tokens=4))
     stats = llm.llm_engine.engine_core.engine_core.scheduler.decoding_stats
     totals, denoiser = stats.totals[workload.keys["decoding"]], runner.denoiser
-    before = totals.copy()
+    before, limits = totals.copy(), list[float]()
+
+    def time_limit() -> None:
+        limits.append(_products_alone(runner, passes_by_size))
+        passes_by_size.clear()
+
+    # A shared CPU's speed drifts by more than the gap that we measure, so there each pass is
+    # followed at once by its own products. On a GPU, that would end the overlap.
+    after_step = time_limit if runner.device.type == "cpu" else None
     with counting_rows(denoiser) as passes_by_size, _timing_parts(runner, watch):
         reset_peak()
-        tokens, seconds, first_token = _serve(llm, workload)
+        tokens, seconds, first_token = _serve(llm, workload, after_step)
     shares = {part: watch.seconds(part) / seconds for part in ("model", "logits", "policy")}
     shares["host"] = 1 - sum(shares.values())
     added = totals - before
@@ -94,8 +109,8 @@ def measure_engine(llm: Any, workload: Workload) -> list[Result]:
     ours = Result(
         workload.name, "vllm-dllm", tokens, seconds, first_token, passes, rows, peak_mib(), shares
     )
-    limit = _products_alone(runner, passes_by_size)
-    return [ours, Result(workload.name, "limit", tokens, limit, None, passes, rows)]
+    time_limit()
+    return [ours, Result(workload.name, "limit", tokens, sum(limits), None, passes, rows)]
 
 
 @contextmanager
@@ -130,6 +145,14 @@ def _timing_parts(runner: Any, watch: Stopwatch) -> Iterator[None]:
         yield
 
 
+def _product(layer: Any) -> Callable[[torch.Tensor], torch.Tensor]:
+    """On a CPU it skips vLLM's dispatch, as the engine does."""
+    if hasattr(layer, "cpu_linear"):
+        linear, weight = layer.cpu_linear, layer.weight
+        return lambda x: linear(x, weight, None)
+    return partial(layer.quant_method.apply, layer)
+
+
 @torch.inference_mode()
 def _products_alone(runner: Any, passes_by_size: Counter[PassSize]) -> float:
     """Through the engine's own kernels and weights, so the limit gains all that it gains."""
@@ -143,9 +166,11 @@ def _products_alone(runner: Any, passes_by_size: Counter[PassSize]) -> float:
     def noise(rows: int, width: int) -> torch.Tensor:
         return torch.randn(rows, width, device=runner.device).to(runner.dtype)
 
+    products = [(_product(layer), layer.input_size) for layer in layers]
+
     def body(inputs: dict[int, torch.Tensor]) -> None:
-        for layer in layers:
-            layer.quant_method.apply(layer, inputs[layer.input_size])
+        for product, width in products:
+            product(inputs[width])
 
     def head(hidden: torch.Tensor) -> None:
         for chunk in hidden.tensor_split(runner.denoiser.head.chunk_count(len(hidden))):

@@ -6,10 +6,14 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from vllm_dllm.config.traits import ModelTraits
 from vllm_dllm.kernels import attention, embedding, head, head_torch, switches
+from vllm_dllm.kernels.cpu import layers as cpu_layers
+from vllm_dllm.kernels.cpu.attention import PagedPass
+from vllm_dllm.kernels.cpu.threads import DTYPES
 from vllm_dllm.model_executor.attention.flash import FusedWrite
 from vllm_dllm.model_executor.attention.paged import Shape
 from vllm_dllm.tools.checks.sample_logits import KINDS, SETTINGS, sample_filters, sample_logits
@@ -96,9 +100,48 @@ def _embedding(subject: Subject) -> Verdict:
     return _within(result, embedding.guide_and_probe_in_torch(*inputs), tolerance=1e-4)
 
 
+def _cpu_attention(subject: Subject) -> Verdict:
+    shape = subject.shape
+    windows = list(WINDOWS.values())
+    sample = SamplePass(windows, shape, rows=sum(map(len, windows)))
+    cells = sample.batch.cells(sample.slots, sample.pages, shape.page_size)
+    pages, group = sample.pages[sample.slots], shape.heads // shape.kv_heads
+    paged = PagedPass(sample.batch, pages, cells, shape.page_size, group)
+    result = paged.attend_product(sample.product.flatten(1), sample.cache.clone(), sample.scale)
+    return _within(result, sample.expected().flatten(1), ATTENTION_TOLERANCE[shape.dtype])
+
+
+def _cpu_layers(subject: Subject) -> Verdict:
+    shape, random, rows, epsilon = subject.shape, torch.Generator().manual_seed(0), 67, 1e-6
+    heads, size = cpu_layers.Heads(shape.heads, shape.kv_heads, shape.head_size), shape.head_size
+
+    def uniform(*sizes: int) -> Tensor:
+        return (2 * torch.rand(sizes, generator=random) - 1).to(shape.dtype)
+
+    def normalised(x: Tensor, weight: Tensor) -> Tensor:
+        return F.rms_norm(x.float(), weight.shape, weight.float(), epsilon)
+
+    x, residual = uniform(2, rows, subject.hidden_size)
+    weight, gates_and_ups = uniform(subject.hidden_size), torch.cat([x, residual], dim=1)
+    results = [cpu_layers.rms_norm(x, residual, weight, epsilon)[0]]
+    expected = [normalised(x + residual, weight), F.silu(x.float()) * residual]
+    results.append(cpu_layers.swiglu(gates_and_ups))
+
+    product, angles = uniform(rows, heads.queries + heads.keys, size), uniform(rows, size)
+    positions, weight = torch.randperm(rows, generator=random), uniform(size)
+    low, high = normalised(product, weight).chunk(2, dim=-1)
+    cos, sin = angles[positions, None].chunk(2, dim=-1)
+    expected.append(torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).flatten(1))
+    results.append(product.flatten(1))
+    norms = cpu_layers.HeadNorms(weight, weight, epsilon)
+    cpu_layers.rotate(results[-1], heads, positions, angles, norms)
+    return _within(torch.cat(results, 1), torch.cat(expected, 1), ATTENTION_TOLERANCE[shape.dtype])
+
+
 class Kernel(NamedTuple):
     switch: str | None
     check: Callable[[Subject], Verdict]
+    devices: tuple[str, ...] = ("GPU",)
 
 
 KERNELS = {
@@ -106,16 +149,20 @@ KERNELS = {
     "split keys": Kernel("split_keys", partial(_attention, splits_keys=True)),
     "FlashAttention": Kernel("flash_attention", partial(_attention, flash=True)),
     "fused cache write": Kernel("fused_write", _fused_write),
-    "head": Kernel("head", _head),
+    "head": Kernel("head", _head, ("GPU", "CPU")),
     "ASRD's embeddings": Kernel("embedding", _embedding),
+    "the CPU's attention": Kernel("cpu_attention", _cpu_attention, ("CPU",)),
+    "the CPU's layers": Kernel("layers", _cpu_layers, ("CPU",)),
 }
 
 
 def check_kernel(kernel: Kernel, subject: Subject) -> Verdict:
     if kernel.switch and not switches.enabled(kernel.switch):
         return Verdict.skipped(f"{switches.VARIABLE} turns it off")
-    if subject.device.type == "cpu" and kernel.switch != "head":
-        return Verdict.skipped("it needs a GPU")
+    if ("CPU" if subject.device.type == "cpu" else "GPU") not in kernel.devices:
+        return Verdict.skipped(f"it needs a {kernel.devices[0]}")
+    if kernel.devices == ("CPU",) and subject.shape.dtype not in DTYPES:
+        return Verdict.skipped("it is not used with this precision")
     if kernel.switch == "flash_attention" and not subject.flash_version:
         return Verdict.skipped("it is not used with this card, precision or page size")
     try:
