@@ -127,20 +127,15 @@ class Scorer:
         targets = [turn.job.targets[turn.reads] for turn, _ in reading]
         hidden = torch.cat([hidden for _, hidden in reading])
         tokens = torch.from_numpy(np.concatenate(targets)).to(hidden.device)
-        count, parts = head.chunk_count(len(hidden)), []
-        for chunk, own in zip(hidden.tensor_split(count), tokens.tensor_split(count), strict=True):
-            parts += self._rank_chunk(chunk, own, likeliest)
+
+        def rank(logits: Tensor, own: Tensor) -> list[Tensor]:
+            return [table.cpu() for table in rank_tokens(logits, own[:, None], likeliest)]
+
+        parts = head.sliced_logits(hidden, tokens, rank)
         sizes = [len(own) for own in targets]
         tables = [torch.cat(table).split(sizes) for table in zip(*parts, strict=True)]
         for (turn, _), *part in zip(reading, *tables, strict=True):
             turn.job.parts.append(part)
-
-    def _rank_chunk(self, hidden: Tensor, tokens: Tensor, likeliest: int) -> list[list[Tensor]]:
-        """A function of its own, so that one chunk's logits are freed before the next's exist."""
-        size = self._head.slice_rows
-        slices = self._head.compute_logits(hidden).split(size), tokens[:, None].split(size)
-        ranked = (rank_tokens(logits, own, likeliest) for logits, own in zip(*slices, strict=True))
-        return [[table.cpu() for table in tables] for tables in ranked]
 
     def _advance(self, turn: _Turn) -> Scored:
         cursor, scoring, count = turn.job.cursor, turn.job.cursor.scoring, count_rows(turn.window)

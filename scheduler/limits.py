@@ -1,4 +1,4 @@
-"""How far a request may look ahead. The front end, the scheduler and the worker must agree."""
+"""Limits on which the front end, the scheduler and the worker must agree."""
 
 AUTO, MAX_GUESSES = -1, 16  # how `lookahead=auto` is stored, and that option's largest value
 AHEAD = 64
@@ -6,3 +6,6 @@ AHEAD = 64
 PREDICTION_MATCH, PROMPT_MATCH = 2, 4
 """An answer counts as repeating its prediction, or its prompt, once this many of its last tokens
 appear there in a row."""
+MOST_ADJUSTED = 128
+"""Requests whose logits one pass can adjust. Each needs 8 bytes for every token of the vocabulary.
+Any more take turns."""

@@ -11,10 +11,12 @@ from vllm.v1.core.sched.scheduler import RequestError, Scheduler
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
 from vllm.v1.request import Request, RequestStatus
 
+from vllm_dllm.config.sampling import Sampling
 from vllm_dllm.scheduler.bounds import Bounds
 from vllm_dllm.scheduler.constraints import Constraint, DeadEnd, Grammars
 from vllm_dllm.scheduler.fairness import CPU_SIZES, GPU_SIZES, FairShare
 from vllm_dllm.scheduler.grants import Demand
+from vllm_dllm.scheduler.limits import MOST_ADJUSTED
 from vllm_dllm.scheduler.messages import DenoisedOutput, GrammarOrders
 from vllm_dllm.scheduler.params import DecodingParams
 from vllm_dllm.scheduler.scoring import Scores, ScoringDemand
@@ -196,11 +198,18 @@ class WindowScheduler(Scheduler):
                 rows = shared or 1
             elif demand.layout.is_off_grid and request.num_output_tokens:
                 kwargs["delay_cache_blocks"] = True
+            if self._may_sit_out(request):
+                kwargs["delay_cache_blocks"] = True
             kwargs["num_lookahead_tokens"] = max(0, needed - demand.kept - rows)
         pages = self._vllm_allocate_slots(request, rows, **kwargs)
         if pages is not None:
             demand.positions = -(-needed // self.block_size) * self.block_size
         return pages
+
+    def _may_sit_out(self, request: Request) -> bool:
+        """Whether a new request may have to wait for its turn, with its first pages unwritten."""
+        is_crowded = len(self.running) >= MOST_ADJUSTED
+        return is_crowded and Sampling.from_params(request.sampling_params).adjusts_logits
 
     def _can_spare(self, positions: int) -> bool:
         """Guesses get pages early only while half the pool stays free for real windows."""

@@ -5,6 +5,7 @@ on the CPU, where requests with long blocks cannot exhaust a GPU's memory.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -70,10 +71,9 @@ class LogprobKeeper:
         likeliest = min(int(self._count[slot].max()), self._head.model.tokenizer_size - 1)
         chosen = self._chosen[slot, : (self._chosen[slot] >= 0).sum(1).max()]
         asked = np.column_stack([outcome.blocks.tokens[window, column], chosen])
-        size = self._head.slice_rows
-        slices = hidden.split(size), torch.from_numpy(asked).to(device).split(size)
-        parts = [self._rank(*part, likeliest) for part in zip(*slices, strict=True)]
-        ids, logprobs, ranks = (torch.cat(part).cpu().numpy() for part in zip(*parts, strict=True))
+        rank = partial(self._rank, likeliest)
+        parts = self._head.sliced_logits(hidden, torch.from_numpy(asked).to(device), rank)
+        ids, logprobs, ranks = (torch.cat(part).numpy() for part in zip(*parts, strict=True))
         return Logprobs(ids, logprobs, ranks, np.bincount(window, minlength=len(step.slots)))
 
     def _keep(self, step: Step, outcome: Outcome, wanted: np.ndarray) -> None:
@@ -94,8 +94,7 @@ class LogprobKeeper:
         hidden = self._head.hidden[torch.from_numpy(row[::-1][last]).to(self._head.hidden.device)]
         self._hidden.flatten(0, 1)[torch.from_numpy(cell)] = hidden.cpu()
 
-    def _rank(self, hidden: Tensor, asked: Tensor, likeliest: int) -> tuple[Tensor, ...]:
+    def _rank(self, likeliest: int, logits: Tensor, asked: Tensor) -> list[Tensor]:
         """`asked` holds each row's token, and then the ids that it chose, or -1."""
-        head, tokens, chosen = self._head, asked[:, :1], asked[:, 1:]
-        logits = statistics.allowed_logits(head.compute_logits(hidden), head.model)
-        return rank_tokens(logits, tokens, likeliest, chosen)
+        logits = statistics.allowed_logits(logits, self._head.model)
+        return [table.cpu() for table in rank_tokens(logits, asked[:, :1], likeliest, asked[:, 1:])]

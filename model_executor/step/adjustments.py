@@ -1,6 +1,5 @@
 """What a request changes in its logits: biases, banned tokens, penalties and a grammar's mask."""
 
-from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -15,8 +14,9 @@ from vllm_dllm.model_executor.step.buckets import Buckets
 from vllm_dllm.model_executor.step.launcher import Launch, float_bits, floats
 from vllm_dllm.model_executor.step.slots import Slots
 from vllm_dllm.model_executor.step.step import Blocks, Step
+from vllm_dllm.model_executor.step.turns import Turns
 from vllm_dllm.scheduler.geometry import Kind
-from vllm_dllm.scheduler.limits import AHEAD
+from vllm_dllm.scheduler.limits import AHEAD, MOST_ADJUSTED
 
 # One integer for each token says whether it is in the prompt, whether it stops the answer, and
 # how often the answer's finished blocks hold it.
@@ -27,7 +27,7 @@ _LOGIT_LIMIT = 1e10  # far above a banned logit, whatever a penalty makes of it
 class Edits(NamedTuple):
     """Every field is [rows of logits]. The last three hold the bits of floats."""
 
-    slot: Tensor
+    row: Tensor  # of `_bias` and `_seen`
     context: Tensor  # its window's row of `_recent`. The row after holds the step before's tokens
     to_the_left: Tensor  # how many of that row's tokens stand before its position
     too_early_to_stop: Tensor  # by `min_tokens`
@@ -47,17 +47,21 @@ class Adjustments:
         self._penalties[slots.spare] = float_bits(np.array([0, 0, 1]))
         self._min_end = slots.array(dtype=np.int64)  # no stop may stand before this position
         self._counted = slots.array(dtype=np.int64)  # `_seen` counts the tokens before this
-        adjusted = self.adjusted.__getitem__
-        self._bias = slots.tensor(vocab_size, dtype=torch.float32, used_by=adjusted)
-        self._seen = slots.tensor(vocab_size, dtype=torch.int32, used_by=adjusted)
+        self._prompt_length = slots.array(dtype=np.int64)
+        self._sampling = slots.array(1, dtype=object)
+        self.turns = Turns(min(slots.capacity, MOST_ADJUSTED), slots.capacity + 1)
+        rows, spare = self.turns.spare + 1, self.turns.spare
+        self._bias = torch.empty(rows, vocab_size, dtype=torch.float32, device=slots.device)
+        self._seen = torch.empty_like(self._bias, dtype=torch.int32)
+        self._bias[spare] = self._seen[spare] = 0
         # For one pass, `_recent` has each window's tokens from `_counted` on, with -1 for a mask.
         windows = slots.capacity + slots.lanes + 1
         shape = 2 * windows, width + AHEAD
         self._recent = torch.zeros(shape, dtype=torch.int32, device=slots.device)
         # The open block as the last step saw it, for the penalties on that step's logits.
-        self._drafted_beside = slots.array(width, dtype=np.int32, used_by=adjusted)
+        self._drafted_beside = slots.array(width, dtype=np.int32, used_by=self.adjusted.__getitem__)
 
-    def add(self, slot: int, sampling: Sampling, prompt: Sequence[int]) -> None:
+    def add(self, slot: int, sampling: Sampling, prompt_length: int) -> None:
         self.adjusted[slot], self.penalised[slot] = sampling.adjusts_logits, sampling.penalises
         if not sampling.adjusts_logits:
             return
@@ -67,17 +71,27 @@ class Adjustments:
             sampling.repetition_penalty,
         )
         self._penalties[slot] = float_bits(np.array(penalties))
-        self._counted[slot] = len(prompt)
-        self._min_end[slot] = len(prompt) + sampling.min_tokens
+        self._counted[slot] = self._prompt_length[slot] = prompt_length
+        self._min_end[slot] = prompt_length + sampling.min_tokens
+        self._sampling[slot, 0] = sampling
 
-        size = self._bias.size(1)
+    def assign_rows(self, history: np.ndarray) -> list[int]:
+        """Before each pass. Returns the slots that must sit it out, for want of a row."""
+        for slot in self.turns.next_pass():
+            self._fill_row(slot, history[slot, : self._counted[slot]])
+        return self.turns.waiting
+
+    def _fill_row(self, slot: int, tokens: np.ndarray) -> None:
+        sampling, row, size = self._sampling[slot, 0], self.turns.row_of[slot], self._bias.size(1)
+        prompt, answer = np.split(tokens, [self._prompt_length[slot]])
         bias, seen = np.zeros(size, np.float32), np.zeros(size, np.int32)
         bias[list(sampling.logit_bias)] = np.clip([*sampling.logit_bias.values()], -1e6, 1e6)
         bias[~sampling.allowed(size)] = BANNED
-        seen[[token for token in prompt if token < size]] = _IN_PROMPT
+        seen[prompt[prompt < size]] = _IN_PROMPT
         seen[[token for token in sampling.stop_ids if 0 <= token < size]] |= _STOPS
-        self._bias[slot].copy_(torch.from_numpy(bias), non_blocking=True)
-        self._seen[slot].copy_(torch.from_numpy(seen), non_blocking=True)
+        np.add.at(seen, answer, _ONCE)
+        self._bias[row].copy_(torch.from_numpy(bias), non_blocking=True)
+        self._seen[row].copy_(torch.from_numpy(seen), non_blocking=True)
 
     def plan_edits(self, step: Step, reads: np.ndarray) -> np.ndarray:
         """[fields of Edits, rows], for the entries `reads` of `step.reads`."""
@@ -86,11 +100,12 @@ class Adjustments:
         slot = np.where(self.adjusted[slot], slot, self._slots.spare)
         to_the_left = np.minimum(position, windows.sub_end[window]) - self._counted[slot]
         too_early_to_stop = position < self._min_end[slot]
-        own = [slot, 2 * window, to_the_left * self.penalised[slot], too_early_to_stop]
+        row = self.turns.row_of[slot]
+        own = [row, 2 * window, to_the_left * self.penalised[slot], too_early_to_stop]
         return np.concatenate([own, self._penalties[slot].T])
 
     def idle_edits(self) -> list[int]:
-        return [self._slots.spare, 0, 0, 0, *self._penalties[self._slots.spare]]
+        return [self.turns.spare, 0, 0, 0, *self._penalties[self._slots.spare]]
 
     def apply(
         self, logits: Tensor, edits: Edits, penalised: bool, bitmask: Tensor | None
@@ -98,7 +113,7 @@ class Adjustments:
         """Adjust [rows, vocab] `logits`, in vLLM's order. `bitmask` is [rows, words], as vLLM's
         grammar backends fill it."""
         logits = logits.float().nan_to_num(-_LOGIT_LIMIT).clamp_(-_LOGIT_LIMIT, _LOGIT_LIMIT)
-        bias, seen = self._bias[edits.slot], self._seen[edits.slot]
+        bias, seen = self._bias[edits.row], self._seen[edits.row]
         logits += bias
         if penalised:
             logits = self._penalise(logits, seen, edits).clamp_(-_LOGIT_LIMIT, _LOGIT_LIMIT)
@@ -126,7 +141,8 @@ class Adjustments:
         """The launch that brings `_seen` and `_recent` up to date, if any request has penalties."""
         if not self.penalised[step.slots].any():
             return []
-        tables = self.penalised, self.compares, self._counted, self._drafted_beside
+        rows = self.turns.row_of
+        tables = self.penalised, self.compares, rows, self._counted, self._drafted_beside
         sizes = self._seen.size(1), self._recent.size(1)
         counted, places, tokens = _find_counts(step.records, step.blocks, history, *tables, *sizes)
         launch = self.count_launch(self._buckets.read_rows(max(len(counted), len(places), 1), True))
@@ -143,7 +159,7 @@ class Adjustments:
 
     def count_launch(self, size: int) -> Launch:
         """The launch of `plan_counts`, with a plan that changes nothing."""
-        idle = [[self._slots.spare * self._seen.size(1)], [0], [self._recent.numel() - 1], [-1]]
+        idle = [[self.turns.spare * self._seen.size(1)], [0], [self._recent.numel() - 1], [-1]]
         program = partial(_count, self._seen.view(-1), self._recent.view(-1))
         return Launch(("count", size), program, np.array(idle).repeat(size, axis=1))
 
@@ -161,6 +177,7 @@ def _find_counts(
     history: np.ndarray,
     penalised: np.ndarray,
     compares: np.ndarray,
+    row_of: np.ndarray,
     counted: np.ndarray,
     drafted_beside: np.ndarray,
     vocab_size: int,
@@ -174,7 +191,7 @@ def _find_counts(
         if not penalised[slot] or window.kind == Kind.WRITE:
             continue
         while not window.depth and counted[slot] < window.sub_start:
-            rising.append(slot * vocab_size + history[slot, counted[slot]])
+            rising.append(row_of[slot] * vocab_size + history[slot, counted[slot]])
             counted[slot] += 1
         for position in range(counted[slot], window.sub_end):
             column, place = position - window.sub_start, 2 * index * span + position - counted[slot]

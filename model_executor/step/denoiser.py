@@ -142,6 +142,8 @@ class Denoiser:
         slot, resumes = self.slots.take(req_id)
         remembered = None if resumes else self._begin(slot, decoding, sampling, tokens)
         self.head.memories.add(req_id, slot, remembered)
+        if self.head.adjustments.adjusted[slot]:
+            self.head.adjustments.turns.join(slot)
         self.cursors.start_from(slot, kept, tokens)
         self.lookahead.forget(slot)
         return slot, resumes
@@ -164,12 +166,14 @@ class Denoiser:
         passes = runner.policy.passes(values)
         resamples = passes.verifies and (sampling.temperature > 0 or passes.resamples_greedy)
         from_filtered = values["confidence_from"] == "sampling"
-        self.head.add(slot, sampling, prompt, from_filtered, resamples, runner.extras)
+        self.head.add(slot, sampling, len(prompt), from_filtered, resamples, runner.extras)
         remembers = resamples or runner.policy.wants_divergence
         return decoding.layout.sub_block if remembers else 0
 
     def remove(self, req_id: str, preempted: bool = False) -> None:
         self.head.memories.remove(req_id, preempted)
+        if req_id in self.slots.of:
+            self.head.adjustments.turns.leave(self.slots.of[req_id])
         if preempted:
             self.slots.suspend(req_id)
         else:
@@ -195,7 +199,8 @@ class Denoiser:
             cursors.reopen(outdated)
             self.lookahead.forget(outdated)
             self._version_of[outdated] = self.weights_version
-        if waiting := self.head.memories.assign_rows():
+        head = self.head
+        if waiting := head.memories.assign_rows() + head.adjustments.assign_rows(cursors.history):
             capacities = capacities * ~np.isin(granted, waiting)  # so they sit this pass out
         budget = len(self.head.hidden) - other_rows
         chosen = windows.choose(cursors, granted, grants, capacities, budget)

@@ -1,8 +1,8 @@
 """From hidden states to predictions, a bounded chunk of logits at a time."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -33,14 +33,18 @@ from vllm_dllm.model_executor.step.windows import Cursors, length
 from vllm_dllm.policies.base import Policy
 from vllm_dllm.scheduler.geometry import NONE, Kind
 
+T = TypeVar("T")
+
 # The logits that one call of `compute_logits` makes, in the model's dtype. Each call reads all the
 # head's weights, so larger chunks are faster.
 CHUNK_BYTES = {"cpu": 96 << 20, "cuda": 320 << 20}
 # The same when the last step's logits are held beside this step's. A CPU halves the chunk to keep
 # its peak memory. A GPU does not, since smaller products would slow it down.
 PAIRED_CHUNK_BYTES = {"cpu": 48 << 20, "cuda": 320 << 20}
+# Graphs keep their chunks in a pool of their own. Beside them, the seldom eager work takes these.
+CHUNK_BYTES_BESIDE_GRAPHS = 64 << 20
 # Adjustments and extras work on this many logits at a time, in about ten float32 copies.
-SLICE_LOGITS = {"cpu": 1 << 21, "cuda": 1 << 24}
+SLICE_LOGITS = {"cpu": 1 << 21, "cuda": 1 << 23}
 PREDICTION_FIELDS = 7  # those of `Prediction`, from `top` to `draft_ratio`
 _CERTAINTY = 0, 0, 1, 0, 1, 20, 1  # those fields, for a prediction that leaves no doubt
 
@@ -95,16 +99,14 @@ class Head:
         self.memories, hidden = Memories(inputs, slots, width), inputs
         self._resamples = slots.array(dtype=np.bool_)
         self._slots, self._buckets = slots, buckets
-        device, row_bytes = hidden.device.type, model.vocab_size * hidden.element_size()
-        self.chunk_rows = max(1, CHUNK_BYTES[device] // row_bytes)
-        self._paired_rows = max(1, PAIRED_CHUNK_BYTES[device] // row_bytes)
-        self.slice_rows = max(1, SLICE_LOGITS[device] // model.vocab_size)
-        self.predictions = hidden.new_zeros(PREDICTION_FIELDS, FIRST_READ + len(hidden)).float()
+        self.slice_rows = max(1, SLICE_LOGITS[hidden.device.type] // model.vocab_size)
+        places = FIRST_READ + len(hidden)
+        self.predictions = hidden.new_zeros(PREDICTION_FIELDS, places, dtype=torch.float32)
         """[PREDICTION_FIELDS, places]"""
         self.predictions[:, CERTAIN] = torch.tensor(_CERTAINTY)
-        self.ranked = self.predictions.new_zeros(self.predictions.size(1), 2, 0)
+        self.ranked = self.predictions.new_zeros(places, 2, 0)
         """[places, 2, k]: the likeliest tokens and their probabilities, if a policy asks."""
-        self.extras = self.predictions.new_zeros(2, self.predictions.size(1))
+        self.extras = self.predictions.new_zeros(2, places)
         """[2, places]: the token's probability and the divergence, if a policy asks."""
         self.extras[0, CERTAIN] = 1
         self._extras_in_use = {0}
@@ -130,7 +132,7 @@ class Head:
         self,
         slot: int,
         sampling: Sampling,
-        prompt: Sequence[int],
+        prompt_length: int,
         from_filtered: bool,
         resamples: bool,
         extras: int,
@@ -142,7 +144,7 @@ class Head:
         self._filters[slot] = float_bits(np.array(filters))
         self.seeds[slot] = (sampling.seed + 2**63) % 2**64 - 2**63  # wrapped into int64
         self.greedy[slot], self._resamples[slot] = greedy, resamples
-        self.adjustments.add(slot, sampling, prompt)
+        self.adjustments.add(slot, sampling, prompt_length)
         self.adjustments.compares[slot] = extras & DIVERGENCE
         needs = extras
         if resamples or not greedy or extras & _READS_DRAWS:
@@ -151,11 +153,27 @@ class Head:
             needs |= SAMPLED | ADJUSTED
         self._needs[slot] = needs
 
-    def chunk_count(self, rows: int, needs: int = 0) -> int:
-        return max(1, -(-rows // self._rows_per_chunk(needs)))
+    def chunk_count(self, rows: int, needs: int = 0, captured: bool = False) -> int:
+        return max(1, -(-rows // self._rows_per_chunk(needs, captured)))
 
-    def _rows_per_chunk(self, needs: int) -> int:
-        return self._paired_rows if needs & _PAIRED else self.chunk_rows
+    def _rows_per_chunk(self, needs: int, captured: bool = False) -> int:
+        size = (PAIRED_CHUNK_BYTES if needs & _PAIRED else CHUNK_BYTES)[self.hidden.device.type]
+        if self._buckets.padded and not captured:
+            size = min(size, CHUNK_BYTES_BESIDE_GRAPHS)
+        return max(1, size // (self.model.vocab_size * self.hidden.element_size()))
+
+    def sliced_logits(
+        self, hidden: Tensor, beside: Tensor, reduce: Callable[[Tensor, Tensor], T]
+    ) -> list[T]:
+        """Outside any launch: `reduce` each slice of the logits, with its rows of `beside`."""
+
+        def of_chunk(states: Tensor, own: Tensor) -> list[T]:  # its logits are freed on return
+            logits = self.compute_logits(states)
+            return [*map(reduce, logits.split(self.slice_rows), own.split(self.slice_rows))]
+
+        count = self.chunk_count(len(hidden))
+        chunks = map(of_chunk, hidden.tensor_split(count), beside.tensor_split(count))
+        return [part for parts in chunks for part in parts]
 
     def plan(self, step: Step, cursors: Cursors) -> list[Launch]:
         """One launch for each set of needs among the step's reads."""
@@ -192,12 +210,12 @@ class Head:
         if needs & BITMASKED:
             parts.append(np.array([step.bitmasks[member] for member in window.tolist()]).T)
         if not self._buckets.padded:
-            return Launch(None, partial(self._predict, needs), np.concatenate(parts))
+            return Launch(None, partial(self._predict, needs, False), np.concatenate(parts))
         launch = self.idle_launch(needs, self._buckets.read_rows(len(index), _is_rare(needs)))
         np.concatenate(parts, out=launch.plan[:, : len(index)])
         return launch
 
-    def idle_launch(self, needs: int, rows: int) -> Launch:
+    def idle_launch(self, needs: int, rows: int, captured: bool = False) -> Launch:
         """The launch that a graph holds for `needs`, with a plan that is all padding."""
         row = [0, PADDING]
         if needs & SAMPLED:
@@ -208,8 +226,8 @@ class Head:
         plan = np.array(row, np.int64)
         if needs & BITMASKED:
             plan = np.append(plan, np.full(-(-self.model.vocab_size // 32), -1))
-        key = "head", needs, rows
-        return Launch(key, partial(self._predict, needs), plan[:, None].repeat(rows, axis=1))
+        key, program = ("head", needs, rows), partial(self._predict, needs, captured)
+        return Launch(key, program, plan[:, None].repeat(rows, axis=1))
 
     def _every_need(self) -> list[int]:
         """Every set of needs that a row can have, under the policies in use."""
@@ -228,17 +246,17 @@ class Head:
         for needs in self._every_need():
             sizes = buckets.rare_reads if _is_rare(needs) else buckets.reads
             most = buckets.read_rows(self._slots.capacity, True) if needs & BITMASKED else sizes[-1]
-            yield from (self.idle_launch(needs, rows) for rows in sizes[::-1] if rows <= most)
+            yield from (self.idle_launch(needs, n, captured=True) for n in sizes[::-1] if n <= most)
         yield from map(self.adjustments.count_launch, buckets.rare_reads)
 
     def largest_launches(self) -> Iterator[Launch]:
-        """For the memory profile: the launches that take the most scratch memory."""
+        """For the memory profile: the launches that take the most memory outside graphs."""
         for needs in self._every_need():
             rows = self._slots.capacity if needs & BITMASKED else len(self.hidden)
             yield self.idle_launch(needs, min(rows, self._rows_per_chunk(needs)))
 
-    def _predict(self, needs: int, plan: Tensor) -> None:
-        for chunk in plan.tensor_split(self.chunk_count(plan.size(1), needs), dim=1):
+    def _predict(self, needs: int, captured: bool, plan: Tensor) -> None:
+        for chunk in plan.tensor_split(self.chunk_count(plan.size(1), needs, captured), dim=1):
             self._predict_chunk(needs, chunk)
 
     def _predict_chunk(self, needs: int, plan: Tensor) -> None:

@@ -81,7 +81,7 @@ class Memories:
     def keep(self, targets: Tensor, rows: Tensor) -> None:
         """On the device: copy the pass's `rows` to the pool's rows `targets`."""
         states = self.states.index_select(0, rows.flatten())
-        self.states[self._pass_rows :].index_copy_(0, targets.flatten(), states)
+        self.states.index_copy_(0, self._pass_rows + targets.flatten(), states)
 
     def take_in(self, windows: np.ndarray, planes: np.ndarray, taken: np.ndarray) -> None:
         """Note which positions the step read, since only those have a state in the pool."""

@@ -320,9 +320,7 @@ class PolicyRunner:
         """Keep this step's hidden states, for the windows in [windows, 1] `where`."""
         if self.remembers:
             targets = packed[_PACKED_MEMORY_ROW] * where  # the others write the pool's spare row
-            memories, rows = self._head.memories, packed[_PACKED_PREDICTING_ROW].flatten()
-            kept = memories.states.index_select(0, rows)
-            memories.states.index_copy_(0, len(memories.hidden) + targets.flatten(), kept)
+            self._head.memories.keep(targets, packed[_PACKED_PREDICTING_ROW])
 
     def remarks(self, block: Block, prediction: Prediction, missed: Tensor | int = 0) -> Tensor:
         """[fields of Remarks, windows, width]"""

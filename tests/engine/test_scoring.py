@@ -84,7 +84,7 @@ def test_a_context_long_text_holds_one_chunk_of_logits_for_its_masks_alone(engin
     prompt, continuation = text(6), text(CONTEXT - 6)
     expected = vllm_dllm.score(engine.llm, prompt, continuation, samples=2)
     monkeypatch.setattr(head, "compute_logits", compute_logits)
-    monkeypatch.setattr(head, "chunk_rows", 7)
+    monkeypatch.setattr(head, "_rows_per_chunk", lambda *_: 7)
     monkeypatch.setattr(head, "slice_rows", 3)
     assert vllm_dllm.score(engine.llm, prompt, continuation, samples=2) == close_to(expected)
     name = "bound" if engine.defaults.model.bidirectional else "left_to_right"
