@@ -70,7 +70,7 @@ class StepBuilder:
             self._load(name, settings[0])
         self.uncompiled: dict[str, str] = {}
         """Why each program that should have been compiled runs as it is written."""
-        if graphs and _compiles(config, device):
+        if graphs and compiles_policies(config, device):
             self._compile()
 
     def _note_settings(self, served: DecodingDefaults, name: str) -> None:
@@ -123,7 +123,7 @@ class StepBuilder:
         """Run the head and every policy at their worst, before the KV cache is sized."""
         denoiser, buckets = self.denoiser, self.denoiser.buckets
         self._run(denoiser.head.largest_launches())
-        for name, settings in self.settings.items():
+        for name, settings in (self.settings | self.unsuited).items():
             costliest = denoiser.runner(name).costliest_settings(settings[0])
             # A narrow block gives the most windows in one run, and a wide one the largest.
             for width in {min(16, denoiser.width), denoiser.width}:
@@ -143,7 +143,7 @@ class StepBuilder:
             launcher.capture(launch, record)
 
 
-def _compiles(config: VllmConfig, device: torch.device) -> bool:
+def compiles_policies(config: VllmConfig, device: torch.device) -> bool:
     """A CPU would need a C++ compiler, and its policies take little of its time."""
     is_wanted = enabled("compile") and config.compilation_config.mode != CompilationMode.NONE
     return is_wanted and device.type != "cpu"

@@ -62,6 +62,9 @@ class DiffusionWorker(Worker):
     def failed_policies(self) -> dict[str, str]:
         return self.model_runner.builder.failed
 
+    def uncompiled_programs(self) -> dict[str, str]:
+        return self.model_runner.builder.uncompiled
+
     def adapter_fault(self, name: str, lora_id: int, path: str, reloads: bool) -> str | None:
         """Why a request cannot use this LoRA adapter, or None. A loaded one needs no files."""
         if lora_id in self.list_loras() and not reloads:

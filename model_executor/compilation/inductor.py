@@ -23,6 +23,8 @@ OPTIONS: dict[str, Any] = {
     "deterministic": True,
     "triton.autotune_pointwise": False,
     "triton.autotune_at_compile_time": False,
+    # It would move a read of a table behind the write, which then needs a copy of the whole table.
+    "reorder_for_locality": False,
     # These find nothing to gain in a policy, and take seconds.
     "pattern_matcher": False,
     "joint_graph_constant_folding": False,

@@ -12,13 +12,22 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support.copies import DREAM, FAST, IDLM, LLADA, LLADA2, NEMOTRON, SDAR
 from tests.support.engines import Case, engine_on
+from tests.support.gpu_twins import gpu_attention
 from tests.support.processes import run_under_interpreter
 from tests.support.recorded import cuda_graphs, recorded_engine_on
 from vllm_dllm.checkpoints import NAMES, checkpoint_path
 from vllm_dllm.checkpoints.tasks import draw_problems
+from vllm_dllm.kernels import switches
+from vllm_dllm.model_executor import startup
+from vllm_dllm.model_executor.compilation import policies as compilation
+from vllm_dllm.model_executor.step import adjustments, turns
 from vllm_dllm.model_executor.step.head import RESAMPLED
 from vllm_dllm.model_executor.step.head import SAMPLED as SAMPLED_ROWS
+from vllm_dllm.policies import Flag
+from vllm_dllm.policies.fixed import Fixed
 from vllm_dllm.policies.registry import BUILT_IN
+from vllm_dllm.scheduler import scheduler
+from vllm_dllm.tools.checks.answers import answer_all, compare_answers
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 
@@ -44,6 +53,62 @@ def test_recorded_graphs_give_the_reference_under_padding_preemption_and_overlap
         assert engine.preemptions() > 2
         assert engine.calls.tally(engine.runner.denoiser.launcher)["replay"] > 200
         assert sum(t["accepted_guesses"] for t in engine.scheduler.decoding_stats.totals.values())
+        engine.assert_idle()
+
+
+def test_traced_programs_in_the_graphs_give_the_reference(small_copy, monkeypatch):
+    """The traces run as they are. tests/unit/test_compilation.py runs Inductor's code for them."""
+    monkeypatch.setattr(startup, "compiles_policies", lambda *_: True)
+    monkeypatch.setattr(compilation, "compile_or_load", lambda trace, _: trace.graph)
+    limits = {"max_num_seqs": 6, "max_num_batched_tokens": 256}
+    with recorded_engine_on(small_copy(SDAR), {"policies": "asrd,s2d2"}, **limits) as engine:
+        launcher = engine.runner.denoiser.launcher
+        assert engine.llm.collective_rpc("uncompiled_programs") == [{}]
+        assert len(launcher.compiled) == (4 + 3) * 2 and set(launcher.compiled) < set(
+            launcher.graphs
+        )
+        keys = [{"decoding": name, "lookahead": n} for name in ("asrd", "s2d2") for n in (0, 3, 7)]
+        engine.assert_matches_reference([Case([3, 4, 5], 20, own) for own in keys])
+        totals = engine.scheduler.decoding_stats.totals
+        assert not any(own["uncaptured_passes"] for own in totals.values())
+
+
+class Picky(Fixed):
+    """It refuses its own defaults, and needs two of the head's tables to grow."""
+
+    options = Fixed.options | {"consent": Flag(False)}
+    wants_divergence, wants_top_k = True, 3
+
+    def check(self, values):
+        if not values["consent"]:
+            raise ValueError("Give consent.")
+
+
+def test_a_policy_that_refuses_its_defaults_moves_nothing_later(small_copy, monkeypatch):
+    monkeypatch.setitem(BUILT_IN, "picky", Picky)
+    keys, limits = {"policies": "fixed,picky"}, {"max_num_seqs": 4, "max_model_len": 64}
+    with recorded_engine_on(small_copy(LLADA), keys, 64, **limits) as engine:
+        first, second = (Case([n] * 5, 8, {"decoding": "fixed"}) for n in (40, 50))
+        expected = engine.assert_matches_reference([first])
+        picky = Case(first.prompt, 8, {"decoding": "picky", "consent": True})
+        engine.assert_matches_reference([picky], expected)
+        engine.assert_matches_reference([second])
+
+
+def test_requests_with_penalties_take_turns_at_the_tables(small_copy, monkeypatch):
+    for module in (adjustments, scheduler):
+        monkeypatch.setattr(module, "MOST_ADJUSTED", 2)
+    monkeypatch.setattr(turns, "TURN", 3)
+    limits = {"num_gpu_blocks_override": 14, "block_size": 16, "max_model_len": 64}
+    limits |= {"max_num_seqs": 8, "disable_log_stats": False}
+    with recorded_engine_on(small_copy(SDAR), {}, 128, **limits) as engine:
+        cases = engine.random_cases(8, seed=3, longest_prompt=12)
+        for index, case in enumerate(cases[1:]):
+            case.max_tokens, bias = 30, {40 + index: 3.0}
+            case.sampling |= {"frequency_penalty": 0.7, "repetition_penalty": 1.3}
+            case.sampling |= {"logit_bias": bias, "min_tokens": 30}
+        engine.assert_matches_reference(cases)
+        assert len(engine.runner.denoiser.head.adjustments._seen) == 3 and engine.preemptions()
         engine.assert_idle()
 
 
@@ -137,7 +202,7 @@ class TestSteadyPass:
         monkeypatch.setattr(head, "slice_rows", 100)
         compute = head.compute_logits
         monkeypatch.setattr(head, "compute_logits", lambda x: products.append(len(x)) or compute(x))
-        launch = head.idle_launch(SAMPLED_ROWS | RESAMPLED, 1024)
+        launch = head.idle_launch(SAMPLED_ROWS | RESAMPLED, 1024, captured=True)
         recorded.runner.builder._run([launch])
         assert products == [1024, 1024]
 
@@ -258,6 +323,24 @@ def test_the_engine_under_graphs_matches_the_reference(small_copy, name, mode):
     graphed = {"enforce_eager": False, "compilation_config": {"cudagraph_mode": mode}}
     with engine_on(small_copy(name), **graphed) as engine:
         engine.assert_matches_reference(engine.random_cases(20, seed=1))
+
+
+@pytest.mark.parametrize("card", [False, pytest.param(True, marks=[pytest.mark.gpu, needs_gpu])])
+@pytest.mark.parametrize("name", [DREAM, SDAR])
+def test_bfloat16_through_flash_attention_answers_as_our_kernel_does(small_copy, name, card):
+    """Float32 never reaches FlashAttention. With no card, this runs on its dense stand-in."""
+    prompts, answers = [{"prompt_token_ids": list(range(40, end))} for end in (41, 59, 140)], []
+    for disabled in ("", "flash_attention"):
+        os.environ[switches.VARIABLE] = disabled
+        args = {"dtype": "bfloat16", "enforce_eager": not card or bool(disabled)}
+        attention = nullcontext() if card else gpu_attention()
+        with attention, engine_on(small_copy(name), {"block_length": 4}, **args) as own:
+            uses_flash = own.runner.backbone.attention.attention.flash is not None
+            if not (disabled or uses_flash):
+                pytest.skip("this card has no FlashAttention 3 or 4")
+            assert uses_flash != bool(disabled)
+            answers.append(answer_all(own.llm, prompts, ["fixed", "asrd"], lookahead=2))
+    assert not (verdict := compare_answers(*answers, torch.bfloat16)).failed, verdict
 
 
 @pytest.mark.gpu

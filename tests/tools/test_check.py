@@ -16,6 +16,8 @@ from vllm_dllm import plugin
 from vllm_dllm.checkpoints import NAMES, checkpoint_path
 from vllm_dllm.decoding.defaults import decoding_defaults
 from vllm_dllm.kernels import attention_triton, embedding, head_numpy, switches
+from vllm_dllm.kernels.cpu import layers as cpu_layers
+from vllm_dllm.kernels.cpu.attention import PagedPass
 from vllm_dllm.kernels.statistics import allowed_logits
 from vllm_dllm.model_executor.attention.paged import Shape
 from vllm_dllm.tools.checks.answers import Answer, compare_answers
@@ -38,7 +40,8 @@ class Model(transformers.Qwen3ForCausalLM):
         return super().forward(input_ids, attention_mask={mask}, **kwargs)
 """
 SUBJECT = Subject(torch.device("cpu"), Shape(4, 2, 16, 16, torch.bfloat16), 3, 96, WIDE)
-NEED_A_GPU = [*(name for name in KERNELS if name != "head"), "graphs"]
+NEED_A_GPU = [name for name, kernel in KERNELS.items() if "CPU" not in kernel.devices]
+NEED_A_GPU += ["graphs", check.COMPILED]
 on_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="the faults are planted on a CPU")
 
 
@@ -66,7 +69,7 @@ def test_a_sound_engine_passes_all_that_a_cpu_can_run(tmp_path, capsys):
     folder = with_own_code(tmp_path / "model", "attention_mask")
     status, results, printed = run_check(capsys, folder, "--dtype=float32", "--trust-remote-code")
     assert having("skipped", results) == NEED_A_GPU
-    passed = {"head", "overlap", "policy s2d2", "the checkpoint's own code"}
+    passed = {"head", "the CPU's layers", "overlap", "policy s2d2", "the checkpoint's own code"}
     assert passed < set(having("pass", results))
     assert status == 0 and "Turn that off" not in printed
 
@@ -135,6 +138,8 @@ def test_the_checkpoints_own_code_must_have_our_attention_pattern(tmp_path, mask
         ),
         ("head", head_numpy, "resample", lambda result, *_: result[:, 6].mul_(2)),
         ("ASRD's embeddings", embedding, "guide_and_probe", lambda r, *_: r.fill_(torch.nan)),
+        ("the CPU's attention", PagedPass, "attend_product", lambda r, *_: r[-1].zero_()),
+        ("the CPU's layers", cpu_layers, "rotate", lambda _, args, __: args[0][-1].neg_()),
     ],
 )
 def test_each_kernels_check_finds_a_fault(name, owner, function, fault):
@@ -152,7 +157,35 @@ def test_each_kernels_check_finds_a_fault(name, owner, function, fault):
 
 
 def test_every_switch_has_a_check():
-    assert {kernel.switch for kernel in KERNELS.values()} == {None, *switches.FAST_PATHS}
+    checked = {kernel.switch for kernel in KERNELS.values()} | {"compile"}
+    assert checked == {None, *switches.FAST_PATHS}
+
+
+@pytest.mark.no_engine
+@pytest.mark.parametrize(
+    ("uncompiled", "token", "verdict"),
+    [
+        ({}, 1, "pass: 1 of 1"),
+        ({}, 2, "FAIL: 0 of 1"),
+        ({"the step": "does not compile"}, 1, "FAIL: the step does not compile"),
+    ],
+)
+def test_compiled_policies_get_an_engine_of_their_own(monkeypatch, uncompiled, token, verdict):
+    """A CPU skips this row, so the engines' outputs are given."""
+
+    def outputs(model, args):
+        compiles = switches.enabled("compile")
+        started.append((not args["enforce_eager"], compiles))
+        answer = Answer("fixed", [token if compiles else 1], [{1: 0.0}], "", "length", 1)
+        return check.Outputs([], [answer], [], uncompiled if compiles else {})
+
+    started, model = [], str(checkpoint_path("tiny-sdar"))
+    monkeypatch.setattr(check, "_outputs", outputs)
+    monkeypatch.setattr(check, "_skipped_paths", lambda *_: {})
+    verdicts, _ = check._check_engines(model, {}, EngineArgs(model).create_engine_config(), SUBJECT)
+    assert ": ".join(verdicts[check.COMPILED]).startswith(verdict)
+    assert verdicts["graphs"].result == verdicts["overlap"].result == "pass"
+    assert started == [(False, False), (True, False), (True, True), (True, "pass" in verdict)]
 
 
 def test_a_check_that_kills_its_process_spares_the_command():
@@ -193,4 +226,4 @@ def test_vllm_knows_the_switch_and_a_wrong_name_stops_the_start(monkeypatch):
 @pytest.mark.parametrize(("name", "dtype"), list(zip(NAMES, ["bfloat16", "float32"], strict=True)))
 def test_every_fast_path_passes_on_this_card(capsys, name, dtype):
     status, results, printed = run_check(capsys, name, "--dtype", dtype)
-    assert status == 0 and results["graphs"] == results["overlap"] == "pass", printed
+    assert status == 0 and set(check.ENGINE_PATHS) < set(having("pass", results)), printed

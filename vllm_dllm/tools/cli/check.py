@@ -22,6 +22,7 @@ from vllm_dllm.frontend.flags import with_decoding
 from vllm_dllm.kernels import switches
 from vllm_dllm.model_executor.attention.flash import usable_version
 from vllm_dllm.model_executor.attention.paged import Shape
+from vllm_dllm.model_executor.startup import compiles_policies
 from vllm_dllm.tools.checks.answers import Answer, answer_all, compare_answers
 from vllm_dllm.tools.checks.kernels import KERNELS, Subject, check_kernel
 from vllm_dllm.tools.checks.verdicts import Verdict, isolated
@@ -38,10 +39,12 @@ PROMPTS = (
 )
 GUESSES = 7
 PLAIN = {"enforce_eager": True, "async_scheduling": False}
-# What each of the engine's fast paths changes in those arguments, and the flag that prevents it.
-ENGINE_PATHS = {
-    "graphs": ({"enforce_eager": False}, "--enforce-eager"),
-    "overlap": ({"async_scheduling": True}, "--no-async-scheduling"),
+COMPILED = "compiled policies"
+# What each of the engine's fast paths changes in those arguments.
+ENGINE_PATHS: dict[str, dict[str, Any]] = {
+    "graphs": {"enforce_eager": False},
+    COMPILED: {},  # it has a switch instead
+    "overlap": {"async_scheduling": True},
 }
 
 
@@ -49,6 +52,7 @@ class Outputs(NamedTuple):
     first_passes: list[FirstPass]
     answers: list[Answer]
     with_lookahead: list[Answer] | Verdict  # or how it failed
+    uncompiled: dict[str, str]  # for each program that fell back to its plain twin, why
 
 
 def _outputs(model: str, engine_args: Mapping[str, Any]) -> Outputs:
@@ -57,10 +61,12 @@ def _outputs(model: str, engine_args: Mapping[str, Any]) -> Outputs:
         policies = usable_policies(defaults_of(llm))
         answers = answer_all(llm, prompts, policies, lookahead=0)
         first_passes = [first_pass(llm, prompt) for prompt in PROMPTS]
+        uncompiled, *_ = llm.collective_rpc("uncompiled_programs")
         try:
-            return Outputs(first_passes, answers, answer_all(llm, prompts, policies, GUESSES))
+            early: list[Answer] | Verdict = answer_all(llm, prompts, policies, GUESSES)
         except Exception as error:  # it must not be blamed on the engine's other paths
-            return Outputs(first_passes, answers, Verdict.crashed(error))
+            early = Verdict.crashed(error)
+        return Outputs(first_passes, answers, early, uncompiled)
 
 
 def _check_lookahead(outputs: Outputs, dtype: torch.dtype) -> Verdict:
@@ -98,34 +104,58 @@ def _without_limits(engine_args: Mapping[str, Any], config: VllmConfig) -> dict[
     return {**engine_args, "additional_config": additional_config}
 
 
+def _skipped_paths(
+    engine_args: Mapping[str, Any], config: VllmConfig, device: torch.device
+) -> dict[str, Verdict]:
+    skipped = {}
+    if device.type == "cpu":
+        skipped["graphs"] = Verdict.skipped("they need a GPU")
+    elif config.compilation_config.cudagraph_mode == CUDAGraphMode.NONE:
+        skipped["graphs"] = Verdict.skipped("your flags turn them off")
+    elif not compiles_policies(config, device):
+        skipped[COMPILED] = Verdict.skipped(f"your flags or {switches.VARIABLE} turn them off")
+    if engine_args.get("async_scheduling") is False:
+        skipped["overlap"] = Verdict.skipped("your flags turn it off")
+    return skipped
+
+
 def _check_engines(
     model: str, engine_args: Mapping[str, Any], config: VllmConfig, subject: Subject
 ) -> tuple[dict[str, Verdict], Outputs | None]:
     """Each engine adds one fast path to the last sound one. Also returns that one's outputs."""
-    verdicts, args = {}, _without_limits(engine_args, config) | PLAIN
-    if subject.device.type == "cpu":
-        verdicts["graphs"] = Verdict.skipped("they need a GPU")
-    elif config.compilation_config.cudagraph_mode == CUDAGraphMode.NONE:
-        verdicts["graphs"] = Verdict.skipped("your flags turn them off")
-    if engine_args.get("async_scheduling") is False:
-        verdicts["overlap"] = Verdict.skipped("your flags turn it off")
+    verdicts = _skipped_paths(engine_args, config, subject.device)
+
+    def outputs_with(paths: Sequence[str]) -> Outputs:
+        args = _without_limits(engine_args, config) | PLAIN
+        for name in paths:
+            args |= ENGINE_PATHS[name]
+        plain = {switches.VARIABLE: switches.setting_without("compile")}
+        with patch.dict(os.environ, {} if COMPILED in paths else plain):
+            return isolated(subject.device, partial(_outputs, model, args))
+
+    sound: list[str] = []
     try:
-        outputs = isolated(subject.device, partial(_outputs, model, args))
+        outputs = outputs_with(sound)
     except (ValueError, OSError):  # the user's to mend, so it ends the command
         raise
     except Exception as error:  # a compiler or a driver can raise any kind
         return {"plain engine": Verdict.crashed(error)}, None
-    for name, (change, _) in ENGINE_PATHS.items():
+    for name in ENGINE_PATHS:
+        if name == COMPILED and "graphs" not in sound:
+            verdicts.setdefault(name, Verdict.skipped("they run only in graphs"))
         if name in verdicts:
             continue
         try:
-            faster = isolated(subject.device, partial(_outputs, model, args | change))
+            faster = outputs_with([*sound, name])
         except Exception as error:  # a compiler or a driver can raise any kind
             verdicts[name] = Verdict.crashed(error)
             continue
         verdicts[name] = compare_answers(faster.answers, outputs.answers, subject.shape.dtype)
+        if faster.uncompiled:
+            program, reason = next(iter(faster.uncompiled.items()))
+            verdicts[name] = Verdict.of(False, f"{program} {reason}")
         if not verdicts[name].failed:
-            outputs, args = faster, args | change
+            outputs, sound = faster, [*sound, name]
     return {name: verdicts[name] for name in ENGINE_PATHS}, outputs
 
 
@@ -139,7 +169,7 @@ def _check_policy(answers: Sequence[Answer], model: ModelTraits) -> Verdict:
 
 
 def run(args: argparse.Namespace) -> int:
-    disabled, engine_args = switches.disabled(), parse_engine_flags(args.engine_flags)
+    engine_args = parse_engine_flags(args.engine_flags)
     config = EngineArgs(
         **engine_arguments(args.model, deepcopy(engine_args))
     ).create_engine_config()
@@ -147,15 +177,17 @@ def run(args: argparse.Namespace) -> int:
 
     verdicts = {name: check_kernel(kernel, subject) for name, kernel in KERNELS.items()}
     faulty = {name: k.switch for name, k in KERNELS.items() if k.switch and verdicts[name].failed}
-    still_off = ",".join(sorted({*disabled, *faulty.values()}))
+    still_off = switches.setting_without(*faulty.values())
     remedies = dict.fromkeys(faulty, f"{switches.VARIABLE}={still_off}")
     # A faulty kernel must not be blamed on the engine's paths too.
     with patch.dict(os.environ, {switches.VARIABLE: still_off} if faulty else {}):
         of_engines, outputs = _check_engines(args.model, engine_args, config, subject)
     verdicts |= of_engines
-    remedies |= {name: flag for name, (_, flag) in ENGINE_PATHS.items() if name in verdicts}
 
     if outputs:
+        remedies["graphs"], remedies["overlap"] = "--enforce-eager", "--no-async-scheduling"
+        off = switches.setting_without(*faulty.values(), "compile")
+        remedies[COMPILED] = f"{switches.VARIABLE}={off}"
         verdicts["lookahead"] = _check_lookahead(outputs, subject.shape.dtype)
         remedies["lookahead"] = """--decoding-config '{"lookahead": 0}'"""
         for policy in dict.fromkeys(answer.policy for answer in outputs.answers):
