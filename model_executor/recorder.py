@@ -98,7 +98,7 @@ class _RecordCalls(TorchDispatchMode):
         kwargs = kwargs or {}
         if self._recording.in_kernel:
             return func(*args, **kwargs)
-        _refuse_waits(func, args, kwargs)
+        refuse_waits(func, args, kwargs)
         if func.overloadpacket.__name__ == "lift_fresh":
             self._number = args[0]
         elif self._number is not None and _copies(func, args, self._number):
@@ -110,7 +110,7 @@ class _RecordCalls(TorchDispatchMode):
             self._recording.in_kernel = False
 
 
-def _refuse_waits(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def refuse_waits(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """Refuse a call for which a GPU's host must wait, to learn a value or a result's size."""
     name = func.overloadpacket.__name__
     if name in ("item", "_local_scalar_dense"):

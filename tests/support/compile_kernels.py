@@ -1,4 +1,4 @@
-"""Compile every Triton kernel for sm_80 and sm_90, at a 7B model's sizes. It needs no GPU.
+"""Compile every Triton kernel for sm_80, sm_90 and sm_100, at a 7B model's sizes. It needs no GPU.
 
 The real launchers run, so Triton specialises each kernel on its arguments as it would on a card.
 """
@@ -17,6 +17,7 @@ from vllm_dllm.model_executor.attention.paged import Shape
 from vllm_dllm.tools.checks.sample_logits import sample_filters
 from vllm_dllm.tools.checks.sample_pass import SamplePass, paged_attention
 
+ARCHITECTURES = 80, 90, 100
 SHAPE = Shape(28, 4, 128, 16, torch.bfloat16)
 MODEL = ModelTraits(BLOCK_CAUSAL, 151666, (), vocab_size=152064, tokenizer_size=151667)
 
@@ -45,13 +46,10 @@ def attend(rows, **options):
 
 
 def launch_all(architecture, rows):
-    if architecture == 90:
-        attend(rows, flash_version=3)
-    else:
-        attend(rows)
+    attend(rows, flash_version={80: None, 90: 3, 100: 4}[architecture])
     attend(rows, splits_keys=True)
     logits, filters = torch.zeros(rows, MODEL.vocab_size).bfloat16(), sample_filters(rows, MODEL)
-    head_triton.predict(logits, filters if architecture == 90 else None, MODEL)
+    head_triton.predict(logits, None if architecture == 80 else filters, MODEL)
     head_triton.resample(logits, logits, filters.key, filters, MODEL)
     embeds, weights = torch.zeros(rows, 4, 3584), torch.zeros(rows, 4)
     embedding_triton.guide_and_probe(embeds, embeds[:, :1], weights, weights, 1e-12)
@@ -61,7 +59,7 @@ if __name__ == "__main__":
     launched = set()
     triton.JITFunction.__getitem__ = compile_and_do_not_launch
     flash.vllm_kernels = lambda: gpu_twins.COMPILED
-    for architecture in (80, 90):
+    for architecture in ARCHITECTURES:
         compile_for(architecture)
         launch_all(architecture, rows=16)
         warm = set(launched)

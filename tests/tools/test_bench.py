@@ -9,6 +9,7 @@ from tests.stored import assert_keeps_fields
 from tests.support.copies import LLADA, SDAR
 from tests.support.engines import Case, engine_on
 from tests.support.processes import run_under_interpreter
+from vllm_dllm.policies.registry import BUILT_IN
 from vllm_dllm.tools.bench import llama_cpp, shapes, suites
 from vllm_dllm.tools.bench.engine import measure_engine
 from vllm_dllm.tools.bench.loops import PaddedBatch, measure_loop
@@ -93,7 +94,8 @@ assert run("--json={tmp_path}/bench.json") == 1
     shapes = json.loads((tmp_path / "bench.json").read_bytes())["gpu"]
     assert [list(shape["failures"]) for shape in shapes] == [["vLLM diffusion"]] * 2 + [[]]
     assert "need a GPU" in shapes[0]["failures"]["vLLM diffusion"]
-    assert [len(shape["ratios"]) for shape in shapes] == [8, 7, 8]
+    assert [len(shape["ratios"]) for shape in shapes] == [12, 10, 12]
+    assert {row["policy"] for row in shapes[0]["rows"] if row["lookahead"]} == set(BUILT_IN)
     for shape in shapes:
         causal = [row for row in shape["rows"] if row["runner"] == "vLLM causal"]
         assert [row["rows_per_pass"] for row in causal] == [1, 2, 1, 2]

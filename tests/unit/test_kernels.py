@@ -123,7 +123,7 @@ def test_the_kernels_equal_their_twins_under_the_interpreter(compilation):
     assert ran.returncode == 0 and b"7 passed" in ran.stdout, ran.stdout.decode()
 
 
-def test_the_kernels_compile_for_ampere_and_hopper(compilation):
+def test_the_kernels_compile_for_ampere_hopper_and_blackwell(compilation):
     process, cache = compilation
     _, errors = process.communicate()
     assert process.returncode == 0, errors

@@ -17,6 +17,7 @@ from vllm_dllm.tools.bench.measure import Result, in_own_process
 from vllm_dllm.tools.bench.scratch import REQUESTS, measure_scratch
 from vllm_dllm.tools.bench.suites import Suites
 from vllm_dllm.tools.cli.bench_gpu import run_shape
+from vllm_dllm.tools.cli.bench_kernels import run_kernels
 from vllm_dllm.tools.tables import print_table
 
 SUITES = (
@@ -28,6 +29,7 @@ SUITES = (
     "scaling",
     "scoring",
     "scratch",
+    "kernels",
     "gpu",
 )
 LAYERS = 24
@@ -75,6 +77,9 @@ def run(args: argparse.Namespace) -> int:
             if name == "gpu":
                 shapes = args.shape or SHAPES
                 record["gpu"] = [run_shape(shape, args.layers, dtype, Scale()) for shape in shapes]
+                continue
+            if name == "kernels":
+                record |= run_kernels()
                 continue
             if name == "scratch":
                 mib = record["scratch_mib"] = in_own_process(measure_scratch, dtype)

@@ -1,6 +1,6 @@
 """The published shapes, as configs for each of the three runners."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 OURS, CAUSAL, UPSTREAM = "vllm-dllm", "vLLM causal", "vLLM diffusion"
@@ -15,6 +15,7 @@ class Shape:
     block_length: int
     tokens_per_step: int
     """Random weights are never confident, so this quota sets the tokens of a pass."""
+    context: int = 4096
 
     @property
     def bidirectional(self) -> bool:
@@ -38,7 +39,7 @@ class Shape:
             "eos_token_id": vocab - 2,
             "mask_token_id": vocab - 1,
             "block_size": self.block_length,
-            "max_position_embeddings": 4096,
+            "max_position_embeddings": self.context,
             "tie_word_embeddings": False,
         }
         if runner == UPSTREAM:
@@ -136,3 +137,14 @@ SHAPES = {
         tokens_per_step=4,
     ),
 }
+
+REHEARSED = {
+    "SDAR-8B": replace(
+        SHAPES["SDAR-4B"],
+        sizes=_sizes(layers=36, hidden=4096, mlp=12288, heads=32, kv_heads=8, vocab=151936),
+        context=32768,
+    ),
+    "LLaDA-8B": SHAPES["LLaDA-8B"],
+    "LLaDA2.0-mini": replace(SHAPES["LLaDA2.0-mini"], context=32768),
+}
+"""Those that run on fake tensors, with the published contexts that their caches must hold."""

@@ -52,11 +52,11 @@ def ratios_of(results: Sequence[PassResult]) -> Iterator[Ratio]:
     sampled = column("ms_per_pass", OURS, "fixed", sampled=True)
     yield Ratio("a sampled pass over a greedy one", (sampled / fixed).tolist(), Goal(at_most=1.2))
 
-    if len(early := column("ms_per_pass", OURS, "fixed", lookahead=GUESSES)):
-        goal = Goal(at_most=1.25, one_request_only=True)
-        yield Ratio(
-            f"a pass with {GUESSES} guesses over one with none", [early[0] / fixed[0]], goal
-        )
+    for early in (result for result in results if result.lookahead):
+        name = f"a pass with {GUESSES} guesses over one with none"
+        name += "" if early.policy == "fixed" else f", under {early.policy}"
+        ratio = early.ms_per_pass / column("ms_per_pass", OURS, early.policy)[0]
+        yield Ratio(name, [ratio], Goal(at_most=1.25, one_request_only=True))
 
     fixed_rows = column("rows_per_pass", OURS, "fixed")
     for policy in dict.fromkeys(r.policy for r in results if r.policy not in (None, "fixed")):

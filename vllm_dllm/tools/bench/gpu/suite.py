@@ -79,7 +79,8 @@ def _measure_loads(llm: Any, shape: Shape, runner: str, scale: Scale) -> list[Pa
     plain = "fixed" if runner == OURS else None
     settings = [(plain, False, 0), (plain, True, 0)]
     if runner == OURS:
-        settings += [(policy, False, 0) for policy in shape.policies] + [(plain, False, GUESSES)]
+        settings += [(policy, False, 0) for policy in shape.policies]
+        settings += [(policy, False, GUESSES) for policy in (plain, *shape.policies)]
 
     results = []
     for policy, sampled, lookahead in settings:
