@@ -20,31 +20,32 @@ from vllm_dllm.tools.reference.transformers_model import load_backbone
 
 MODEL = checkpoint_path("tiny-llada")
 PROMPT = "Shuffle Ada, Ben, Cleo, Dan, Eva, Finn, Gus, Hana, Ivy, Jon."
+BLOCK_LENGTH = 32
 ROLLOUTS = SamplingParams(
     n=8,
     temperature=1.0,
     seed=0,
     logprobs=0,
-    # Every token that a step could see must be returned: whole blocks, also past the end token.
-    max_tokens=64,
-    ignore_eos=True,
-    extra_args={"report": True, "decoding": "threshold", "block_length": 32, "cache": "none"},
+    max_tokens=48,
+    ignore_eos=True,  # a step can see tokens past the end token, so those must be returned too
+    extra_args={"report": True, "decoding": "threshold", "block_length": BLOCK_LENGTH},
 )
 
 
-def replay(model, prompt_ids, answer, mask_id, tokenizer_size, causal_block=None, shifted=False):
-    """Each token's logprob, from a plain forward pass over the canvas of the step that wrote it.
-
-    `causal_block` is the block length of a block-causal model.
-    """
+def replay(
+    model, prompt_ids, answer, mask_id, tokenizer_size, block, block_causal=False, shifted=False
+):
+    """Each token's logprob, from a plain forward pass over the canvas of the step that wrote it."""
     tokens = torch.tensor([*prompt_ids, *answer.token_ids])
     fixed_at = torch.tensor([-1] * len(prompt_ids) + vllm_dllm.report_of(answer).fixed_at)
-    positions = torch.arange(len(tokens))
-    written = positions[len(prompt_ids) :]
+    written = torch.arange(len(prompt_ids), len(tokens))
     steps, canvas_of = fixed_at[written].unique(return_inverse=True)
     canvases = torch.where(fixed_at < steps[:, None], tokens, mask_id)  # [steps, positions]
+    # The model also saw the rest of the last block, as masks.
+    rest = -len(tokens if block_causal else written) % block
+    canvases = torch.nn.functional.pad(canvases, (0, rest), value=mask_id)
 
-    blocks = positions // (causal_block or len(tokens))
+    blocks = torch.arange(canvases.size(1)) // (block if block_causal else canvases.size(1))
     sees = (blocks <= blocks[:, None]).expand(len(steps), 1, -1, -1)
     logits = model(canvases, attention_mask=sees).logits[canvas_of, written - int(shifted)]
 
@@ -60,7 +61,7 @@ def sample_and_replay(llm, model):
     tokenizer, answers = llm.get_tokenizer(), request.outputs
     vocabulary = tokenizer.mask_token_id, len(tokenizer)
     replayed = torch.stack(
-        [replay(model, request.prompt_token_ids, a, *vocabulary) for a in answers]
+        [replay(model, request.prompt_token_ids, a, *vocabulary, BLOCK_LENGTH) for a in answers]
     )
     reported = torch.tensor(
         [[row[t].logprob for t, row in zip(a.token_ids, a.logprobs, strict=True)] for a in answers]

@@ -60,7 +60,9 @@ def load_adapters(runner: Any, req_ids: Iterable[str]) -> dict[str, str]:
         reloading = next((each for each in own if each.load_inplace), None)
         if lora.lora_int_id in loaded and not reloading:
             loader.add_adapter(lora)
-        elif fault := _load(loader, reloading or lora):
+            continue
+        runner.adapters.note_loading(lora)
+        if fault := _load(loader, reloading or lora):
             failed |= dict.fromkeys(users[lora], fault)
         elif reloading:  # clear the flag, or vLLM would read the folder again in every pass
             once = msgspec.structs.replace(reloading, load_inplace=False)

@@ -15,6 +15,7 @@ from vllm_dllm.kernels.attention import Batch
 from vllm_dllm.model_executor.attention.interface import WindowAttentionBuilder
 from vllm_dllm.model_executor.step.launcher import Launch
 from vllm_dllm.model_executor.step.rows import PassRows
+from vllm_dllm.model_executor.step.step import Step
 
 _ROW_FIELDS = 3  # token ids, positions, and whether the row is padding
 
@@ -47,10 +48,13 @@ class Backbone:
         """The positions of KV cache that each slot's pages hold."""
         return self._page_counts[slots] * self._page_size
 
-    def plan(self, laid_out: PassRows, req_ids: list[str]) -> tuple[Launch, Callable[[], Tensor]]:
-        """The launch that fills the backbone's inputs, and the call that runs it."""
+    def plan(
+        self, laid_out: PassRows, req_ids: list[str], step: Step | None = None
+    ) -> tuple[Launch, Callable[[], Tensor]]:
+        """The launch that fills the backbone's inputs, and the call that runs it. The rows start
+        with those of `step`, if the pass has one."""
         runner, slots, used = self._runner, laid_out.slots, len(laid_out.input_ids)
-        loras = self._activate_loras(laid_out, req_ids) if runner.lora_config else 0
+        loras = self._activate_loras(laid_out, req_ids, step) if runner.lora_config else 0
         shape, sync = dispatch_cg_and_sync_dp(
             runner.cudagraph_manager,
             num_reqs=len(slots),
@@ -67,11 +71,18 @@ class Backbone:
         inputs = self._inputs(rows, batch, slots, laid_out.input_ids, laid_out.positions)
         return inputs, partial(self.run, shape, sync and sync.num_tokens_across_dp)
 
-    def _activate_loras(self, laid_out: PassRows, req_ids: list[str]) -> int:
+    def _activate_loras(self, laid_out: PassRows, req_ids: list[str], step: Step | None) -> int:
         runner, ran = self._runner, [req_ids[index] for index in laid_out.places.tolist()]
         state, one_each = runner.lora_state, np.ones_like(laid_out.slots)
-        mappings = state.make_lora_inputs(ran, laid_out.slots, laid_out.counts, one_each)
-        runner._set_active_loras(*mappings)
+        by_request, by_row, loras = state.make_lora_inputs(
+            ran, laid_out.slots, laid_out.counts, one_each
+        )
+        if only_drafting := runner.adapters.only_drafting:
+            ids, drafts = np.array(by_row), step.drafting_rows.nonzero()[0] if step else []
+            left_out = np.isin(ids, list(only_drafting))
+            left_out[drafts] = False
+            by_row = tuple(np.where(left_out, 0, ids))
+        runner._set_active_loras(by_request, by_row, loras)
         return get_num_active_loras_for_dispatch(runner.lora_config, state, ran, False)
 
     def idle_inputs(self, rows: int) -> Launch:

@@ -21,6 +21,7 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from vllm_dllm.config.sampling import Sampling
 from vllm_dllm.decoding.defaults import decoding_defaults
+from vllm_dllm.model_executor.adapter_notes import AdapterNotes
 from vllm_dllm.model_executor.adapters import load_adapters
 from vllm_dllm.model_executor.backbone import Backbone
 from vllm_dllm.model_executor.costs import measure_costs
@@ -28,6 +29,7 @@ from vllm_dllm.model_executor.reporting.logprobs import LogprobKeeper
 from vllm_dllm.model_executor.reporting.output import StepInFlight
 from vllm_dllm.model_executor.reporting.reports import Reporter
 from vllm_dllm.model_executor.scorer import Scored, Scorer
+from vllm_dllm.model_executor.shift_check import check_shift
 from vllm_dllm.model_executor.startup import StepBuilder
 from vllm_dllm.model_executor.step.launcher import GraphLauncher, Replay
 from vllm_dllm.model_executor.step.policy_runner import Embeddings
@@ -45,6 +47,7 @@ class DiffusionModelRunner(GPUModelRunner):
         self._warming_up = False
         self._grants: dict[str, int] = {}
         self._in_flight: StepInFlight | None = None
+        self.adapters = AdapterNotes(self.model_config.diffusion_identity.family.drafting_adapter)
         self._lock = threading.RLock()
         # Every tensor-parallel rank must give an unseeded request the same seed.
         replica = self.parallel_config.data_parallel_index
@@ -98,18 +101,10 @@ class DiffusionModelRunner(GPUModelRunner):
         return taken
 
     @torch.inference_mode()
-    def measure_costs(self) -> None:
-        """Time some passes. They are the model's first real ones, so a model that cannot run fails
-        here, at start-up."""
-        try:
-            costs = measure_costs(self.denoiser, self.backbone, self.builder.settings)
-        except (AttributeError, NotImplementedError) as error:  # how torch says a kernel is missing
-            if self.device.type != "cpu" or not self.model_config.quantization:
-                raise
-            raise ValueError(
-                f"A CPU cannot run this checkpoint's {self.model_config.quantization} weights "
-                f"({error}). Use a GPU, or a checkpoint that is not quantised."
-            ) from error
+    def try_the_model(self) -> None:
+        """Its first real passes, so that a model which cannot run fails at start-up."""
+        check_shift(self.vllm_config, self.denoiser, self.backbone)
+        costs = measure_costs(self.denoiser, self.backbone, self.builder.settings)
         self.denoiser.lookahead.quotas.costs = costs
 
     def _record(self, program: Callable[[], None]) -> Replay:
@@ -197,7 +192,7 @@ class DiffusionModelRunner(GPUModelRunner):
         if scoring:
             scored = self._launch_with_scoring(step, req_ids, scoring)
         elif step is not None:
-            denoiser.launch(step, *self.backbone.plan(step.pass_rows, req_ids))
+            denoiser.launch(step, *self.backbone.plan(step.pass_rows, req_ids, step))
             self.eplb.step(is_dummy=False, is_profile=False)
         elif self.dp_size > 1:  # the other replicas' experts wait for this one
             self._dummy_run(1, num_active_loras=0)
@@ -219,7 +214,8 @@ class DiffusionModelRunner(GPUModelRunner):
             inputs, backbone = self.backbone.plan(laid_out, req_ids)
             self.denoiser.run([inputs], backbone)
         else:
-            self.denoiser.launch(step, *self.backbone.plan(step.pass_rows.then(laid_out), req_ids))
+            joined = step.pass_rows.then(laid_out)
+            self.denoiser.launch(step, *self.backbone.plan(joined, req_ids, step))
         self.eplb.step(is_dummy=False, is_profile=False)
         return self.scorer.read(first_row=len(step.input_ids) if step else 0)
 

@@ -25,6 +25,8 @@ from vllm_dllm.policies.registry import BUILT_IN, policy_names
 logger = init_logger("vllm.dllm")
 
 _CANVAS_WIDTHS = (32, 128, 512, MAX_BLOCK_LENGTH)
+# An option can size a tensor or a loop. The profile takes it as far as this.
+_LARGEST_PROFILED_OPTION = 256
 Settings = list[Mapping[str, Any]]
 
 
@@ -94,6 +96,7 @@ class StepBuilder:
             return
         try:
             self.denoiser.add_policy(name)
+            self.denoiser.check_seeded(values)
             self.denoiser.check_capturable(values)
         except NotCapturable as reason:
             self._eager.add(name)
@@ -124,7 +127,7 @@ class StepBuilder:
         denoiser, buckets = self.denoiser, self.denoiser.buckets
         self._run(denoiser.head.largest_launches())
         for name, settings in (self.settings | self.unsuited).items():
-            costliest = denoiser.runner(name).costliest_settings(settings[0])
+            costliest = denoiser.runner(name).every_branch(settings[0], _LARGEST_PROFILED_OPTION)
             # A narrow block gives the most windows in one run, and a wide one the largest.
             for width in {min(16, denoiser.width), denoiser.width}:
                 for count in {buckets.most_members(width, chained) for chained in (False, True)}:

@@ -41,7 +41,7 @@ class DiffusionWorker(Worker):
         graph_mode.check(self.vllm_config)  # vLLM may have lowered it, for attention or the model
         with self.model_runner.warming_up():
             times = super().compile_or_warm_up_model()
-        self.model_runner.measure_costs()
+        self.model_runner.try_the_model()
         return times
 
     def reload_weights(
@@ -65,16 +65,21 @@ class DiffusionWorker(Worker):
     def uncompiled_programs(self) -> dict[str, str]:
         return self.model_runner.builder.uncompiled
 
-    def adapter_fault(self, name: str, lora_id: int, path: str, reloads: bool) -> str | None:
-        """Why a request cannot use this LoRA adapter, or None. A loaded one needs no files."""
+    def check_adapter(
+        self, name: str, lora_id: int, path: str, reloads: bool
+    ) -> tuple[str | None, str | None]:
+        """Why a request cannot use this LoRA adapter, if so, and the version of its folder that is
+        in memory, if the request will use that. A loaded one needs no files."""
         if lora_id in self.list_loras() and not reloads:
-            return None
-        return adapter_fault(name, path, self.model_runner.lora_manager._adapter_manager)
+            return None, self.model_runner.adapters.versions.get(lora_id, "unknown")
+        return adapter_fault(name, path, self.model_runner.lora_manager._adapter_manager), None
 
     def add_lora(self, lora_request: LoRARequest) -> bool:
         lora = lora_request
         adapter = lora.lora_name, lora.lora_int_id, lora.lora_path, lora.load_inplace
         # A subclass brings its own tensors, which an RL framework has made in this process.
-        if type(lora) is LoRARequest and (fault := self.adapter_fault(*adapter)):
+        if type(lora) is LoRARequest and (fault := self.check_adapter(*adapter)[0]):
             raise ValueError(fault)
+        if lora.load_inplace or lora.lora_int_id not in self.list_loras():
+            self.model_runner.adapters.note_loading(lora)
         return super().add_lora(lora_request)

@@ -1,10 +1,11 @@
 """The most rows and pages that a request can need, whatever the model predicts."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
 from vllm_dllm.scheduler import geometry
-from vllm_dllm.scheduler.geometry import Progress, Window, count_rows, floor
+from vllm_dllm.scheduler.geometry import NONE, Progress, Window, count_rows, floor
 from vllm_dllm.scheduler.layout import Layout
 
 
@@ -29,7 +30,11 @@ class Bounds:
         if layout.bidirectional:
             geometry.advance(at, layout, first)
             at.stepped_sub_block, at.shadowed = first.sub_start, shadowed
-            return [first, window_at(layout, at)]
+            windows = [first, window_at(layout, at)]
+            if layout.refreshes:
+                at.begun_block = at.cached_block = NONE
+                windows.append(window_at(layout, at))
+            return windows
         # With one sub-block, the drafts can reach from the first mask to the block's end.
         whole, start = replace(layout, sub_block=layout.block), first.block_start
         known = min(start + layout.shifts_tokens, layout.context - 1)
@@ -70,17 +75,17 @@ class Bounds:
         the widest window."""
         return [max(self.layout.origin, self.last_block - self.layout.block), self.last_block]
 
-    def most_rows(self, steps: int) -> int:
-        """The most rows of `steps` steps. A cache rebuilt after preemption is not counted."""
-        layout, last = self.layout, self.layout.answer_end
+    def most_rows(self, steps: Sequence[int]) -> int:
+        """`steps` has the most that each sub-block can take. A cache rebuilt after preemption is
+        not counted."""
+        layout = self.layout
         if not layout.bidirectional:
             start = self._last_blocks[0]
             _, *later = self.possible_windows(start, start)
-            return self.last_block + steps * max(map(count_rows, later))
-        # Each block gets its share of the steps, and its first step is the widest.
-        sub_blocks, rows = len(range(layout.prompt_length, last, layout.sub_block)), 0
-        for start in range(layout.prompt_length, last, layout.block):
-            own = len(range(start, min(start + layout.block, last), layout.sub_block))
-            first, later_rows = map(count_rows, self.possible_windows(start, 0))
-            rows += first + (-(-steps * own // sub_blocks) - 1) * later_rows
+            return self.last_block + sum(steps) * max(map(count_rows, later))
+        rows, each = 0, layout.block // layout.sub_block
+        for index, start in enumerate(range(layout.prompt_length, layout.answer_end, layout.block)):
+            # A later step runs from the cache, and with a refresh it runs twice.
+            first, *later_rows = map(count_rows, self.possible_windows(start, 0))
+            rows += first + (sum(steps[index * each : (index + 1) * each]) - 1) * sum(later_rows)
         return rows

@@ -15,6 +15,7 @@ from vllm.v1.request import Request
 from vllm_dllm.config.sampling import Sampling
 from vllm_dllm.config.traits import ModelTraits
 from vllm_dllm.scheduler.compilers import Compilers
+from vllm_dllm.scheduler.json_grammars import make_json_strict
 from vllm_dllm.scheduler.layout import Layout
 from vllm_dllm.scheduler.messages import Repair
 
@@ -32,6 +33,7 @@ class Grammars:
     def __init__(self, manager: Any) -> None:
         self.manager = manager
         manager.executor = Compilers()
+        make_json_strict(manager)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.manager, name)

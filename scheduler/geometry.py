@@ -59,10 +59,10 @@ class Progress:
     span_end: int = 0  # the end of the drafts to verify, which start at `first_mask`
     shadowed: int = 0  # how many positions the policy wants predicted from shadows
     in_order: int = 0  # 1 while it takes one token a step, left to right, and verifies drafts
-    # A bidirectional model caches the canvas as it was at its block's first pass. These hold that
-    # block's start, `known` at that pass, and the start again while the cache still has the keys.
+    # A bidirectional model caches the canvas as it was at its block's last full pass. These hold
+    # that block's start, `known` at that pass, and the start again while the cache has the keys.
     begun_block: int = NONE
-    known_at_first_pass: int = 0
+    known_at_full_pass: int = 0
     cached_block: int = NONE
 
 
@@ -86,6 +86,7 @@ class Window:
     peek_stride: int = 0
     visible_end: int = 0
     scratch: int = 0  # 1 if only its STORE rows write the cache
+    stale: int = 0  # 1 if it reads a bidirectional model's keys from an earlier pass
     shift: int = 0  # 1 if the row before a position predicts it
     # What its rows hold: the known tokens, the policy's sub-block, masks, and an infill's suffix.
     known: int = 0
@@ -151,7 +152,8 @@ def place(window: Window, layout: Layout, at: Progress) -> None:
     window.block_start = floor(layout, at.known, layout.block)
     block_end = min(window.block_start + layout.block, layout.context)
     window.sub_start = floor(layout, at.known, layout.sub_block)
-    window.sub_end = min(window.sub_start + layout.sub_block, block_end)
+    # The model sees its whole block, but what lies past the answer's end stays masked.
+    window.sub_end = min(window.sub_start + layout.sub_block, block_end, layout.answer_end)
     window.fresh = at.stepped_sub_block != window.sub_start
     if layout.bidirectional:
         _place_on_canvas(window, layout, at, block_end)
@@ -171,11 +173,12 @@ def _place_on_canvas(window: Window, layout: Layout, at: Progress, block_end: in
     window.visible_end = window.end = window.canvas_end + layout.suffix_length
     if at.cached_block == window.block_start:
         window.start = window.store_end = window.causal_end = window.block_start - window.shift
+        window.stale = True
         if layout.keeps_canvas:
             window.end = block_end
     elif at.begun_block == window.block_start and layout.keeps_prefix:
-        # After preemption the cache must be what it was, so the block's first pass runs again.
-        window.kind, window.known = Kind.WRITE, at.known_at_first_pass
+        # After preemption the cache must be what it was, so its last full pass runs again.
+        window.kind, window.known = Kind.WRITE, at.known_at_full_pass
 
 
 def _place_after_cache(window: Window, layout: Layout, at: Progress, block_end: int) -> None:
@@ -229,6 +232,8 @@ def predict_in_order(window: Window, first: int, end: int) -> None:
 
 def peek(window: Window, layout: Layout, wanted_end: int) -> None:
     """Have a denoising `window` also predict the sub-blocks before `wanted_end`."""
+    if window.sub_end == layout.answer_end:
+        return
     size = layout.sub_block
     end = min(floor(layout, wanted_end + size - 1, size), window.sub_end + PEEK // size * size)
     if layout.bidirectional:
@@ -254,5 +259,5 @@ def advance(at: Progress, layout: Layout, ran: Window) -> None:
         at.kept = min(ran.end, ran.block_start)
         return
     if at.begun_block != ran.block_start:
-        at.begun_block, at.known_at_first_pass = ran.block_start, ran.known
+        at.begun_block, at.known_at_full_pass = ran.block_start, ran.known
     at.cached_block = ran.block_start if layout.keeps_prefix else NONE

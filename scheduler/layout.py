@@ -21,6 +21,7 @@ class Layout:
     blocks_follow_prompt: bool = False
     causal_blocks: bool = False
     cache: str | None = None  # the option `cache`. None on a block-causal model
+    refresh_below: float = 0.0  # the option of that name
     canvas: int = 0  # how far a bidirectional model's masks reach from the open block's start
     suffix_length: int = 0  # of the text that follows the answer in an infill
     verifies: bool = False  # this field and the next two copy the policy's `Passes`
@@ -43,6 +44,11 @@ class Layout:
     def keeps_canvas(self) -> bool:
         """A bidirectional model also reuses the keys after its block."""
         return self.cache == "dual"
+
+    @property
+    def refreshes(self) -> bool:
+        """Any step may be discarded, and run again on the whole canvas."""
+        return self.keeps_prefix and self.refresh_below > 0
 
     @property
     def answer_end(self) -> int:

@@ -50,6 +50,12 @@ class DecodingParams:
         scoring = self.scoring and dict(vars(self.scoring))
         return {_KEY: {**vars(self), "layout": dict(vars(self.layout)), "scoring": scoring}}
 
+    @staticmethod
+    def suffix_of(sampling_params: Any) -> list[int]:
+        """Empty for a request to any other model."""
+        stored = (sampling_params.extra_args or {}).get(_KEY)
+        return list(stored.get("suffix", ())) if isinstance(stored, dict) else []
+
     @classmethod
     def of(cls, sampling_params: Any) -> "DecodingParams":
         stored = sampling_params.extra_args[_KEY]

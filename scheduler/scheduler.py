@@ -61,6 +61,7 @@ class WindowScheduler(Scheduler):
         self._demands[req_id] = Demand(
             Bounds(decoding.layout), self.current_step, decoding.looks_ahead
         )
+        _stop_at_the_models_ends(request.sampling_params)
         if decoding.scoring:
             self._scores.add(req_id, decoding.scoring, self.max_num_scheduled_tokens)
         if decoding.constrained:
@@ -347,6 +348,12 @@ class WindowScheduler(Scheduler):
         self._scores.unsent.pop(request.request_id, None)
         del self._demands[request.request_id]
         return super()._free_request(request, *args, **kwargs)
+
+
+def _stop_at_the_models_ends(params: Any) -> None:
+    """vLLM's check for a stop reads this set. Unlike the list, it does not leave this process."""
+    if not params.ignore_eos:
+        params._stop_token_ids_set = frozenset(params.all_stop_token_ids)
 
 
 def _copy_errors_to_stop_reasons(outputs: dict[int, EngineCoreOutputs]) -> None:

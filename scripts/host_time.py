@@ -35,7 +35,7 @@ class Workload(NamedTuple):
 
 WORKLOADS = {
     "fixed": Workload("tiny-sdar", {"decoding": "fixed"}),
-    "asrd": Workload("tiny-llada", {"decoding": "asrd", "threshold": 1}),
+    "asrd": Workload("tiny-llada", {"decoding": "asrd", "threshold": 1, "cache": "dual"}),
     "s2d2-long": Workload("tiny-sdar", {"decoding": "s2d2", "causal_cache": True}, 8000, runs=10),
 }
 

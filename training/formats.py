@@ -88,7 +88,10 @@ def save_checkpoint(model: DenseModel, tokenizer: Tokenizer, folder: Path) -> No
     end_of_text, end_of_turn, mask = SPECIAL_TOKENS[model.config["model_type"]]
     # A lone user message renders as its own text, so chat and completions agree.
     template = (
-        "{% for message in messages %}{{ message['content'] | trim }}"
+        "{% for tool in tools or [] %}"
+        "{{ tool['function']['name'] if 'function' in tool else tool['name'] }} {% endfor %}"
+        "{% for message in messages %}{{ (message['content'] or '') | trim }}"
+        "{% for call in message['tool_calls'] or [] %}{{ call['function'] | tojson }}{% endfor %}"
         "{% if message['role'] != 'user' %}" + end_of_turn + "{% endif %}{% endfor %}"
     )
     files = {

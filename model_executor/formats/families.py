@@ -21,8 +21,7 @@ class Signs:
 @dataclass(frozen=True)
 class Family:
     name: str
-    architectures: tuple[str, ...]
-    model_class: str  # under vllm_dllm.model_executor.models
+    architectures: Mapping[str, str]  # each with its class, under vllm_dllm.model_executor.models
     pattern: Pattern
     block_length: int
     mask_token: str | None
@@ -39,6 +38,8 @@ class Family:
     block_in_name: bool = False
     """If the config states no block length, a name such as `-b16` does."""
     signs: Signs = Signs()
+    drafting_adapter: Signs | None = None
+    """What tells the authors' LoRA adapter that must act only on the rows that draft."""
     refusal: str | None = None
     """Why it cannot be decoded."""
 
@@ -57,12 +58,7 @@ _LING_TOKENS: dict[str, Any] = {
     "mask_token": "<|mask|>",
     "end_tokens": ("<|role_end|>", "<|endoftext|>"),
 }
-_BY_ENTROPY = {
-    "order": "entropy",
-    "confidence_from": "sampling",
-    "block_length": "whole",
-    "cache": "none",
-}
+_BY_ENTROPY = {"order": "entropy", "confidence_from": "sampling", "block_length": "whole"}
 
 
 def _at_threshold(threshold: float, **s2d2: Any) -> dict[str, Any]:
@@ -72,8 +68,7 @@ def _at_threshold(threshold: float, **s2d2: Any) -> dict[str, Any]:
 
 _LLADA = Family(
     "LLaDA",
-    ("LLaDAModelLM",),
-    "llada:LLaDAModelLM",
+    {"LLaDAModelLM": "llada:LLaDAModelLM"},
     _CANVAS,
     block_length=32,
     mask_token="<|mdm_mask|>",
@@ -82,8 +77,7 @@ _LLADA = Family(
 )
 _DREAM = Family(
     "Dream",
-    ("DreamModel",),
-    "qwen:Qwen2Diffusion",
+    {"DreamModel": "qwen:Qwen2Diffusion"},
     _SHIFTED_CANVAS,
     block_length=32,
     mask_token="<|mask|>",
@@ -95,8 +89,7 @@ _DREAM = Family(
 )
 _SDAR = Family(
     "SDAR",
-    ("SDARForCausalLM",),
-    "qwen:Qwen3Diffusion",
+    {"SDARForCausalLM": "qwen:Qwen3Diffusion"},
     _BLOCKS,
     block_length=4,
     mask_token="<|MASK|>",
@@ -108,8 +101,7 @@ _SDAR = Family(
 )
 _LLADA2 = Family(
     "LLaDA2.0",
-    ("LLaDA2MoeModelLM",),
-    "llada2:LLaDA2MoeModelLM",
+    {"LLaDA2MoeModelLM": "llada2:LLaDA2MoeModelLM"},
     _BLOCKS,
     block_length=32,
     decoding=_at_threshold(0.95),
@@ -120,8 +112,7 @@ _LLADA2 = Family(
 _EDITING = {"threshold": 0.7, "edit_threshold": 0.5}
 _FAST_DLLM = Family(
     "Fast-dLLM v2",
-    ("Fast_dLLM_QwenForCausalLM",),
-    "qwen:Qwen2Diffusion",
+    {"Fast_dLLM_QwenForCausalLM": "qwen:Qwen2Diffusion"},
     Pattern.of(bidirectional=False, shifted=True),
     block_length=32,
     mask_token="|<MASK>|",
@@ -131,25 +122,27 @@ _FAST_DLLM = Family(
 )
 _MDLM = Family(
     "dllm-hub MDLM",
-    ("A2DQwen3LMHeadModel",),
-    "qwen:Qwen3Diffusion",
+    {"A2DQwen3LMHeadModel": "qwen:Qwen3Diffusion", "A2DQwen2LMHeadModel": "qwen:Qwen2Diffusion"},
     _CANVAS,
     block_length=32,
     mask_token="<|mask|>",
     end_tokens=_QWEN_ENDS,
-    decoding={"decoding": "fixed", "cache": "none"},
+    decoding={"decoding": "fixed"},
     signs=Signs("mdlm", is_assumed=False),
 )
 NEMOTRON = Family(
     "Nemotron-Labs-Diffusion",
-    ("NemotronLabsDiffusionForDenoising",),  # our name, since vLLM has the published one
-    "nemotron:NemotronLabsDiffusionForDenoising",
+    # Our name, since vLLM has the published one.
+    {"NemotronLabsDiffusionForDenoising": "nemotron:NemotronLabsDiffusionForDenoising"},
     Pattern("causal", blocks_follow_prompt=True, shifts_tokens=True),
     block_length=32,
     mask_token=None,
     end_tokens=("<|im_end|>",),
     decoding=_at_threshold(0.9),
     block_keys=("block_size",),
+    drafting_adapter=Signs(
+        "linear_spec_lora", config={"r": 128, "lora_alpha": 512, "target_modules": ["o_proj"]}
+    ),
 )
 
 FAMILIES = {
@@ -157,16 +150,17 @@ FAMILIES = {
     "llada-moe": replace(
         _LLADA,
         name="LLaDA-MoE",
-        architectures=("LLaDAMoEModel", "LLaDAMoEModelLM"),
-        model_class="qwen:Qwen3MoeDiffusion",
+        architectures={
+            "LLaDAMoEModel": "qwen:Qwen3MoeDiffusion",
+            "LLaDAMoEModelLM": "qwen:Qwen3MoeDiffusion",
+        },
         block_length=64,
         **_LING_TOKENS,
     ),
     "illada": replace(
         _LLADA,
         name="iLLaDA",
-        architectures=("ILLaDAForCausalLM",),
-        model_class="llama:LlamaDiffusion",
+        architectures={"ILLaDAForCausalLM": "llama:LlamaDiffusion"},
         mask_token="<[MASK]>",
         end_tokens=(),
     ),
@@ -191,8 +185,7 @@ FAMILIES = {
     ),
     "rnd1": Family(
         "RND1",
-        ("RND1LM", "RND1"),
-        "qwen:Qwen3MoeDiffusion",
+        {"RND1LM": "qwen:Qwen3MoeDiffusion", "RND1": "qwen:Qwen3MoeDiffusion"},
         _SHIFTED_CANVAS,
         block_length=32,
         mask_token=None,
@@ -205,7 +198,6 @@ FAMILIES = {
         _MDLM,
         name="dllm-hub BD3LM",
         pattern=Pattern("block", blocks_follow_prompt=True),
-        decoding={"decoding": "fixed"},
         signs=Signs("bd3lm"),
     ),
     "sdar": _SDAR,
@@ -226,17 +218,17 @@ FAMILIES = {
         block_keys=(),  # its block_size is that of training, and not the stride
         block_in_name=False,
         signs=Signs(r"(?<![a-z])I[-_]?DLM", config={"use_regular_causal": True}),
+        drafting_adapter=Signs(r"I-DLM-\d+B-lora-r\d+"),
     ),
     "sdar-moe": replace(
         _SDAR,
         name="SDAR-MoE",
-        architectures=("SDARMoeForCausalLM",),
-        model_class="qwen:Qwen3MoeDiffusion",
+        architectures={"SDARMoeForCausalLM": "qwen:Qwen3MoeDiffusion"},
     ),
     "dreamreasoner": replace(
         _SDAR,
         name="DreamReasoner",
-        architectures=("DreamForCausalLM",),
+        architectures={"DreamForCausalLM": "qwen:Qwen3Diffusion"},
         block_length=32,
         decoding=_at_threshold(0.9),
         block_in_name=False,
@@ -244,8 +236,7 @@ FAMILIES = {
     ),
     "stable-diffcoder": Family(
         "Stable-DiffCoder",
-        ("StableDiffcoderForCausalLM",),
-        "llama:LlamaDiffusion",
+        {"StableDiffcoderForCausalLM": "llama:LlamaDiffusion"},
         _BLOCKS,
         block_length=4,
         mask_token="<[MASK_TOKEN]>",
@@ -268,7 +259,7 @@ FAMILIES = {
     "wedlm": replace(
         _SDAR,
         name="WeDLM",
-        architectures=(),  # its config class refuses it
+        architectures={},  # its config class refuses it
         refusal="it moves the filled tokens of its window before the masks",
     ),
     "fast-dllm-v2": _FAST_DLLM,
@@ -276,8 +267,7 @@ FAMILIES = {
     "converted": replace(
         _FAST_DLLM,
         name="converted causal model",
-        architectures=("BlockDiffusionForCausalLM",),
-        model_class="causal:BlockDiffusionForCausalLM",
+        architectures={"BlockDiffusionForCausalLM": "causal:BlockDiffusionForCausalLM"},
         mask_token=None,
         end_tokens=(),
         decoding={"decoding": "threshold"},
@@ -286,7 +276,7 @@ FAMILIES = {
 """By the name that the key `family` takes."""
 
 MODEL_CLASSES = {
-    architecture: family.model_class
+    architecture: model_class
     for family in FAMILIES.values()
-    for architecture in family.architectures
+    for architecture, model_class in family.architectures.items()
 }

@@ -1,5 +1,6 @@
 """Config classes for the published model types, so that no checkpoint's own code runs."""
 
+from contextvars import ContextVar
 from typing import Any
 
 from transformers import (
@@ -13,6 +14,9 @@ from transformers import (
 )
 
 from vllm_dllm.model_executor.formats.families import FAMILIES
+
+file_edits: ContextVar[dict[str, Any]] = ContextVar("file_edits")
+"""The user's `hf_overrides`. vLLM applies them only after we have translated the file's keys."""
 
 # LLaDA's code has switches that no published checkpoint uses, and that Llama lacks.
 _LLADA_EXPECTS = {
@@ -34,7 +38,14 @@ _LLADA_MOE_EXPECTS = {
     "qk_layernorm": True,
     "shared_expert_intermediate_size": None,
 }
-_EVERY_FAMILY_EXPECTS = {"use_sliding_window": False, "use_relay": False}
+_EVERY_FAMILY_EXPECTS = {
+    "use_sliding_window": False,
+    "use_relay": False,
+    # QwenDLM's trainer saves SDAR's architecture, for a model that starts from random tokens.
+    "noise_strategy": "mask",
+    "noisy_block_bidirectional": False,
+    "self_conditioning_prob": 0,
+}
 _ILLADA_EXPECTS = {"layer_norm_eps": None}  # a value selects LayerNorm
 NEMOTRON_EXPECTS = {"dlm_paradigm": "bidirectional", "sliding_window": None}
 
@@ -58,24 +69,39 @@ def _require(config: dict[str, Any], *keys: str) -> None:
         raise ValueError(f"The checkpoint's config.json lacks {', '.join(missing)}.")
 
 
-class _StatesItsShape:
+class _Published:
+    """It comes before the config class of the backbone."""
+
     @classmethod
     def from_dict(cls, config: dict[str, Any], **kwargs: Any) -> PreTrainedConfig:
-        _require(config, *_SHAPE, "intermediate_size")
+        config = config | file_edits.get({})
         expect(config, _EVERY_FAMILY_EXPECTS)
         if "sliding_attention" in (config.get("layer_types") or ()):
             raise ValueError("config.json has sliding_attention in layer_types. It is unsupported.")
-        base: Any = super()
-        return base.from_dict(config, **kwargs)
+        own = cls.class_for(config)
+        backbone: Any = super(_Published, own)
+        return backbone.from_dict(own.for_the_backbone(config), **kwargs)
+
+    @classmethod
+    def class_for(cls, config: dict[str, Any]) -> type["_Published"]:
+        """Two families may share a model type."""
+        return cls
+
+    @classmethod
+    def for_the_backbone(cls, config: dict[str, Any]) -> dict[str, Any]:
+        _require(config, *_SHAPE, "intermediate_size")
+        return config
 
 
-class LLaDAConfig(LlamaConfig):
+class LLaDAConfig(_Published, LlamaConfig):
     model_type = "llada"
 
     @classmethod
-    def from_dict(cls, config: dict[str, Any], **kwargs: Any) -> PreTrainedConfig:
-        if "num_experts" in config:  # two families share this model type
-            return LLaDAMoEConfig.from_dict(config, **kwargs)
+    def class_for(cls, config: dict[str, Any]) -> type[_Published]:
+        return LLaDAMoEConfig if "num_experts" in config else cls
+
+    @classmethod
+    def for_the_backbone(cls, config: dict[str, Any]) -> dict[str, Any]:
         expect(config, _LLADA_EXPECTS)
         _require(
             config,
@@ -95,14 +121,14 @@ class LLaDAConfig(LlamaConfig):
             "tie_word_embeddings": config["weight_tying"],
             "vocab_size": config.get("embedding_size") or config["vocab_size"],
         }
-        return super().from_dict(_NO_SPECIAL_IDS | config | as_llama, **kwargs)
+        return _NO_SPECIAL_IDS | config | as_llama
 
 
-class LLaDAMoEConfig(Qwen3MoeConfig):
+class LLaDAMoEConfig(_Published, Qwen3MoeConfig):
     model_type = "lladamoe"
 
     @classmethod
-    def from_dict(cls, config: dict[str, Any], **kwargs: Any) -> PreTrainedConfig:
+    def for_the_backbone(cls, config: dict[str, Any]) -> dict[str, Any]:
         expect(config, _LLADA_MOE_EXPECTS)
         _require(config, *_SHAPE, "dense_intermediate_size", "expert_intermediate_size")
         dense = [i for i, sparse in enumerate(config.get("moe_layer_freq", ())) if not sparse]
@@ -113,59 +139,66 @@ class LLaDAMoEConfig(Qwen3MoeConfig):
             "norm_topk_prob": False,
             "shared_expert_intermediate_size": 0,
         }
-        return super().from_dict(config | as_qwen, **kwargs)
+        return config | as_qwen
 
 
-class LLaDA2Config(_StatesItsShape, LlamaConfig):
+class LLaDA2Config(_Published, LlamaConfig):
     model_type = "llada2_moe"
 
     @classmethod
-    def from_dict(cls, config: dict[str, Any], **kwargs: Any) -> PreTrainedConfig:
+    def for_the_backbone(cls, config: dict[str, Any]) -> dict[str, Any]:
         if config.get("expert_capacity") is not None:
             raise FAMILIES["llada2.2"].refused("expert_capacity in its config")
         # vLLM's Ling backbone has other defaults, and uses any `sliding_window` that it finds.
         unstated = {"use_qk_norm": True, "embedding_dropout": 0.0, "use_bias": False}
         overridden = {"sliding_window": None, "use_rmsnorm": True}
-        return super().from_dict(_NO_SPECIAL_IDS | unstated | config | overridden, **kwargs)
+        return super().for_the_backbone(_NO_SPECIAL_IDS | unstated | config | overridden)
 
 
-class DreamConfig(_StatesItsShape, Qwen2Config):
+class LLaDA2TrainerConfig(LLaDA2Config):
+    model_type = "llada2_moe_veomni"
+
+
+class DreamConfig(_Published, Qwen2Config):
     model_type = "Dream"
 
     @classmethod
-    def from_dict(cls, config: dict[str, Any], **kwargs: Any) -> PreTrainedConfig:
-        if "DreamForCausalLM" in (config.get("architectures") or ()):  # it shares this model type
-            return DreamReasonerConfig.from_dict(config, **kwargs)
-        return super().from_dict(config, **kwargs)
+    def class_for(cls, config: dict[str, Any]) -> type[_Published]:
+        is_reasoner = "DreamForCausalLM" in (config.get("architectures") or ())
+        return DreamReasonerConfig if is_reasoner else cls
 
 
-class DreamReasonerConfig(_StatesItsShape, Qwen3Config):
+class DreamReasonerConfig(_Published, Qwen3Config):
     model_type = "dream_reasoner"
 
 
-class ILLaDAConfig(_StatesItsShape, LlamaConfig):
+class ILLaDAConfig(_Published, LlamaConfig):
     model_type = "illada"
 
     @classmethod
-    def from_dict(cls, config: dict[str, Any], **kwargs: Any) -> PreTrainedConfig:
+    def for_the_backbone(cls, config: dict[str, Any]) -> dict[str, Any]:
         expect(config, _ILLADA_EXPECTS)
         expect(config.get("rope_scaling") or {}, {"rope_type": "default", "factor": 1})
-        return super().from_dict(config | {"rope_scaling": None}, **kwargs)
+        return super().for_the_backbone(config | {"rope_scaling": None})
 
 
-class RND1Config(_StatesItsShape, Qwen3MoeConfig):
+class RND1Config(_Published, Qwen3MoeConfig):
     model_type = "rnd1"
 
     @classmethod
-    def from_dict(cls, config: dict[str, Any], **kwargs: Any) -> PreTrainedConfig:
+    def for_the_backbone(cls, config: dict[str, Any]) -> dict[str, Any]:
         # RND1's own code sets these whatever the file says. Its config writes false for null.
         fixed = {"norm_topk_prob": True, "mlp_only_layers": [], "decoder_sparse_step": 1}
         expect(config, fixed)
         unset = {key: config.get(key) or None for key in ("rope_scaling", "sliding_window")}
-        return super().from_dict(config | fixed | unset, **kwargs)
+        return super().for_the_backbone(config | fixed | unset)
 
 
-class A2DQwen3Config(_StatesItsShape, Qwen3Config):
+class A2DQwen2Config(_Published, Qwen2Config):
+    model_type = "a2d-qwen2"
+
+
+class A2DQwen3Config(_Published, Qwen3Config):
     model_type = "a2d-qwen3"
 
 
@@ -177,15 +210,15 @@ class WeDLMConfig(PreTrainedConfig):
         raise FAMILIES["wedlm"].refused("the model type in its config")
 
 
-class FastDLLMConfig(_StatesItsShape, Qwen2Config):
+class FastDLLMConfig(_Published, Qwen2Config):
     model_type = "Fast_dLLM_Qwen"
 
 
-class SDARConfig(_StatesItsShape, Qwen3Config):
+class SDARConfig(_Published, Qwen3Config):
     model_type = "sdar"
 
 
-class SDARMoeConfig(_StatesItsShape, Qwen3MoeConfig):
+class SDARMoeConfig(_Published, Qwen3MoeConfig):
     model_type = "sdar_moe"
 
 
@@ -197,10 +230,12 @@ CONFIG_CLASSES = (
     LLaDAConfig,
     LLaDAMoEConfig,
     LLaDA2Config,
+    LLaDA2TrainerConfig,
     DreamConfig,
     DreamReasonerConfig,
     ILLaDAConfig,
     RND1Config,
+    A2DQwen2Config,
     A2DQwen3Config,
     WeDLMConfig,
     FastDLLMConfig,

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 from vllm_dllm.model_executor.formats.families import FAMILIES, MODEL_CLASSES, Family
 
 _BLOCK_IN_NAME = r"[-_]b(\d+)(?![a-z\d])"
+# The folders that a trainer or the hub's cache makes inside a checkpoint's own.
+_UNTELLING = re.compile(r"(checkpoint|global_step|step|epoch)[-_]?\w*|final|snapshots|[\da-f]{40}")
 
 
 class Identity(NamedTuple):
@@ -75,8 +77,11 @@ def _with_block_length(
 ) -> Identity:
     family = found.family
     stated = [(config[key], f"{key} in its config") for key in family.block_keys if key in config]
+    # In a folder above the checkpoint's own, -b64 is more likely the size of a batch.
+    own = next((part for part in parts if not _UNTELLING.fullmatch(part)), "")
     for part in parts if family.block_in_name else ():
-        if match := re.search(f"(?:SDAR|TraDo).*{_BLOCK_IN_NAME}", part, re.IGNORECASE):
+        start = "" if part == own else "(?:SDAR|TraDo).*"
+        if match := re.search(start + _BLOCK_IN_NAME, part, re.IGNORECASE):
             stated.append((int(match[1]), f"the name {part}"))
     if not stated:
         return found

@@ -1,5 +1,6 @@
 """What turns one of vLLM's causal backbones into a diffusion model."""
 
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -8,6 +9,7 @@ from vllm.config import VllmConfig
 
 Weights = Iterable[tuple[str, Tensor]]
 _EXPERT_PARTS = {"w13": ("gate_proj", "up_proj"), "w2_": ("down_proj",)}
+_STACKED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_proj|up_proj|down_proj)")
 
 
 class DiffusionModel(nn.Module):
@@ -42,6 +44,7 @@ class DiffusionModel(nn.Module):
         return published_name
 
     def load_weights(self, weights: Weights) -> set[str]:
+        weights = _with_experts_apart(weights)
         if self._expects_whole_checkpoint:  # later calls update a few weights at a time
             weights, self._expects_whole_checkpoint = self._audit(weights), False
         backbone: Any = super()
@@ -50,7 +53,7 @@ class DiffusionModel(nn.Module):
     def check_replacement(self, weights: Weights) -> None:
         """Raise unless these have the names and shapes that the model started from."""
         missing = set(self.checkpoint_shapes)
-        for name, tensor in weights:
+        for name, tensor in _with_experts_apart(weights):
             shape = self.checkpoint_shapes.get(name)
             if shape is None and self.checkpoint_shapes and not self._is_optional(name):
                 raise ValueError(f"The checkpoint has an unexpected weight: {name}.")
@@ -94,6 +97,16 @@ class DiffusionModel(nn.Module):
                 yield from (f"{parent}.{part}.{kind}" for part in parts)
             elif module != "attn":  # attention's only parameters are optional scales
                 yield name
+
+
+def _with_experts_apart(weights: Weights) -> Iterator[tuple[str, Tensor]]:
+    """A trainer may stack each projection of a layer's experts into one tensor."""
+    for name, tensor in weights:
+        if stacked := _STACKED_EXPERTS.fullmatch(name):
+            experts, part = stacked.groups()
+            yield from ((f"{experts}.{n}.{part}.weight", own) for n, own in enumerate(tensor))
+        else:
+            yield name, tensor
 
 
 def _refuse_missing(names: set[str]) -> None:

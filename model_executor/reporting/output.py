@@ -69,7 +69,7 @@ class StepInFlight(AsyncModelRunnerOutput):
         tokens: list[int] = []
         if step is not None:
             outcome, request = self._outcome, step.windows.request
-            rows = self._by_request(step, step.real_rows)
+            rows = self._by_request(step, outcome.billed_rows)
             emitted = self._by_request(step, outcome.emitted.sum(1))
             # With right guesses a request takes several steps. The last assignment wins.
             steps[request[outcome.taken]] = step.windows.step[outcome.taken]

@@ -69,13 +69,13 @@ class Reporter:
         if snapshot.fixed_at is None:
             return notes
         events = _events(step, outcome)
-        for index in np.flatnonzero(snapshot.reported & outcome.taken).tolist():
+        for index in np.flatnonzero(snapshot.reported & (outcome.taken | outcome.unsure)).tolist():
             own = notes.setdefault(req_ids[step.windows.request[index]], {})
             fixed_at = snapshot.fixed_at[index, outcome.emitted[index]].tolist()
             own.setdefault("fixed_at", []).extend(fixed_at)
             happened = {name: int(values[index]) for name, values in events.items()}
             own.setdefault("events", []).append(happened)
-            if self._denoiser.tracing:
+            if self._denoiser.tracing and outcome.taken[index]:
                 own.setdefault("frames", []).append(self._frame(step, outcome, snapshot, index))
         return notes
 
@@ -148,5 +148,6 @@ def _events(step: Step, outcome: Outcome) -> dict[str, np.ndarray]:
         "accepted_drafts": _accepted(step, outcome).sum(1) * taken + of_real(is_draft & taken),
         "guesses": of_real(is_guess),
         "accepted_guesses": of_real(is_guess & taken),
-        "lookahead_rows": of_real(windows.rows - step.real_rows),
+        "lookahead_rows": of_real(windows.rows - outcome.billed_rows),
+        "refreshes": outcome.unsure,
     }

@@ -20,6 +20,7 @@ from vllm_dllm.model_executor.step.policy_runner import (
     PACKED_PLACE,
     PolicyRunner,
     Program,
+    is_unsure,
     put_rows,
 )
 from vllm_dllm.model_executor.step.slots import Slots
@@ -28,11 +29,13 @@ from vllm_dllm.model_executor.step.step import (
     ASSUMED,
     CERTAIN,
     MASKED,
+    MISSED,
     PENDING,
     PLANES,
     READS,
     TOKENS,
     UNREAD,
+    UNSURE,
     Group,
 )
 from vllm_dllm.policies.base import Block, Prediction
@@ -103,20 +106,23 @@ class ChainRunner:
             sources = header.slot, header.state_row
             true, assumed = (runner.embedded(packed, header, options, row) for row in sources)
             holds &= ((true == assumed).all(2) | ~in_block).all(1, keepdim=True)
-        taken = holds | (header.depth == 0)
+        reached = holds | (header.depth == 0)
 
         block = runner.block(packed, header, header.slot)
         prediction = runner.prediction(packed[PACKED_PLACE])
+        unsure = is_unsure(block, prediction, header)
+        taken = reached & ~unsure
         target = header.target.where(taken, runner.slots.spare)
         outcome = self._take_step(block, prediction, options, header, target, in_block)
         runner.remember(packed, target == header.slot)
         as_assumed = (outcome == packed[-PLANES:]).all(0).all(1, keepdim=True)
         lanes.on_track.index_copy_(0, header.target_lane[:, 0], taken & as_assumed)
-        self._keep(
-            header.target_lane.where(taken, lanes.spare), header.upcoming, header.depth, outcome
-        )
+        # An unsure step is kept too, so that the guesses have a start. The host will drop them.
+        first_lanes = header.target_lane.where(reached, lanes.spare)
+        self._keep(first_lanes, header.upcoming, header.depth, outcome)
         put_rows(lanes.forecasts, header.lane, forecast)
-        return torch.cat([outcome, runner.remarks(block, prediction, missed=~taken)])
+        verdict = (unsure * UNSURE).where(reached, MISSED)
+        return torch.cat([outcome, runner.remarks(block, prediction, verdict)])
 
     def _guess(self, packed: Tensor, header: Header, options: Options, upcoming: Tensor) -> Tensor:
         """Returns the fields of `Blocks`, and then a plane with the block's start, or NONE if the

@@ -18,6 +18,7 @@ from vllm_dllm.config.traits import ModelTraits
 from vllm_dllm.model_executor.recorder import record
 from vllm_dllm.model_executor.step import blocks, drafts, groups, rows, windows
 from vllm_dllm.model_executor.step.buckets import Buckets
+from vllm_dllm.model_executor.step.cached_inputs import CachedInputs
 from vllm_dllm.model_executor.step.chains import ChainRunner, Lanes
 from vllm_dllm.model_executor.step.head import Head
 from vllm_dllm.model_executor.step.launcher import Launch, Launcher
@@ -29,12 +30,14 @@ from vllm_dllm.model_executor.step.step import (
     INPUT_ROW,
     PLANES,
     SHADOWED,
+    TAKEN,
     TOKENS,
     Blocks,
     Outcome,
     Remarks,
     Step,
 )
+from vllm_dllm.model_executor.unseeded import refuse_unseeded_draws
 from vllm_dllm.policies.base import Policy
 from vllm_dllm.policies.registry import policy_class
 from vllm_dllm.scheduler.params import DecodingParams
@@ -61,6 +64,7 @@ class Denoiser:
         self._blocks = slots.array(PLANES, width, dtype=np.int32, lanes=True)
         self.lookahead = Lookahead(self.cursors, slots, self._blocks)
         self._lanes = Lanes(slots, width)
+        self._cached_inputs = CachedInputs(slots, self.cursors, embeddings.inputs)
         self._guessers: list[np.ndarray] = []  # the members of each launch that is guessing
         self.weights_version = 0
         """Rises when the weights are replaced. Each request then drops what the old weights
@@ -100,8 +104,20 @@ class Denoiser:
 
     def check_capturable(self, values: Mapping[str, Any]) -> None:
         """Raises NotCapturable if a graph could not hold the programs of this policy."""
-        for launch in self.idle_launches(values["decoding"], 2, self.width, [values]):
-            record(partial(launch.program, torch.from_numpy(launch.plan).to(self.slots.device)))
+        for program in self._trial_programs(values["decoding"], [values]):
+            record(program)
+
+    def check_seeded(self, values: Mapping[str, Any]) -> None:
+        """Raises UnseededDraw if the policy draws random numbers of its own, in any branch."""
+        name = values["decoding"]
+        for program in self._trial_programs(name, self.runner(name).every_branch(values)):
+            refuse_unseeded_draws(program)
+
+    def _trial_programs(
+        self, name: str, settings: Sequence[Mapping[str, Any]]
+    ) -> Iterator[Callable[[], object]]:
+        for launch in self.idle_launches(name, 2, self.width, settings):
+            yield partial(launch.program, torch.from_numpy(launch.plan).to(self.slots.device))
 
     def idle_launches(
         self,
@@ -224,7 +240,13 @@ class Denoiser:
         """`inputs` fills `embeddings.inputs`, and `backbone` gives the hidden states for them."""
         embeddings, steps = self.policy_launches(step)
         before, after = [inputs, *embeddings], [*self.head.plan(step, self.cursors), *steps]
-        self.run(before, backbone, after)
+
+        def run_backbone() -> Tensor:
+            if self.model.bidirectional:
+                self._cached_inputs.exchange(step, [own.alters_embeddings for own in self.runners])
+            return backbone()
+
+        self.run(before, run_backbone, after)
         self.missed_graphs = any(map(self.launcher.missed_graph, before + after))
 
     def run(
@@ -274,12 +296,16 @@ class Denoiser:
         after, remarks = Blocks(*planes[:PLANES]), Remarks(*planes[PLANES:])
         if step.bitmasks:
             blocks.commit_frontiers(step, after, remarks.candidate)
-        taken, mask_id = remarks.missed[:, 0] == 0, self.model.mask_id
+        taken, mask_id = remarks.verdict[:, 0] == TAKEN, self.model.mask_id
         changes = blocks.take_in(
             self.cursors, step.records, step.planes, planes, taken, self._blocks, mask_id
         )
-        outcome = Outcome(after, remarks, taken, *changes)
+        billed_rows = self.lookahead.billed_rows(step.records, taken)
+        outcome = Outcome(after, remarks, taken, *changes, billed_rows)
         self.head.memories.take_in(step.records, step.planes, taken)
         self.head.adjustments.keep_drafting_context(step, taken)
         self.lookahead.take_in(step, outcome, zip(self._guessers, results[count:], strict=True))
+        if self.model.bidirectional and len(unsure := step.slots[outcome.unsure]):
+            self.cursors.refresh(unsure)
+            self.lookahead.forget(unsure)
         return outcome

@@ -195,7 +195,7 @@ def _run_in_place(
         outputs[result_slice] = result.flatten()
 
 
-def float_bits(values: np.ndarray) -> np.ndarray:
+def float_bits(values: np.ndarray | float) -> np.ndarray:
     """A plan is int64, so it carries a float as the bits of a float64. `floats` undoes this."""
     return np.asarray(values, np.float64).view(np.int64)
 

@@ -52,6 +52,10 @@ class Lookahead:
         for members, result in made:
             _store(self._table, self._guesses, step.records, members, result, self._slots.spare)
 
+    def billed_rows(self, windows: np.ndarray, taken: np.ndarray) -> np.ndarray:
+        """[windows]: all their rows but those that the engine tried unasked, and in vain."""
+        return _billed_rows(self._cursors.requests, windows, taken)
+
     def assumed_tokens(self, slot: int) -> list[int]:
         """All the tokens that the request's next pass could assume, for its grammar to approve."""
         real, limits = next_windows(self._cursors, np.array([slot])), np.array([_NO_LIMIT])
@@ -61,6 +65,18 @@ class Lookahead:
         paces = self.quotas.records["pace"]
         windows = _extend(*tables, real, np.array([AHEAD]), paces, limits, _NO_LIMIT, False)
         return self._cursors.history[slot, real[0]["known"] : windows[-1]["known"]].tolist()
+
+
+@compiled
+def _billed_rows(requests: np.ndarray, windows: np.ndarray, taken: np.ndarray) -> np.ndarray:
+    rows = np.zeros(len(windows), np.int64)
+    for index, window in enumerate(windows):
+        request = requests[window.slot]
+        if request.lookahead > 0 if window.quota else request.predicted:
+            rows[index] = window.rows
+        elif taken[index] or not window.depth:
+            rows[index] = window.rows - max(window.peek_end - window.end, 0)
+    return rows
 
 
 @compiled

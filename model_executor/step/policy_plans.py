@@ -45,6 +45,7 @@ class Header(NamedTuple):
     upcoming: Tensor  # its block's index among the request's `Upcoming` blocks
     greedy: Tensor
     seed: Tensor
+    refresh_below: Tensor  # the bits of a float, which is 0 unless the window reads stale keys
     fresh: Tensor
     start: Tensor
     length: Tensor
@@ -90,7 +91,7 @@ class PassPlan:
 
     def __init__(self, step: Step, cursors: Cursors, head: Head) -> None:
         self.step, self._cursors, self._spare = step, cursors, len(cursors.progress) - 1
-        self.headers = _headers(step.records, head.greedy, head.seeds)
+        self.headers = _headers(step.records, cursors.requests, head.greedy, head.seeds)
 
     @cached_property
     def forecasts(self) -> np.ndarray:
@@ -169,7 +170,9 @@ def _shape(window: Any) -> tuple[int, ...]:
 
 
 @compiled
-def _headers(windows: np.ndarray, greedy: np.ndarray, seeds: np.ndarray) -> np.ndarray:
+def _headers(
+    windows: np.ndarray, requests: np.ndarray, greedy: np.ndarray, seeds: np.ndarray
+) -> np.ndarray:
     """[windows, fields of Header]"""
     headers, upcoming = np.empty((len(windows), _HEADER_FIELDS), np.int64), 0
     for index, window in enumerate(windows):
@@ -177,8 +180,9 @@ def _headers(windows: np.ndarray, greedy: np.ndarray, seeds: np.ndarray) -> np.n
         upcoming = upcoming + window.fresh if depth else 0
         first_lane = window.lane - depth
         rows = slot, first_lane, window.lane, first_lane, slot, window.state_row
-        own = window.step, depth, depth, upcoming, int(greedy[slot]), seeds[slot], window.fresh
-        for field, value in enumerate(rows + own + _shape(window)):
+        own = window.step, depth, depth, upcoming, int(greedy[slot]), seeds[slot]
+        rest = requests[slot].refresh_below * window.stale, window.fresh
+        for field, value in enumerate(rows + own + rest + _shape(window)):
             headers[index, field] = value
         headers[index - depth, _LAST_DEPTH] = depth
     return headers

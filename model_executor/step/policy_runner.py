@@ -23,14 +23,13 @@ from vllm_dllm.model_executor.step.step import (
     PLANES,
     PREDICTING_ROW,
     READS,
+    UNSURE,
     Group,
     Remarks,
 )
 from vllm_dllm.policies.base import Block, Policy, Prediction
 from vllm_dllm.policies.options import Choice, Flag, Integer, Number, Options, largest_value
 
-# An option can size a tensor or a loop. The profile takes it as far as this.
-_LARGEST_PROFILED_OPTION = 256
 _NO_EXTRA = np.zeros((0, 0), np.int64)
 Answers = dict[tuple[str, str | None], float]
 # A program's plan packs only the planes that it needs: those before READS, and then these.
@@ -200,8 +199,9 @@ class PolicyRunner:
         members = np.zeros(1, np.int64)
         return self._launch(program, members, count, width, *parts, extra, known, answers)
 
-    def costliest_settings(self, usual: Mapping[str, Any]) -> list[Mapping[str, Any]]:
-        """A batch of these takes every branch that `any_chose` and `largest` decide."""
+    def every_branch(self, usual: Mapping[str, Any], largest: int = 1) -> list[Mapping[str, Any]]:
+        """A batch of these takes every branch that `any_chose` decides, and raises each number to
+        `largest` if it may go that far."""
         settings = [usual]
         for name, option in self.policy.options.items():
             values: Sequence[Any] = ()
@@ -210,7 +210,7 @@ class PolicyRunner:
             elif isinstance(option, Flag):
                 values = [True]
             elif isinstance(option, Integer | Number):
-                values = [min(option.high, max(usual[name], _LARGEST_PROFILED_OPTION))]
+                values = [min(option.high, max(usual[name], largest))]
             settings += [{**usual, name: value} for value in values]
         return settings
 
@@ -223,9 +223,11 @@ class PolicyRunner:
         """Returns the fields of `Blocks`, and then those of `Remarks`."""
         block = self.block(packed, header, header.slot)
         prediction = self.prediction(packed[PACKED_PLACE])
-        outcome = self.take_step(block, prediction, options, header.target)
-        self.remember(packed, header.target == header.slot)
-        return torch.cat([outcome, self.remarks(block, prediction)])
+        unsure = is_unsure(block, prediction, header)
+        target = header.target.masked_fill(unsure, self.slots.spare)
+        outcome = self.take_step(block, prediction, options, target)
+        self.remember(packed, target == header.slot)
+        return torch.cat([outcome, self.remarks(block, prediction, unsure * UNSURE)])
 
     def block(self, planes: Tensor, header: Header, state_rows: Tensor) -> Block:
         """The policy's view of the windows. `planes` starts with the fields of `Blocks` before
@@ -322,11 +324,11 @@ class PolicyRunner:
             targets = packed[_PACKED_MEMORY_ROW] * where  # the others write the pool's spare row
             self._head.memories.keep(targets, packed[_PACKED_PREDICTING_ROW])
 
-    def remarks(self, block: Block, prediction: Prediction, missed: Tensor | int = 0) -> Tensor:
+    def remarks(self, block: Block, prediction: Prediction, verdict: Tensor) -> Tensor:
         """[fields of Remarks, windows, width]"""
         policy, none = self.policy, torch.zeros_like(prediction.candidate)
         planes = [prediction.candidate, none + policy.phase(block) if policy.phases else none]
-        planes.append(none + missed)
+        planes.append(none + verdict)
         if self._tracing:
             marks = policy.marks(block)
             self.mark_names = list(marks)
@@ -335,6 +337,12 @@ class PolicyRunner:
             judged = prediction.token_probability
             planes.append(none if judged is None else judged.view(torch.int32))
         return torch.stack([plane.long() for plane in planes])
+
+
+def is_unsure(block: Block, prediction: Prediction, header: Header) -> Tensor:
+    """[windows, 1]: whether it has masks, and none of them reaches `refresh_below`."""
+    reaches = block.masked & ~(prediction.confidence < floats(header.refresh_below))
+    return block.masked.any(1, keepdim=True) & ~reaches.any(1, keepdim=True)
 
 
 def put_rows(table: Tensor, rows: Tensor, values: Tensor) -> None:

@@ -7,6 +7,7 @@ import numpy as np
 
 from vllm_dllm.model_executor.step.rows import PassRows, Rows
 from vllm_dllm.model_executor.step.windows import by_column
+from vllm_dllm.scheduler.geometry import Kind
 
 
 class Blocks(NamedTuple):
@@ -37,6 +38,9 @@ ASSUMED = PLANES + 5
 # Places in `Head.predictions`: all zeros, for a position that is not read; the one that padding
 # writes; a prediction that leaves no doubt; and the first of the pass's reads.
 UNREAD, PADDING, CERTAIN, FIRST_READ = range(4)
+# What became of a window's step. It was taken; the window was a wrong guess; or it read stale keys
+# and was too unsure, so that a pass over the whole canvas must take its place.
+TAKEN, MISSED, UNSURE = range(3)
 
 
 class Remarks(NamedTuple):
@@ -45,7 +49,7 @@ class Remarks(NamedTuple):
 
     candidate: np.ndarray
     phase: np.ndarray
-    missed: np.ndarray  # the window was a guess, and a wrong one
+    verdict: np.ndarray  # TAKEN, MISSED or UNSURE
     marks: np.ndarray | None = None  # one bit for each of the policy's marks
     confidence: np.ndarray | None = None  # the bits of a float32
     top: np.ndarray | None = None
@@ -79,6 +83,12 @@ class Outcome:
     written: np.ndarray  # [windows, width]: committed, or edited
     emitted: np.ndarray  # [windows, width]: newly final
     tokens: np.ndarray  # the emitted tokens, request after request
+    billed_rows: np.ndarray  # [windows]: those that its request asked for, or that gave it a step
+
+    @property
+    def unsure(self) -> np.ndarray:
+        """[windows]"""
+        return self.remarks.verdict[:, 0] == UNSURE
 
 
 @dataclass
@@ -104,8 +114,6 @@ class Step:
         return PassRows.of(self.records, self.rows, self.input_ids)
 
     @property
-    def real_rows(self) -> np.ndarray:
-        """[windows]: the rows that the pass would have without lookahead."""
-        windows = self.windows
-        peeking = np.maximum(windows.peek_end - windows.end, 0)
-        return (windows.rows - peeking) * (windows.depth == 0)
+    def drafting_rows(self) -> np.ndarray:
+        """[rows]: whether it only drafts."""
+        return (self.windows.kind == Kind.DRAFT).repeat(self.windows.rows)

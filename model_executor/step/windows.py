@@ -9,6 +9,7 @@ import numpy as np
 
 from vllm_dllm.model_executor.compiled import compiled, record_type
 from vllm_dllm.model_executor.step import text_index
+from vllm_dllm.model_executor.step.launcher import float_bits
 from vllm_dllm.model_executor.step.slots import Slots
 from vllm_dllm.scheduler import geometry
 from vllm_dllm.scheduler.geometry import NONE, RIDING_BLOCKS, Kind, Progress, Window
@@ -45,6 +46,7 @@ _REQUEST_FIELDS = (
     "follows_text",
     "repeats_prompt",
     "predicted",  # the length of its prediction
+    "refresh_below",  # the bits of a float
 )
 REQUEST = np.dtype([(name, np.int64) for name in (*Layout.GEOMETRY, *_REQUEST_FIELDS)])
 OF_PROMPT, OF_PREDICTION = _TEXTS = range(2)
@@ -97,7 +99,7 @@ class Cursors(NamedTuple):
             decoding.repeats_prompt,
         )
         shape = (getattr(layout, name) for name in Layout.GEOMETRY)
-        self.requests[slot] = (*shape, policy, *own, predicted)
+        self.requests[slot] = (*shape, policy, *own, predicted, float_bits(layout.refresh_below))
         self.progress[slot] = (*astuple(Progress()), 0, False, False, 0, 0, 0)
         self.predictions[slot, :predicted] = decoding.prediction
         self.history[slot, layout.end : layout.end + len(decoding.suffix)] = decoding.suffix
@@ -125,8 +127,12 @@ class Cursors(NamedTuple):
 
     def reopen(self, slots: np.ndarray) -> None:
         """After new weights: mask again what is not yet final, and rebuild a canvas's cache."""
-        for name in ("stepped_sub_block", "begun_block", "cached_block"):
-            self.progress[name][slots] = NONE
+        self.progress["stepped_sub_block"][slots] = NONE
+        self.refresh(slots)
+
+    def refresh(self, slots: np.ndarray) -> None:
+        """Have the next step run the whole canvas."""
+        self.progress["begun_block"][slots] = self.progress["cached_block"][slots] = NONE
 
 
 @compiled

@@ -7,11 +7,12 @@ from typing import Any
 from scripts.load.client import Body
 from scripts.load.upsets import ADAPTERS
 from vllm_dllm.checkpoints.tasks import draw_problems
+from vllm_dllm.decoding.presets import read_preset
 from vllm_dllm.policies.options import Choice, Integer, Number, Option
 from vllm_dllm.policies.registry import BUILT_IN
 from vllm_dllm.testing.simulator import made_up_model
 
-ALIASES = {
+ALIASES: dict[str, Body] = {
     "careful": {"decoding": "fixed", "tokens_per_step": 4},
     "quick": {"decoding": "threshold", "threshold": 0.7, "max_rows": 10_000},
 }
@@ -38,6 +39,7 @@ OVERSIZED: list[Body] = [
     {"structured_outputs": {"choice": [str(number) for number in range(100_000)]}},
     {"n": 10_000, "temperature": 1},
 ]
+_FAST_CACHE: Body = {key: read_preset("fast")[key] for key in ("cache", "refresh_below")}
 _NAMED = {"type": "object", "properties": {"name": {"type": "string"}}, "required": ["name"]}
 # The share of requests with each feature, and the forms that it takes.
 _FEATURES: dict[str, tuple[float, list[Body]]] = {
@@ -79,12 +81,14 @@ def valid_bodies(model: str, count: int, run_seed: int) -> list[Body]:
             keys = {"decoding": "fixed", "tokens_per_step": 16, "block_length": 16}
             body |= {"max_tokens": 80, "ignore_eos": True}
             body["vllm_xargs"] = keys | ({"canvas": 16} if model == "tiny-llada" else {})
-        elif rng.random() < 0.25:
+        elif rng.random() < 0.25:  # with the family's defaults for all that the alias leaves
             body |= {"model": rng.choice(list(ALIASES)), "vllm_xargs": {"trace_id": str(seed)}}
         else:
             body["vllm_xargs"] = _decoding_keys(model == "tiny-llada", rng)
             if rng.random() < 0.1:
                 body["model"] = rng.choice(ADAPTERS)
+            if model == "tiny-llada" and rng.random() < 0.1:
+                body["suffix"] = problem.answer[len(problem.answer) // 2 :]
             if rng.random() < 0.1:
                 body["prediction"] = {"type": "content", "content": problem.answer}
         for share, forms in _FEATURES.values():
@@ -101,8 +105,8 @@ def _decoding_keys(bidirectional: bool, rng: random.Random) -> Body:
     if name == "fixed":
         keys["tokens_per_step"] = rng.choice([4, 8])
     if bidirectional:  # a sliding canvas grows, so it can be preempted
-        cache = rng.choice(["dual", "dual", "prefix", "none"])
-        keys |= {"block_length": rng.choice([4, 8, 16]), "canvas": 16, "cache": cache}
+        cache = rng.choice([{}, {}, {"cache": "prefix"}, {"cache": "dual"}, _FAST_CACHE])
+        keys |= {"block_length": rng.choice([4, 8, 16]), "canvas": 16, **cache}
     if rng.random() < 0.2:
         options = BUILT_IN[name].options
         edges = {key: rng.choice(_edges(options[key])) for key in rng.sample(sorted(options), 2)}

@@ -7,6 +7,7 @@ import aiohttp
 
 Body = dict[str, Any]
 HANG_SECONDS = 300
+OPERATORS_KEY = "key-of-the-operator"
 
 
 class Reply(NamedTuple):
@@ -18,14 +19,24 @@ class Reply(NamedTuple):
     aborted: bool = False
 
 
+def _bearing(key: str) -> dict[str, str]:
+    return {"Authorization": f"Bearer {key}"}
+
+
 def connect(url: str) -> aiohttp.ClientSession:
-    timeout = aiohttp.ClientTimeout(total=HANG_SECONDS)
-    return aiohttp.ClientSession(url, timeout=timeout, connector=aiohttp.TCPConnector(limit=0))
+    return aiohttp.ClientSession(
+        url,
+        timeout=aiohttp.ClientTimeout(total=HANG_SECONDS),
+        connector=aiohttp.TCPConnector(limit=0),
+        headers=_bearing(OPERATORS_KEY),
+    )
 
 
-async def complete(http: aiohttp.ClientSession, body: Body, drop: bool = False) -> Reply:
+async def complete(
+    http: aiohttp.ClientSession, body: Body, drop: bool = False, key: str = OPERATORS_KEY
+) -> Reply:
     """With `drop`, hang up after the first chunk."""
-    async with http.post("/v1/completions", json=body) as response:
+    async with http.post("/v1/completions", json=body, headers=_bearing(key)) as response:
         if response.status != 200:
             return Reply(response.status, {}, await response.text())
         if not body.get("stream"):

@@ -15,7 +15,7 @@ from typing import Any
 import aiohttp
 
 from scripts.load.bodies import ALIASES, INVALID, OVERSIZED, valid_bodies
-from scripts.load.client import Body, Reply, complete, connect
+from scripts.load.client import OPERATORS_KEY, Body, Reply, complete, connect
 from scripts.load.upsets import ADAPTERS, Upsets, write_adapters
 from scripts.local_server import Server, local_server
 from vllm_dllm.checkpoints import checkpoint_path
@@ -25,6 +25,7 @@ STOP_SECONDS = 30
 REQUESTS_BETWEEN_UPSETS = 250
 _EXPECTED = {"same as alone", "dropped", "invalid"}
 _MOST_EXAMPLES = 5
+_KEYS = {alias: f"key-of-{alias}" for alias in ALIASES}
 
 
 class _Soak:
@@ -56,22 +57,26 @@ class _Soak:
             kind = {0: "dropped", 5: "invalid"}.get(number % 10)
             body, alone = self._rng.choice(self.alone)
             body = body | {"stream": kind == "dropped" or self._rng.random() < 0.3}
-            if kind == "invalid":
+            key, statuses = None, [400, 413] if kind == "invalid" else [200]
+            if kind == "invalid" and number % 50 == 15:
+                stranger = next(key for alias, key in _KEYS.items() if alias != body["model"])
+                key, statuses = self._rng.choice([("wrong", [401]), (stranger, [404])])
+            elif kind == "invalid":
                 body |= self._rng.choice(OVERSIZED if number % 100 == 5 else INVALID)
             try:
-                reply = await self._complete(body, kind)
+                reply = await self._complete(body, kind, key or _KEYS.get(body["model"]))
             except (TimeoutError, aiohttp.ClientError) as error:
                 self._count("no reply", body, repr(error))
                 continue
-            if reply.status not in ((400, 413) if kind == "invalid" else (200,)):
+            if reply.status not in statuses:
                 kind = f"unexpected {reply.status}"
             self._count(kind or ("same as alone" if reply == alone else "different"), body, reply)
 
-    async def _complete(self, body: Body, kind: str | None) -> Reply:
+    async def _complete(self, body: Body, kind: str | None, key: str | None) -> Reply:
         """Send it again only if it failed as an upset that it met should make it fail."""
         while True:
             before = dict(self.upsets.counts)
-            reply = await complete(self.http, body, drop=kind == "dropped")
+            reply = await complete(self.http, body, kind == "dropped", key or OPERATORS_KEY)
             if reply.status == 503 or reply.aborted:
                 upset, cause = "pause", "aborted by a pause" if reply.aborted else "503 when paused"
             elif reply.status == 400 and "adapter" in reply.error:
@@ -146,10 +151,12 @@ async def _load(
 def run(model: str, requests: int, clients: int, seed: int = 0) -> tuple[dict[str, Any], list[str]]:
     """Returns the figures, and what went wrong."""
     pages = max(20, 3 * clients // 4)  # a request takes two to six
-    keys = {"aliases": ALIASES, "application_keys": ["trace_id"]}
+    aliases = {name: own | {"api_keys": [_KEYS[name]]} for name, own in ALIASES.items()}
+    keys = {"aliases": aliases, "application_keys": ["trace_id"]}
     flags = [f"--decoding-config={json.dumps(keys)}", f"--num-gpu-blocks-override={pages}"]
     flags += ["--dtype=float32", "--max-model-len=256", "--block-size=16", "--max-num-seqs=64"]
     flags += ["--enable-lora", "--max-loras=2", "--max-lora-rank=8", "--disable-uvicorn-access-log"]
+    flags += [f"--api-key={OPERATORS_KEY}"]
     with tempfile.TemporaryDirectory() as folder:
         write_adapters(model, adapters := Path(folder))
         flags += ["--lora-modules", *(f"{name}={adapters / name}" for name in ADAPTERS)]

@@ -27,7 +27,8 @@ class Sampling:
     @classmethod
     def from_params(cls, params: Any, fallback_seed: int = 0) -> "Sampling":
         """`params` is one of vLLM's SamplingParams."""
-        ends_at = [params.eos_token_id, *(params.stop_token_ids or ())]
+        others = params.stop_token_ids if params.ignore_eos else sorted(params.all_stop_token_ids)
+        ends_at = dict.fromkeys([params.eos_token_id, *others])
         return cls(
             temperature=params.temperature,
             min_p=params.min_p,

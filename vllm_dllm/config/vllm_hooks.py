@@ -76,6 +76,7 @@ PATCHES: dict[str, Patches] = {
     "arguments": {
         f"{_ARGUMENTS}.add_cli_args": "parser",
         f"{_ARGUMENTS}.from_cli_args": "args",
+        f"{_API}.common.startup:redact_sensitive_args": "args",
         f"{_ARGUMENTS}.create_model_config": "self",
         f"{_ARGUMENTS}.create_engine_config": "self",
         f"{_ARGUMENTS}._set_default_max_num_seqs_and_batched_tokens_args": (
@@ -91,6 +92,10 @@ PATCHES: dict[str, Patches] = {
         ),
         "vllm.v1.engine.llm_engine:LLMEngine.add_request": "self * lora_request",
         f"{_API}.generate.beam_search.offline:BeamSearchOfflineMixin.beam_search": "self",
+    },
+    "texts": {
+        "vllm.renderers.hf:safe_apply_chat_template": "model_config tokenizer conversation",
+        "vllm.v1.engine.detokenizer:IncrementalDetokenizer.from_new_request": "tokenizer request",
     },
     "metrics": {"vllm.v1.metrics.loggers:StatLoggerManager.__init__": "self vllm_config"},
     "reports": {

@@ -13,9 +13,9 @@ from vllm_dllm.decoding.keys import (
     MAX_BLOCK_LENGTH,
     OPERATOR_OPTIONS,
     PLAIN_PASSES,
-    SPEED_OPTIONS,
     WHOLE,
     WHOLE_SERVER_KEYS,
+    check_option_names,
     parse_options,
 )
 from vllm_dllm.decoding.presets import normalise
@@ -91,10 +91,10 @@ class DecodingDefaults:
         """The same, without asking the policy whether the values fit each other and the model."""
         request = normalise(request)
         name = self._policy_name(request.pop("decoding", self._layers[-1][0]))
+        check_option_names(name)
         policy = policy_class(name)(self.model)
 
         engine = ENGINE_OPTIONS | (CANVAS_OPTIONS if self.model.bidirectional else {})
-        engine |= {key: SPEED_OPTIONS[key] for key in SPEED_OPTIONS.keys() - policy.options.keys()}
         stated = set(request).union(*(keys for _, keys in self._layers))
         if misplaced := stated & (CANVAS_OPTIONS.keys() - engine.keys()):
             raise ValueError(
@@ -164,6 +164,7 @@ class DecodingDefaults:
             pattern.blocks_follow_prompt,
             pattern.causal_blocks,
             cache=values.get("cache"),
+            refresh_below=values.get("refresh_below", 0.0),
             canvas=values.get("canvas", 0),
             verifies=passes.verifies,
             causal_cache=passes.causal_cache or pattern.is_causal_model,
@@ -176,45 +177,52 @@ class DecodingDefaults:
     def params(
         self, values: Mapping[str, Any], layout: Layout, prediction: Sequence[int] = (), **rest: Any
     ) -> DecodingParams:
-        policy = self.policy(values)
-        speed = PLAIN_PASSES | {k: values[k] for k in PLAIN_PASSES if k not in policy.options}
-        is_causal = policy.passes(values).causal_output
+        is_causal, from_prompt = (
+            self.policy(values).passes(values).causal_output,
+            values["prompt_drafts"],
+        )
         return DecodingParams(
             layout,
             values,
-            lookahead=AUTO if speed["lookahead"] == "auto" else speed["lookahead"],
+            lookahead=AUTO if values["lookahead"] == "auto" else values["lookahead"],
             prediction=prediction,
-            follows_text=is_causal and bool(prediction or speed["prompt_drafts"] or layout.drafts),
-            repeats_prompt=is_causal and bool(speed["prompt_drafts"]),
+            follows_text=is_causal and bool(prediction or from_prompt or layout.drafts),
+            repeats_prompt=is_causal and from_prompt,
             **rest,
         )
 
     def with_plain_passes(self, request: Mapping[str, Any]) -> dict[str, Any]:
         """`request`, with lookahead off unless it or the server's keys say otherwise."""
         taken = set(normalise(request)).union(*(keys for _, keys in self._layers))
-        taken |= self.policy(self.resolve(request)).options.keys()
         return {**request, **{key: off for key, off in PLAIN_PASSES.items() if key not in taken}}
 
     def most_steps(
         self, values: Mapping[str, Any], layout: Layout, constrained: bool = False
     ) -> int:
         """The most denoising steps that a request can take, whatever the model predicts."""
-        size = layout.sub_block
-        first = floor(layout, layout.prompt_length, size)
-        blocks = len(range(first, layout.prompt_length + layout.max_tokens, size))
-        by_policy = self.policy(values).max_steps(values, size)
-        if not constrained:
-            return blocks * by_policy
-        # The block in which the constraint first refuses a token is decoded again. From then on
-        # each token takes at most one step, and one verification.
-        under_repair = size * (2 if layout.verifies else 1)
-        return blocks * max(by_policy, under_repair) + under_repair
+        return sum(self._steps_by_sub_block(values, layout, constrained))
+
+    def _steps_by_sub_block(
+        self, values: Mapping[str, Any], layout: Layout, constrained: bool
+    ) -> list[int]:
+        first, policy = floor(layout, layout.prompt_length, layout.sub_block), self.policy(values)
+        before_last, last = divmod(layout.answer_end - first - 1, layout.sub_block)
+        # Under repair each token takes at most one step, and one verification.
+        per_token = constrained * (2 if layout.verifies else 1)
+
+        def most(length: int) -> int:
+            return max(policy.max_steps(values, length), per_token * length)
+
+        steps = [most(layout.sub_block)] * before_last + [most(last + 1)]
+        # The sub-block in which the constraint first refuses a token is decoded again.
+        steps[-1] += per_token * (layout.sub_block if before_last else last + 1)
+        return steps
 
     def most_rows(
         self, values: Mapping[str, Any], layout: Layout, constrained: bool = False
     ) -> int:
         """The most rows of all its passes. A cache rebuilt after preemption is not counted."""
-        return Bounds(layout).most_rows(self.most_steps(values, layout, constrained))
+        return Bounds(layout).most_rows(self._steps_by_sub_block(values, layout, constrained))
 
 
 def model_defaults(model_config: Any) -> DecodingDefaults | None:

@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar, cast
 
+from vllm_dllm.decoding.api_keys import API_KEYS, digests_of, shown
 from vllm_dllm.policies.options import Choice, Flag, Integer, Number, Option
-from vllm_dllm.policies.registry import loadable_policies, policy_names
+from vllm_dllm.policies.registry import loadable_policies, policy_class, policy_names
 from vllm_dllm.scheduler.limits import MAX_GUESSES
 
 MAX_BLOCK_LENGTH = 1024
@@ -52,11 +53,20 @@ class _ApplicationKeys(Option):
         if not isinstance(listed, list | tuple) or not all(isinstance(n, str) for n in listed):
             return None
         names = tuple(name.strip().lower() for name in listed)
-        taken = (decoding_keys() - SPEED_OPTIONS.keys()) | OPERATOR_OPTIONS.keys()
-        return None if taken.intersection(names) else names
+        return None if {*decoding_keys(), *OPERATOR_OPTIONS}.intersection(names) else names
 
     def describe(self) -> str:
         return "a list of names that no decoding option has"
+
+
+class _ApiKeys(Option):
+    default = ()
+
+    def parse(self, value: Any) -> Any:
+        return digests_of(value)
+
+    def describe(self) -> str:
+        return "a list of keys"
 
 
 class _Aliases(Option):
@@ -74,9 +84,6 @@ ENGINE_OPTIONS: dict[str, Option] = {
     "block_length": Integer(32, 1, MAX_BLOCK_LENGTH),
     "sub_block": Integer(MAX_BLOCK_LENGTH, 1, MAX_BLOCK_LENGTH),
     "report": Flag(False),
-}
-# So do these, unless an outside policy or `application_keys` uses the same name.
-SPEED_OPTIONS: dict[str, Option] = {
     "lookahead": _Lookahead(cast(int, "auto"), 0, MAX_GUESSES),
     "prompt_drafts": Flag(True),
 }
@@ -84,7 +91,8 @@ PLAIN_PASSES = {"lookahead": 0, "prompt_drafts": False}
 """The speed options turned off, so that passes can be compared with a paper's count."""
 CANVAS_OPTIONS: dict[str, Option] = {
     "block_length": _BlockLength(32, 1, MAX_BLOCK_LENGTH),
-    "cache": Choice("dual", "prefix", "none"),
+    "cache": Choice("none", "prefix", "dual"),
+    "refresh_below": Number(0.0, 0, 1),
     "canvas": Integer(512, 1),
 }
 CONFIDENCE_OPTIONS: dict[str, Option] = {"confidence_from": Choice("raw", "sampling")}
@@ -98,16 +106,27 @@ OPERATOR_OPTIONS: dict[str, Option] = {
     "max_body_bytes": Integer(8 << 20, 1024, 1 << 40),
     "application_keys": _ApplicationKeys(),
     "aliases": _Aliases(),
+    API_KEYS: _ApiKeys(),
     "trace": Flag(False),
 }
 WHOLE_SERVER_KEYS = {"aliases", "max_body_bytes", "trace"}
+_REQUEST_KEYS = {"decoding", "suffix", "prediction"}
+_REQUEST_KEYS |= {*ENGINE_OPTIONS, *CANVAS_OPTIONS, *CONFIDENCE_OPTIONS}
+RESERVED_NAMES = frozenset({"family", "version", *_REQUEST_KEYS, *OPERATOR_OPTIONS})
+
+
+def check_option_names(policy: str) -> None:
+    """All keys are flat, so one name cannot serve both the engine and a policy."""
+    if taken := sorted(RESERVED_NAMES.intersection(policy_class(policy).options)):
+        raise ValueError(
+            f"The policy {policy} has an option named {taken[0]}, and the engine reserves that "
+            "name. Rename the option."
+        )
 
 
 def decoding_keys() -> set[str]:
     """Every key that a request can send, under one policy or another."""
-    engine = {*ENGINE_OPTIONS, *SPEED_OPTIONS, *CANVAS_OPTIONS, *CONFIDENCE_OPTIONS}
-    policies = (policy.options for policy in loadable_policies().values())
-    return {"decoding", "suffix", *engine}.union(*policies)
+    return _REQUEST_KEYS.union(*(policy.options for policy in loadable_policies().values()))
 
 
 def parse_options(
@@ -122,5 +141,5 @@ def parse_options(
             )
         parsed[key] = declared[key].parse(value)
         if parsed[key] is None:
-            raise ValueError(f"{key} must be {declared[key].describe()}, not {value!r:.80}.")
+            raise ValueError(f"{key} must be {declared[key].describe()}, not {shown(value)}.")
     return parsed

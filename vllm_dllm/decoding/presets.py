@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from vllm_dllm.decoding.api_keys import API_KEYS, digests_of, shown
+
 PRESET_VERSION = 1
 _BUNDLED = Path(__file__).parent / "bundled"
 
@@ -34,15 +36,17 @@ def _read_object(argument: str, folder: Path) -> tuple[dict[str, Any], Path]:
         names = ""
         if isinstance(error, OSError):
             names = f". Bundled presets: {', '.join(bundled_presets())}"
-        raise ValueError(f"cannot read {argument!r} as JSON: {error}{names}") from None
+        raise ValueError(f"cannot read {shown(argument, 4096)} as JSON: {error}{names}") from None
     if not isinstance(keys, dict):
-        raise ValueError(f'{argument!r:.80} must be a JSON object, such as {{"window": 2}}')
+        raise ValueError(f'{shown(argument)} must be a JSON object, such as {{"window": 2}}')
     return keys, path.parent if path else folder
 
 
 def expand_preset(keys: Mapping[str, Any], folder: Path = Path()) -> dict[str, Any]:
-    """Check and drop the version, and read the files that aliases name."""
+    """Check and drop the version, read the files that aliases name, and digest their keys."""
     keys = _without_version(keys)
+    if API_KEYS in keys:
+        raise ValueError(f"{API_KEYS} belongs in an alias. The operator's key is --api-key")
     if isinstance(aliases := keys.get("aliases"), Mapping):
         keys["aliases"] = {name: _alias(name, value, folder) for name, value in aliases.items()}
     return keys
@@ -63,7 +67,8 @@ def _alias(name: str, value: Any, folder: Path) -> dict[str, Any]:
         if isinstance(value, str | Path):
             value = _read_object(str(value), folder)[0]
         if not isinstance(value, Mapping):
-            raise ValueError(f"it must be decoding keys or a preset's path, not {value!r:.80}")
-        return _without_version(value)
+            raise ValueError(f"it must be decoding keys or a preset's path, not {shown(value)}")
+        keys = _without_version(value)
+        return keys | ({API_KEYS: digests_of(keys[API_KEYS])} if API_KEYS in keys else {})
     except ValueError as error:
         raise ValueError(f"Alias {name!r}: {error}.") from None

@@ -47,6 +47,7 @@ class Checked(NamedTuple):
     values: dict[str, Any]
     suffix: list[int]
     prediction: list[int]
+    stop_ids: list[int]  # as sent. vLLM adds those of the checkpoint's generation config
 
 
 def refuse(instead: Mapping[str, str]) -> None:
@@ -65,15 +66,13 @@ def check_params(
     copy = is_copy(params)  # a masked copy of a scored text reads logprobs on any kind of model
     refuse(refused_fields(params, origin.sent, defaults.model.bidirectional and not copy))
     if copy:
-        return Checked(origin, defaults, {}, [], [])
+        return Checked(origin, defaults, {}, [], [], [])
     if not all(map(math.isfinite, (params.logit_bias or {}).values())):
         raise RequestError("logit_bias must hold finite numbers.", parameter="logit_bias")
     not_ours = {*_VLLM_KEYS, *_DROPPED_KEYS, *defaults.operator["application_keys"]}
     keys = {k: v for k, v in normalise(params.extra_args or {}).items() if k not in not_ours}
     try:
-        suffix, prediction = keys.pop("suffix", ""), origin.prediction
-        if not _is_own_option(PREDICTION, keys, defaults) and PREDICTION in keys:
-            prediction = keys.pop(PREDICTION)
+        suffix, prediction = keys.pop("suffix", ""), keys.pop(PREDICTION, origin.prediction)
         values = defaults.resolve(keys, params.max_tokens)
         predicted = "" if prediction is None else predicted_text(prediction)
     except ValueError as error:
@@ -85,21 +84,13 @@ def check_params(
             parameter="suffix",
         )
     texts = {"suffix": suffix, PREDICTION: predicted}
-    tokens = (_tokens_of(name, text, tokenizer, context) for name, text in texts.items())
-    return Checked(origin, defaults, values, *tokens)
+    suffix_ids, predicted_ids = (_tokens_of(*item, tokenizer, context) for item in texts.items())
+    return Checked(origin, defaults, values, suffix_ids, predicted_ids, list(params.stop_token_ids))
 
 
 def check_policy_runs(checked: Checked, failed_policies: Mapping[str, str]) -> None:
     if reason := failed_policies.get(name := checked.values.get("decoding", "")):
         raise RequestError(f"The policy {name} failed when the engine started: {reason}")
-
-
-def _is_own_option(key: str, keys: dict[str, Any], defaults: DecodingDefaults) -> bool:
-    """Whether the request's policy is an outside one with an option of this name."""
-    if key not in keys:
-        return False
-    chosen = {name: value for name, value in keys.items() if name != key}
-    return key in defaults.policy(defaults.resolve(chosen)).options
 
 
 def _tokens_of(name: str, text: Any, tokenizer: Any, context: int) -> list[int]:
@@ -116,12 +107,25 @@ def _tokens_of(name: str, text: Any, tokenizer: Any, context: int) -> list[int]:
     raise RequestError(f"{name} is longer than the context of {context} tokens.", parameter=name)
 
 
-def admit(request: EngineCoreRequest, checked: Checked, config: VllmConfig) -> None:
-    """Give the request its decoding, its family's stop tokens and its place in the prefix cache."""
+def with_a_start(prompt: Any, checked: Checked, tokenizer: Any) -> Any:
+    """An infill may begin its text. vLLM needs a prompt, so the start token stands for none."""
+    is_empty = prompt == "" or (isinstance(prompt, dict) and prompt.get("prompt_token_ids") == [])
+    if not (checked.suffix and is_empty):
+        return prompt
+    start = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
+    return {**(prompt or {"type": "token"}), "prompt_token_ids": [start]}
+
+
+def admit(request: EngineCoreRequest, checked: Checked, config: VllmConfig, adapter: str) -> None:
+    """Give the request its decoding, its family's stop tokens and its place in the prefix cache.
+    `adapter` tells the weights of its LoRA adapter from others."""
     if request.resumable or request.prompt_embeds is not None:
         raise RequestError("Diffusion models do not support streaming input or prompt_embeds.")
-    params, (origin, defaults, values, suffix, prediction) = request.sampling_params, checked
+    origin, defaults, values, suffix, prediction, stop_ids = checked
+    params = request.sampling_params
     customer = origin.customer or random_uuid()
+    if origin.tenant or adapter or request.cache_salt:
+        request.cache_salt = f"{origin.tenant}:{adapter}:{request.cache_salt or ''}"
     if is_copy(params):
         admit_copy(request, config, defaults, customer, origin.alias)
         return
@@ -135,6 +139,12 @@ def admit(request: EngineCoreRequest, checked: Checked, config: VllmConfig) -> N
             f"min_tokens must be at most {layout.max_tokens}, the room that is left."
         )
     params.max_tokens = layout.max_tokens
+    if suffix and not params.detokenize and params.min_tokens < params.max_tokens:
+        raise RequestError(
+            "An infill is cut where its text reaches the suffix, so it needs detokenize. For a "
+            "gap of an exact length, set min_tokens to max_tokens.",
+            parameter="suffix",
+        )
     # The worker keeps top_k in 32 bits.
     params.top_k = min(params.top_k, defaults.model.vocab_size)
     decoding = defaults.params(
@@ -152,11 +162,9 @@ def admit(request: EngineCoreRequest, checked: Checked, config: VllmConfig) -> N
     kept = {k: v for k, v in (params.extra_args or {}).items() if k in _VLLM_KEYS}
     params.extra_args = kept | decoding.as_extra_args()
 
-    ends = set(defaults.model.end_ids)
-    params.all_stop_token_ids.update(ends)
-    if not params.ignore_eos:
-        params.stop_token_ids = sorted({*params.stop_token_ids, *ends} - {params.eos_token_id})
-    params.__post_init__()  # it caches the set of stop tokens
+    # vLLM limits `stop_token_ids` each time that it reads them, so the model's own stay out.
+    params.all_stop_token_ids.update(defaults.model.end_ids)
+    params.stop_token_ids = stop_ids
     _check_something_is_allowed(Sampling.from_params(params), defaults.model)
 
     request.cache_salt = salted(request.cache_salt, layout.causal_cache)
@@ -179,7 +187,7 @@ def _fit(
     asked: Layout, params: SamplingParams, checked: Checked, config: VllmConfig, scored_rows: int
 ) -> Layout:
     """Refuse what could never be served, or cut it to what can be if it or the operator allows."""
-    (origin, defaults, values, suffix, _), suffix_length = checked, len(checked.suffix)
+    (origin, defaults, values, suffix, *_), suffix_length = checked, len(checked.suffix)
     answers, constrained = params.n, is_constrained(params)
     budget, pool = rows_in_a_pass(config), positions_in_the_cache(config)
     context, limit = asked.context, origin.max_tokens_name
@@ -195,9 +203,8 @@ def _fit(
     def obstacle(tokens: int) -> str | None:
         layout = with_room_for(tokens)
         if (needed := asked.prompt_length + tokens + suffix_length) > context:
-            return (
-                f"needs {needed} positions, and the context has room for {context}. "
-                f"Lower {limit}, or shorten the prompt."
+            return f"needs {needed} positions, and the context has room for {context}. " + (
+                f"Lower {limit}, or shorten the prompt." if tokens > 1 else "Shorten the prompt."
             )
         bounds = Bounds(layout)
         if bounds.widest_window > budget:
@@ -211,7 +218,8 @@ def _fit(
                 "Ask for less, or raise --kv-cache-memory-bytes."
             )
         if (steps := defaults.most_steps(values, layout, constrained)) > step_cap:
-            return f"can take {steps} steps, and max_steps is {step_cap}. Lower {limit}."
+            advice = f"Lower {limit}." if tokens > 1 else "Choose a policy that takes fewer."
+            return f"can take {steps} steps, and max_steps is {step_cap}. {advice}"
         if row_cap == UNLIMITED_ROWS:
             return None
         rows = answers * (scored_rows + defaults.most_rows(values, layout, constrained))
@@ -220,15 +228,13 @@ def _fit(
             return f"can take {rows} rows, and max_rows is {row_cap}. {advice}"
         return None
 
-    tokens = asked.max_tokens
-    if not suffix:  # as on any model in vLLM, an answer ends where the context does
-        tokens = max(1, min(tokens, context - asked.prompt_length))
+    # As on any model in vLLM, an answer ends where the context does.
+    tokens = max(1, min(asked.max_tokens, context - asked.prompt_length - suffix_length))
     if (reason := obstacle(tokens)) is None:
         return with_room_for(tokens)
     lengths = range(1, min(tokens, context))
     longest = bisect_right(lengths, False, key=lambda length: bool(obstacle(length)))
-    # A suffix follows a gap of exactly the length that was asked for.
-    may_cut = origin.max_tokens is None or (defaults.operator["clamp_max_tokens"] and not suffix)
+    may_cut = origin.max_tokens is None or defaults.operator["clamp_max_tokens"]
     if longest and may_cut:
         return with_room_for(longest)
     if longest:
@@ -241,8 +247,12 @@ def _fit(
 
 
 def _how_to_save_rows(layout: Layout, answers: int, limit: str) -> str:
-    lower = [limit, "n"] if answers > 1 else [limit]
+    lower = [limit] * (layout.max_tokens > 1) + ["n"] * (answers > 1)
     if layout.bidirectional:
         lower += ["canvas", "block_length"]
     cache = ", use cache=dual" if layout.cache in ("none", "prefix") else ""
-    return f"Lower {' or '.join(lower)}{cache}, or shorten the prompt."
+    return (
+        f"Lower {' or '.join(lower)}{cache}, or shorten the prompt."
+        if lower
+        else "Shorten the prompt."
+    )

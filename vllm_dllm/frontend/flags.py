@@ -31,6 +31,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def enforce_tool_schemas(args: argparse.Namespace | None) -> None:
+    """vLLM's default enforces a tool's schema only with `strict`, which few clients send."""
+    if args is not None and getattr(args, "tool_strict_level", "") is None:
+        args.tool_strict_level = "parameter"
+
+
 def decoding_in(additional_config: Mapping[str, Any]) -> dict[str, Any]:
     keys = additional_config.get("decoding", {})
     if not isinstance(keys, Mapping):

@@ -24,6 +24,8 @@ class Origin:
     """The names of the request's fields that ask for something."""
     customer: str = ""
     """The same for all the prompts and answers of one HTTP request, which are shared out as one."""
+    tenant: str = ""
+    """The tag of the key's holder, who has a prefix cache of their own."""
     slow_grammar: bool = False
     """Its trial showed that its grammar takes long to compile."""
     prediction: Any = None

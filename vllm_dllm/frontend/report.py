@@ -21,7 +21,9 @@ class Report:
     remasks: int = 0
     """How often a filled position was masked again."""
     rows: int = 0
-    """Of its real windows in all those passes, which is what `max_rows` limits."""
+    """Those of all its passes that it asked for, or that gave it a step."""
+    refreshes: int = 0
+    """Steps from a stale cache that were discarded for a pass over the whole canvas."""
     guesses: int = 0
     """Later steps that lookahead ran early."""
     accepted_guesses: int = 0
@@ -64,6 +66,7 @@ class Report:
         self.frames += news.get("frames", [])
         for step in news.get("events", []):
             self.remasks += step["remasks"]
+            self.refreshes += step["refreshes"]
             self.guesses += step["guesses"]
             self.accepted_guesses += step["accepted_guesses"]
             if step["verifications"]:
@@ -85,6 +88,7 @@ class Report:
             "accepted_drafts": self.accepted_drafts,
             "remasks": self.remasks,
             "rows": self.rows,
+            "refreshes": self.refreshes,
             "guesses": self.guesses,
             "accepted_guesses": self.accepted_guesses,
             **self.prediction_usage,

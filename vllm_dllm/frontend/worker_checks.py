@@ -1,9 +1,11 @@
 """What only the workers can tell: whether an adapter fits, and which outside policies failed."""
 
 import asyncio
-from pathlib import Path
 from typing import Any
 
+from vllm.utils import random_uuid
+
+from vllm_dllm.config.adapter_files import version_of
 from vllm_dllm.frontend.admission import RequestError
 from vllm_dllm.policies.registry import BUILT_IN, policy_names
 
@@ -15,7 +17,8 @@ class WorkerChecks:
         has_outside_policies = set(policy_names()) != BUILT_IN.keys()
         self.failed_policies: dict[str, str] | None = None if has_outside_policies else {}
         """Why each of them cannot run. None until the workers have been asked."""
-        self._fit: dict[int, Any] = {}  # by an adapter's id, its files as they were when checked
+        # By an adapter's id, the version of its folder, if the workers use just that version.
+        self._versions: dict[int, str | None] = {}
 
     @classmethod
     def of(cls, engine: Any) -> "WorkerChecks":
@@ -28,36 +31,36 @@ class WorkerChecks:
     def run(self, engine: Any, lora: Any) -> None:
         if self.failed_policies is None:
             self.failed_policies = engine.collective_rpc("failed_policies")[0]
-        if lora and engine.vllm_config.lora_config and self._is_new(lora, files := _files_of(lora)):
-            self._accept(lora, files, engine.collective_rpc("adapter_fault", args=_fields(lora)))
+        if not (lora and engine.vllm_config.lora_config):
+            return
+        if self._is_new(lora, version := version_of(lora.lora_path)):
+            self._accept(lora, version, engine.collective_rpc("check_adapter", args=_fields(lora)))
 
     async def run_async(self, engine: Any, lora: Any) -> None:
         if self.failed_policies is None:
             self.failed_policies = (await engine.collective_rpc("failed_policies"))[0]
         if not (lora and engine.vllm_config.lora_config):
             return
-        if self._is_new(lora, files := await asyncio.to_thread(_files_of, lora)):
-            faults = await engine.collective_rpc("adapter_fault", args=_fields(lora))
-            self._accept(lora, files, faults)
+        if self._is_new(lora, version := await asyncio.to_thread(version_of, lora.lora_path)):
+            answers = await engine.collective_rpc("check_adapter", args=_fields(lora))
+            self._accept(lora, version, answers)
 
-    def _is_new(self, lora: Any, files: Any) -> bool:
-        return lora.load_inplace or files is None or self._fit.get(lora.lora_int_id) != files
+    def salt_of(self, lora: Any) -> str:
+        """vLLM's prefix cache knows an adapter only by its name and path. Where the weights in use
+        may not be the folder's, the request shares no page."""
+        return self._versions.get(lora.lora_int_id) or random_uuid()
 
-    def _accept(self, lora: Any, files: Any, faults: list[str | None]) -> None:
-        if fault := next(filter(None, faults), None):
+    def _is_new(self, lora: Any, version: str | None) -> bool:
+        known = self._versions.get(lora.lora_int_id)
+        return lora.load_inplace or version is None or version != known
+
+    def _accept(self, lora: Any, version: str | None, answers: list[Any]) -> None:
+        """Each worker answers with a fault, and with the version that it has in memory."""
+        if fault := next(filter(None, (fault for fault, _ in answers)), None):
             raise RequestError(fault, "model")
-        self._fit[lora.lora_int_id] = files
+        _, in_memory = answers[0]
+        self._versions[lora.lora_int_id] = version if in_memory in (None, version) else None
 
 
 def _fields(lora: Any) -> tuple[Any, ...]:
     return lora.lora_name, lora.lora_int_id, lora.lora_path, lora.load_inplace
-
-
-def _files_of(lora: Any) -> Any:
-    """Their names, sizes and times. None if the folder has gone. A hub's name stands for itself."""
-    folder = Path(lora.lora_path).expanduser()
-    try:
-        stats = {file: file.stat() for file in folder.iterdir()}
-    except OSError:
-        return None if folder.is_absolute() else lora.lora_path
-    return {file: (stat.st_size, stat.st_mtime_ns) for file, stat in stats.items()} or None

@@ -21,6 +21,7 @@ class Purpose(IntEnum):
     ACCEPT = 2
     RESIDUAL = 3
     PROBE = 4
+    POLICY = 5  # `Block.uniform`
 
 
 def _shift(x: Tensor, bits: int) -> Tensor:
@@ -46,6 +47,10 @@ def uniform(key: Tensor) -> Tensor:
 
 def _uniforms(key: Tensor, first: int, count: int) -> Tensor:
     return uniform(_fold(key[..., None], torch.arange(first, first + count, device=key.device)))
+
+
+def nth_uniform(key: Tensor, index: int) -> Tensor:
+    return uniform(_fold(key, index))
 
 
 def gaussian(key: Tensor, size: int) -> Tensor:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from vllm_dllm.config.traits import ModelTraits
-from vllm_dllm.kernels.noise import Purpose, noise_key
+from vllm_dllm.kernels.noise import Purpose, noise_key, nth_uniform
 from vllm_dllm.policies.options import Option, Options
 
 
@@ -78,6 +78,11 @@ class Block:
 
     def remask(self, where: Tensor) -> None:
         self.masked = self.masked | where
+
+    def uniform(self, draw: int = 0) -> Tensor:
+        """[requests, width] random numbers in (0, 1). Each depends only on the request's seed, its
+        step, the position and `draw`, so give each use within a step a `draw` of its own."""
+        return nth_uniform(self.noise_key(Purpose.POLICY), draw)
 
     def noise_key(self, purpose: Purpose) -> Tensor:
         return noise_key(self.seed, self.step, self.start + self.columns, purpose)

@@ -9,7 +9,9 @@ from typing import Any
 
 from vllm_dllm.config.sampling import Sampling
 from vllm_dllm.decoding.defaults import DecodingDefaults
+from vllm_dllm.decoding.keys import check_option_names
 from vllm_dllm.model_executor.recorder import NotCapturable
+from vllm_dllm.model_executor.unseeded import UnseededDraw
 from vllm_dllm.policies.options import Choice, Flag, Integer, Number, Option
 from vllm_dllm.policies.registry import policy_class
 from vllm_dllm.testing.simulator import Job, made_up_denoiser, made_up_model, simulate
@@ -22,6 +24,7 @@ def check_policy(name: str, seed: int = 0, requests: int = 6) -> None:
     token, and give a request the same steps alone, in a batch and with lookahead. A CUDA graph
     must be able to hold its step, so it must not read a tensor's value into Python.
     """
+    check_option_names(name)
     rng, checked = random.Random(seed), 0
     for bidirectional, shifted in itertools.product((True, False), repeat=2):
         family = {"decoding": name, "block_length": rng.choice([4, 8, 12])}
@@ -42,8 +45,6 @@ def check_policy(name: str, seed: int = 0, requests: int = 6) -> None:
 
 
 def _with_lookahead(job: Job, guesses: int) -> Job:
-    if "lookahead" in policy_class(job.values["decoding"]).options:
-        return job
     return replace(job, values={**job.values, "lookahead": guesses})
 
 
@@ -52,7 +53,10 @@ def _check_capturable(defaults: DecodingDefaults, jobs: list[Job]) -> None:
     for job in jobs:
         denoiser.add_policy(job.values["decoding"])
         try:
+            denoiser.check_seeded(job.values)
             denoiser.check_capturable(job.values)
+        except UnseededDraw as reason:
+            raise AssertionError(f"{reason}") from reason
         except NotCapturable as reason:
             message = f"{reason}, which a CUDA graph cannot hold, with {job.values}"
             raise AssertionError(message) from reason
@@ -65,6 +69,7 @@ def random_jobs(defaults: DecodingDefaults, name: str, count: int, rng: random.R
         if defaults.model.bidirectional:
             keys["block_length"] = rng.choice([1, 5, 8, 16])
             keys["cache"] = rng.choice(["dual", "prefix", "none"])
+            keys["refresh_below"] = rng.choice([0, 0.8])
         # Prompts may hold the mask token.
         prompt = rng.choices(range(defaults.model.tokenizer_size), k=rng.randint(1, 20))
         sampling = Sampling(temperature=rng.choice([0.0, 1.0]), seed=rng.getrandbits(32))

@@ -40,7 +40,7 @@ def engine_arguments(model: str, given: Mapping[str, Any]) -> dict[str, Any]:
 
 @contextmanager
 def running_engine(
-    model: str, decoding: Mapping[str, Any] | None = None, **args: Any
+    model: str, decoding: Mapping[str, Any] | None = None, is_ours: bool = True, **args: Any
 ) -> Iterator[Any]:
     """An `LLM` in this process, whose memory is free again afterwards."""
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
@@ -50,7 +50,7 @@ def running_engine(
 
     args = engine_arguments(model, args)
     # Even with no keys, this asks for our decoding of a model that vLLM also serves.
-    if decoding or "diffusion_config" not in args:  # that option asks for vLLM's own
+    if is_ours:
         args["additional_config"] = with_decoding(args.get("additional_config", {}), decoding or {})
     llm = None
     try:

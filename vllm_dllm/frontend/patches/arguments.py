@@ -6,16 +6,20 @@ from functools import wraps
 from typing import Any
 
 from vllm.engine.arg_utils import EngineArgs
+from vllm.entrypoints.common import startup
 
+from vllm_dllm.decoding.api_keys import hide_keys
 from vllm_dllm.decoding.defaults import decoding_defaults
 from vllm_dllm.frontend import flags
 from vllm_dllm.frontend.startup.checkpoint import identity_of, is_ours, takeover_overrides
-from vllm_dllm.frontend.startup.config_hook import check_cache_dtype, family_key, split_decoding
+from vllm_dllm.frontend.startup.config_hook import check_cache_dtype, split_decoding
 from vllm_dllm.model_executor import graph_mode
+from vllm_dllm.model_executor.formats.hf_configs import file_edits
 
 
 def apply() -> None:
     _add_flags()
+    _keep_keys_out_of_the_log()
     _identify_the_checkpoint()
     _fit_the_context_in_a_pass()
     _check_the_graph_mode()
@@ -37,27 +41,42 @@ def _add_flags() -> None:
     @wraps(from_cli_args)
     def read_with_flags(cls: type, args: argparse.Namespace) -> EngineArgs:
         engine_args = from_cli_args(cls, args)
+        engine_args.command_line = args
         if (keys := flags.decoding_keys(args)) is not None:
             engine_args.additional_config = flags.with_decoding(engine_args.additional_config, keys)
-            engine_args.has_decoding_flags = True
         return engine_args
 
     EngineArgs.add_cli_args = staticmethod(add_with_flags)
     EngineArgs.from_cli_args = classmethod(read_with_flags)
 
 
+def _keep_keys_out_of_the_log() -> None:
+    """vLLM logs its arguments, and hides only its own keys. Ours can be in `additional_config`.
+
+    This relies on that module looking the function up each time. Delete it when a plugin can name
+    a secret argument.
+    """
+    redact = startup.redact_sensitive_args
+    startup.redact_sensitive_args = wraps(redact)(lambda args: hide_keys(redact(args)))
+
+
 def _identify_the_checkpoint() -> None:
     """Let the decoding keys bear on the model's config.
 
     They say whether we take over a model that vLLM also serves, and they can name its family. A
-    model's config hook sees neither them nor --kv-cache-dtype as it was given. Delete this when
-    that hook gets the engine's arguments.
+    model's config hook sees neither them, nor --kv-cache-dtype as it was given, nor the server's
+    flags, and it runs too late for `hf_overrides`. Delete this when a model has a hook that gets
+    all the arguments first.
     """
     create = EngineArgs.create_model_config
 
     @wraps(create)
     def create_and_identify(self: EngineArgs) -> Any:
-        model_config = create(self)
+        edits = file_edits.set(self.hf_overrides if isinstance(self.hf_overrides, dict) else {})
+        try:
+            model_config = create(self)
+        finally:
+            file_edits.reset(edits)
         asked = isinstance(self.additional_config, dict) and "decoding" in self.additional_config
         if asked and (overrides := takeover_overrides(model_config)):
             taken = copy.copy(self)
@@ -65,10 +84,15 @@ def _identify_the_checkpoint() -> None:
             model_config = create(taken)
         if is_ours(model_config):
             _, server = split_decoding(self.additional_config)
-            identity_of(model_config, server.get(family_key(server) or ""))
+            identity_of(model_config, server.get("family"))
             check_cache_dtype(self.kv_cache_dtype, model_config)
-        elif hasattr(self, "has_decoding_flags"):
-            raise ValueError(f"--decoding is for diffusion models, and {self.model} is not one.")
+            flags.enforce_tool_schemas(getattr(self, "command_line", None))
+        elif asked:
+            raise ValueError(
+                "--decoding and a decoding config are for the diffusion models that vllm-dllm "
+                f"knows, and {self.model} is not one: its architecture is "
+                f"{model_config.architecture}."
+            )
         return model_config
 
     EngineArgs.create_model_config = create_and_identify

@@ -47,9 +47,12 @@ def _check_requests() -> None:
         checked = admission.check_params(
             params, defaults, self.tokenizer, self.model_config.max_model_len
         )
-        admission.check_policy_runs(checked, WorkerChecks.of(self).failed_policies or {})
+        workers = WorkerChecks.of(self)
+        admission.check_policy_runs(checked, workers.failed_policies or {})
+        prompt = admission.with_a_start(prompt, checked, self.tokenizer)
         request = process_inputs(self, request_id, prompt, params, *args, **kwargs)
-        admission.admit(request, checked, self.vllm_config)
+        adapter = workers.salt_of(request.lora_request) if request.lora_request else ""
+        admission.admit(request, checked, self.vllm_config, adapter)
         return request
 
     InputProcessor.process_inputs = process_and_admit

@@ -6,7 +6,7 @@ from typing import Any
 
 import vllm.plugins
 
-from vllm_dllm.decoding.defaults import model_defaults
+from vllm_dllm.decoding.defaults import DecodingDefaults, model_defaults
 
 
 class _Routes:
@@ -18,7 +18,7 @@ class _Routes:
         self._app = app
 
     async def init_state(self, engine_client: Any, state: Any, args: Any) -> None:
-        if engine_client is not None and model_defaults(engine_client.model_config):
+        if engine_client is not None and (defaults := model_defaults(engine_client.model_config)):
             from starlette.middleware import Middleware
 
             from vllm_dllm.frontend.scoring.route import router
@@ -26,11 +26,27 @@ class _Routes:
 
             self._app.include_router(router)
             engine_client.gate = Gate(engine_client)
-            # Last, so that vLLM's check of the API key comes before it.
+            _guard(self._app.user_middleware, defaults)
+            # Last, so that the check of the key comes before it.
             self._app.user_middleware.append(Middleware(engine_client.gate.around))
             self._app.middleware_stack = None  # it is built again on first use
             # The event loop waits this long for a busy thread, each time that it wakes.
             sys.setswitchinterval(0.0002)
+
+
+def _guard(middleware: list[Any], defaults: DecodingDefaults) -> None:
+    """Put our check of keys in the place of vLLM's, or else first."""
+    from starlette.middleware import Middleware
+    from vllm.entrypoints.serve.middleware.authenticate import AuthenticationMiddleware
+
+    from vllm_dllm.frontend.server.access import Access, tenants_of
+
+    classes, tenants = [each.cls for each in middleware], tenants_of(defaults)
+    if AuthenticationMiddleware in classes:
+        index = classes.index(AuthenticationMiddleware)
+        middleware[index] = Middleware(Access, middleware[index].kwargs["tokens"], tenants)
+    elif tenants:
+        middleware.insert(0, Middleware(Access, [], tenants))
 
 
 def apply() -> None:

@@ -12,10 +12,12 @@ from typing import Any
 
 from vllm.entrypoints.openai.models.protocol import BaseModelPath
 from vllm.entrypoints.openai.models.serving import OpenAIModelRegistry
+from vllm.exceptions import VLLMValidationError
 
 from vllm_dllm.config.moved_hooks import moved_patches, refuse_moved
 from vllm_dllm.config.vllm_hooks import ROUTE_PATCHES
 from vllm_dllm.decoding.defaults import model_defaults
+from vllm_dllm.frontend.admission import RequestError
 from vllm_dllm.frontend.patches import adapters, reports
 from vllm_dllm.frontend.server.exchange import current_exchange
 from vllm_dllm.frontend.server.submission import start_admission
@@ -81,7 +83,18 @@ def _note_arrivals() -> None:
 
 async def _once_admitted(creating: Awaitable[Any]) -> Any:
     """A route returns a stream without reading it, so a refusal would come after status 200."""
-    reply = await creating
+    try:
+        reply = await creating
+    except VLLMValidationError as error:
+        origin = getattr(current_exchange.get(), "origin", None)
+        # vLLM has lowered the limit to the room that is left, and then blames the client for it.
+        if (
+            origin
+            and origin.max_tokens != 0
+            and (error.parameter, error.value) == ("max_tokens", 0)
+        ):
+            raise RequestError("The prompt fills the whole context. Shorten it.") from None
+        raise
     if exchange := current_exchange.get():
         await exchange.admitted()
     return reply

@@ -11,7 +11,8 @@ from vllm_dllm.decoding.defaults import DecodingDefaults
 from vllm_dllm.frontend.admission import RequestError
 from vllm_dllm.frontend.capacity import characters_in_the_context
 from vllm_dllm.frontend.origin import Origin
-from vllm_dllm.frontend.server.bodies import check_answers, check_sizes
+from vllm_dllm.frontend.server.access import Tenant
+from vllm_dllm.frontend.server.bodies import check_numbers, check_sizes
 from vllm_dllm.frontend.server.exchange import Exchange, current_exchange
 from vllm_dllm.frontend.server.request_fields import ROUTES, check_fields
 
@@ -22,24 +23,36 @@ _PATHS = {model: path for path, model in ROUTES.items()}
 
 async def note_arrival(serving: Any, request: Any, defaults: DecodingDefaults) -> None:
     """`serving` is the object of vLLM's that handles the route."""
-    alias = request.model if request.model in defaults.aliases else ""
     exchange = current_exchange.get()
+    if tenant := exchange and exchange.tenant:
+        _keep_to_the_tenant(request, tenant)
+    alias = request.model if request.model in defaults.aliases else ""
     if exchange is None or exchange.bill is None:  # in run-batch, no gate has seen the body
         current_exchange.set(exchange := Exchange())
         _check_as_the_gate_does(serving, request, defaults.under(alias))
     else:
         exchange.bill.set_alias(alias)  # /invocations takes the model's name from a header
     renamed = _MESSAGES_NAMES if hasattr(serving, "create_messages") else {}
-    exchange.origin = replace(Origin.of_http(request, alias, renamed), customer=random_uuid())
+    origin = Origin.of_http(request, alias, renamed)
+    exchange.origin = replace(origin, customer=random_uuid(), tenant=tenant.tag if tenant else "")
 
     fields = vars(request)
-    _check_n(serving, fields)
+    check_numbers(fields)
+    _check_greedy_n(serving, fields)
     if fields.get("suffix") is not None:  # vLLM can only fold a suffix into the prompt
         request.vllm_xargs = {**(request.vllm_xargs or {}), "suffix": request.suffix}
         request.suffix = None
     if "label_token_ids" in fields:
         exchange.only_scores = True
         await asyncio.to_thread(_tokenize_items, request, serving.engine_client.get_tokenizer())
+
+
+def _keep_to_the_tenant(request: Any, tenant: Tenant) -> None:
+    request.model = tenant.check_model(request.model)
+    if hasattr(request, "previous_response_id"):  # a response is stored under its request's id
+        if request.previous_response_id:
+            tenant.check_response(request.previous_response_id)
+        request.request_id += tenant.tag
 
 
 def _check_as_the_gate_does(serving: Any, request: Any, defaults: DecodingDefaults) -> None:
@@ -50,8 +63,8 @@ def _check_as_the_gate_does(serving: Any, request: Any, defaults: DecodingDefaul
     check_fields(_PATHS.get(type(request), ""), sent, defaults)
 
 
-def _check_n(serving: Any, fields: dict[str, Any]) -> None:
-    check_answers(n := fields.get("n") or 1)
+def _check_greedy_n(serving: Any, fields: dict[str, Any]) -> None:
+    n = fields.get("n") or 1
     default = getattr(serving, "default_sampling_params", {}).get("temperature")
     if n > 1 and fields.get("temperature") is None and default == 0:
         raise RequestError(

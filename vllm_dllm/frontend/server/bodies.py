@@ -33,13 +33,18 @@ def check_sizes(fields: Mapping[str, Any], context_chars: int) -> None:
             raise RequestError(
                 f"{name} has {len(fields[name])} entries, and the limit is {MAX_MESSAGES}.", name
             )
-    n, prompt = fields.get("n"), fields.get("prompt")
-    if isinstance(n, int) and isinstance(prompt, list) and not all(type(p) is int for p in prompt):
-        check_answers(n, len(prompt))
 
 
-def check_answers(n: int, prompts: int = 1) -> None:
-    """vLLM limits the number of prompts by itself."""
+def check_numbers(fields: Mapping[str, Any]) -> None:
+    """`fields` are a parsed request's, since a client may write a number as a string or a float."""
+    for name, value in fields.items():
+        _check_width(name, value)
+    n, prompt = (
+        getattr(fields.get("sampling_params"), "n", fields.get("n")) or 1,
+        fields.get("prompt"),
+    )
+    is_many = isinstance(prompt, list) and bool(prompt) and not isinstance(prompt[0], int)
+    prompts = len(fields["prompt"]) if is_many else 1  # vLLM limits this count by itself
     if n > 1 and n * prompts > MAX_PROMPTS_TIMES_N:
         raise RequestError(
             f"n asks for {n * prompts} answers in all, and the limit is {MAX_PROMPTS_TIMES_N}.", "n"
@@ -64,9 +69,13 @@ def _check_fields(fields: Mapping[str, Any], context_chars: int, room: int) -> i
     return room
 
 
-def _check_value(name: str, value: Any, context_chars: int, room: int) -> int:
+def _check_width(name: str, value: Any) -> None:
     if type(value) is int and not -(2**63) <= value < 2**63:
         raise RequestError(f"{name} must fit in 64 bits.", name)
+
+
+def _check_value(name: str, value: Any, context_chars: int, room: int) -> int:
+    _check_width(name, value)
     longest = MAX_WORD_CHARS if name in _WORDS else max(MAX_TEXT_CHARS, context_chars)
     pending, chars = [value], 0
     while pending:

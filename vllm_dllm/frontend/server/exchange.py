@@ -8,7 +8,6 @@ from typing import Any
 
 from vllm_dllm.frontend.origin import Origin
 from vllm_dllm.frontend.report import Report
-from vllm_dllm.frontend.server.grammar_trials import GrammarTrials
 from vllm_dllm.frontend.server.metrics import Bill
 
 
@@ -22,8 +21,9 @@ class Exchange:
     origin: Origin | None = None
     """Set once vLLM has parsed the body."""
     bill: Bill | None = None
-    """This and `trials` are None where there is no HTTP server, as in `vllm run-batch`."""
-    trials: GrammarTrials | None = None
+    """None where there is no HTTP server, as in `vllm run-batch`."""
+    tenant: Any = None
+    """A `Tenant`, if an alias lists the request's key."""
     only_scores: bool = False
     """It reads logprobs, so an answer that is aborted leaves it with nothing to reply."""
 

@@ -7,16 +7,16 @@ from collections.abc import Awaitable, Callable
 from http import HTTPStatus
 from typing import Any
 
-from starlette.responses import JSONResponse
+from starlette._utils import get_route_path
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
-from vllm.entrypoints.anthropic.api_router import translate_error_response
-from vllm.entrypoints.serve import create_error_response
 from vllm.exceptions import GracefulHTTPError
 
 from vllm_dllm.decoding.defaults import decoding_defaults
 from vllm_dllm.frontend.admission import RequestError
 from vllm_dllm.frontend.capacity import characters_in_the_context
+from vllm_dllm.frontend.server.access import TENANT, Tenant
 from vllm_dllm.frontend.server.bodies import check_sizes
+from vllm_dllm.frontend.server.errors import error_reply
 from vllm_dllm.frontend.server.exchange import Exchange, current_exchange
 from vllm_dllm.frontend.server.grammar_trials import GrammarTrials
 from vllm_dllm.frontend.server.metrics import Bill, TenantMetrics
@@ -37,7 +37,7 @@ class Gate:
         self._context_chars = characters_in_the_context(
             config.model_config.max_model_len, tokenizer
         )
-        self._trials = GrammarTrials(config, tokenizer)
+        GrammarTrials.of(engine).fork_now()
         self._metrics = TenantMetrics(config.model_config.served_model_name, defaults.aliases)
         self._open, self._stopping = 0, False
 
@@ -53,8 +53,8 @@ class Gate:
         """An ASGI middleware."""
 
         async def handle(scope: Scope, receive: Receive, send: Send) -> None:
-            path = scope.get("path", "").removeprefix(scope.get("root_path", ""))
-            if scope.get("method") == "POST" and path.startswith(_CLIENTS_PATHS):
+            path = get_route_path(scope) if scope.get("method") == "POST" else ""
+            if path.startswith(_CLIENTS_PATHS):
                 await self._handle(app, path, scope, receive, send)
             else:
                 await app(scope, receive, send)
@@ -64,7 +64,9 @@ class Gate:
     async def _handle(
         self, app: ASGIApp, path: str, scope: Scope, receive: Receive, send: Send
     ) -> None:
-        exchange = Exchange(bill=(bill := Bill(self._metrics)), trials=self._trials)
+        bill, tenant = Bill(self._metrics), scope.get(TENANT)
+        exchange = Exchange(bill=bill, tenant=tenant)
+        bill.set_alias(tenant.aliases[0] if tenant else "")
         status: int | None = None
 
         async def send_and_note(message: Message) -> None:
@@ -78,11 +80,11 @@ class Gate:
             try:
                 body = await self._read(receive)
                 if len(body) <= _SMALL_BODY:
-                    self._check(path, body, bill)
+                    self._check(path, body, bill, tenant)
                 else:
-                    await asyncio.to_thread(self._check, path, body, bill)
+                    await asyncio.to_thread(self._check, path, body, bill, tenant)
             except (RequestError, GracefulHTTPError) as refusal:
-                await _error_reply(path, refusal)(scope, receive, send_and_note)
+                await error_reply(path, refusal)(scope, receive, send_and_note)
             else:
                 await app(scope, _replaying(body, receive), send_and_note)
         except Exception:
@@ -112,7 +114,7 @@ class Gate:
             )
         return b"".join(chunks)
 
-    def _check(self, path: str, body: bytes, bill: Bill) -> None:
+    def _check(self, path: str, body: bytes, bill: Bill, tenant: Tenant | None) -> None:
         try:
             fields = json.loads(body)
         except RecursionError:
@@ -123,6 +125,8 @@ class Gate:
             return
         model = fields.get("model")
         alias = model if isinstance(model, str) and model in self._defaults.aliases else ""
+        if tenant and alias not in tenant.aliases:  # it is refused once it has been parsed
+            alias = tenant.aliases[0]
         bill.set_alias(alias)
         if self._stopping:
             raise GracefulHTTPError("The server is stopping.", HTTPStatus.SERVICE_UNAVAILABLE)
@@ -137,10 +141,3 @@ def _replaying(body: bytes, receive: Receive) -> Callable[[], Awaitable[Message]
         return unread.pop() if unread else await receive()
 
     return receive_again
-
-
-def _error_reply(path: str, refusal: Exception) -> JSONResponse:
-    error = create_error_response(refusal)
-    if path.startswith("/v1/messages"):
-        return translate_error_response(error)
-    return JSONResponse(error.model_dump(), error.error.code)

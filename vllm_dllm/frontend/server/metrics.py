@@ -12,7 +12,7 @@ from vllm_dllm.scheduler.stats import PHASE
 
 EVENTS = {
     "forward_passes": "Forward passes, counted once for each request in them.",
-    "rows": "Rows of the real windows in those passes.",
+    "rows": "Rows of those passes that a request asked for, or that gave it a step.",
     "tokens": "Tokens that the engine sent out.",
     "uncaptured_passes": "Those of the forward passes in which part of the step had no graph.",
     "remasks": "Tokens that a policy masked again.",
@@ -21,7 +21,8 @@ EVENTS = {
     "accepted_drafts": "Draft tokens that verification kept.",
     "guesses": "Later steps that lookahead ran early.",
     "accepted_guesses": "Guesses that proved right, and so cost no pass.",
-    "lookahead_rows": "Rows for guesses and for drafts from text, beside the other rows.",
+    "lookahead_rows": "The other rows: guesses and drafts that the engine tried unasked, in vain.",
+    "refreshes": "Steps from a stale cache that were discarded for a pass over the whole canvas.",
 }
 
 

@@ -59,10 +59,17 @@ HONOURED = sampling_fields.HONOURED - {"watermarking"} | frozenset(
     + "cache_salt model priority request_id session_id".split()
 )
 LABELS = frozenset(
-    """cache_control metadata prompt_cache_key prompt_cache_options prompt_cache_retention
-    safety_identifier service_tier store stream_options token_offsets user""".split()
+    # Records and billing.
+    """access_programs billing_policy client_metadata diagnostics metadata safety_identifier store
+    user user_profile_id workspace_id""".split()
+    # Caches and routing.
+    + """betas cache_control cache_prompt fallback_credit_token fallbacks inference_geo keep_alive
+    prompt_cache_key prompt_cache_options prompt_cache_retention server_timeout_minutes
+    service_tier speed storage_routing""".split()
+    # What a provider may do, and need not.
+    + "context_management stream_options token_offsets verbosity".split()
 )
-"""Clients send these for a provider's records or caches. They cannot change an answer."""
+"""Clients send these as labels or hints. An answer is right without them."""
 
 _NO_MEDIA = "leave it out, as this model reads only text"
 _NO_TRANSFER = "leave it out, as there is no transfer between engines"
@@ -89,6 +96,8 @@ REFUSED = sampling_fields.REFUSED | {
     "return_token_offsets": Refusal(_FOR_RENDER),
     "watermarking": Refusal("leave it out, as tokens are not drawn left to right"),
     "modalities": Refusal("leave it out, as this model writes only text", unset=["text"]),
+    "functions": Refusal("send them as tools"),
+    "function_call": Refusal("send tool_choice"),
 }
 
 
@@ -101,7 +110,7 @@ def check_fields(path: str, fields: Mapping[str, Any], defaults: DecodingDefault
     asked = [
         name
         for name, value in fields.items()
-        if value is not False and asks_for_something(value, REFUSED.get(name))
+        if value is not False and value != "" and asks_for_something(value, REFUSED.get(name))
     ]
     refuse({name: REFUSED[name].instead for name in asked if name in REFUSED})
     _refuse_unknown(path, asked, {*_known(path), *LABELS}, defaults)
@@ -125,9 +134,13 @@ def _refuse_unknown(
         key = name.strip().lower()
         if name in known or key in defaults.operator["application_keys"]:
             continue
-        if path != "/generative_scoring" and key in {*decoding_keys(), PREDICTION}:
+        if path != "/generative_scoring" and key in decoding_keys():
             place = "sampling_params.extra_args" if path == _TOKENS else "vllm_xargs"
             raise RequestError(
                 f'{name} is a decoding key, so send it as "{place}": {{"{name}": ...}}.', name
             )
-        raise RequestError(f"{path} does not take the field {name!r:.80}.", name[:80])
+        raise RequestError(
+            f"{path} does not take the field {name!r:.80}. Leave it out, or have the operator "
+            "list it in application_keys, which makes the server ignore it.",
+            name[:80],
+        )

@@ -15,6 +15,7 @@ from vllm_dllm.decoding.defaults import decoding_defaults
 from vllm_dllm.frontend.report import find_report
 from vllm_dllm.frontend.scored_requests import is_copy
 from vllm_dllm.frontend.server.exchange import Exchange
+from vllm_dllm.frontend.server.grammar_trials import GrammarTrials
 from vllm_dllm.frontend.worker_checks import WorkerChecks
 from vllm_dllm.scheduler.params import DecodingParams
 
@@ -43,9 +44,9 @@ async def _admit(
     async with exchange.turn:
         await WorkerChecks.of(engine).run_async(engine, routing.get("lora_request"))
         grammar = params.structured_outputs
-        if exchange.trials and grammar and not grammar.all_constraints_none():
+        if grammar and not grammar.all_constraints_none():
             seconds = defaults.under(origin.alias).operator["max_grammar_seconds"]
-            is_slow = await exchange.trials.check(grammar, seconds)
+            is_slow = await GrammarTrials.of(engine).check(grammar, seconds)
             origin = replace(origin, slow_grammar=is_slow)
         origin.attach_to(params)
         process = engine.input_processor.process_inputs

@@ -1,13 +1,13 @@
 """Set vLLM up for a diffusion model, before the engine starts."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from vllm.config import ModelConfig, VllmConfig
 from vllm.logger import init_logger
+from vllm.model_executor.layers.quantization import QuantizationMethods
 from vllm.model_executor.models.config import VerifyAndUpdateConfig
 from vllm.platforms import current_platform
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
@@ -25,7 +25,6 @@ from vllm_dllm.kernels import switches
 from vllm_dllm.model_executor import graph_mode
 from vllm_dllm.model_executor.attention import PLAIN_CACHE_DTYPES
 from vllm_dllm.model_executor.formats import folder
-from vllm_dllm.policies.registry import loadable_policies
 
 logger = init_logger("vllm.dllm")
 
@@ -43,9 +42,10 @@ class DiffusionConfigHook(VerifyAndUpdateConfig):
         model_config = config.model_config
         family, evidence = identity_of(model_config)
         _check_weights(config)
+        _check_quantisation(model_config)
         others, server = split_decoding(config.additional_config)
         config.additional_config = others  # it is part of the key of vLLM's compile cache
-        server = {key: value for key, value in server.items() if key != family_key(server)}
+        server.pop("family", None)
         block = parse_options({"block_length": family.block_length}, ENGINE_OPTIONS, "the config")
         traits = traits_of(family, model_config)
         defaults = DecodingDefaults(traits, {**family.decoding, **block}, server)
@@ -75,6 +75,11 @@ class DiffusionConfigHook(VerifyAndUpdateConfig):
             values["block_length"],
             values.get("cache", "exact"),
         )
+        if values.get("cache") == "none":
+            logger.info(
+                "Each step runs the whole canvas, as the model's authors do. For several times the "
+                "speed, with an approximate cache, add --decoding-config fast."
+            )
         if aliases:
             logger.info("Aliases: %s.", ", ".join(aliases))
         _warn_of_the_cpu(model_config)
@@ -86,18 +91,22 @@ def split_decoding(additional_config: Any) -> tuple[dict[str, Any], dict[str, An
     return others, expand_preset(decoding_in(additional_config))
 
 
-def family_key(server: Mapping[str, Any]) -> str | None:
-    """None if the server's policy is an outside one that has an option of that name."""
-    if "family" not in server:
-        return None
-    policy = loadable_policies().get(str(server.get("decoding")).strip().lower())
-    return None if policy and "family" in policy.options else "family"
-
-
 def _check_weights(config: VllmConfig) -> None:
     model = Path(config.model_config.model)
     if model.is_dir() and config.load_config.load_format in ("auto", "hf", "safetensors"):
         folder.check_weights(model)
+
+
+def _check_quantisation(model_config: ModelConfig) -> None:
+    """The standard wheel has kernels for vLLM's methods only on a GPU."""
+    stated = getattr(model_config.hf_config, "quantization_config", None) or {}
+    only_the_cache = isinstance(stated, dict) and stated.get("config_groups") == {}
+    is_vllms = model_config.quantization in get_args(QuantizationMethods)
+    if current_platform.is_cpu() and is_vllms and not only_the_cache:
+        raise ValueError(
+            f"A CPU cannot run weights that are quantised with {model_config.quantization}. Use a "
+            "GPU, or a checkpoint that is not quantised, with no --quantization."
+        )
 
 
 def check_cache_dtype(asked: str, model_config: ModelConfig) -> None:

@@ -26,6 +26,7 @@ _LIMITS: dict[str, Any] = {
     "kv_cache_memory_bytes": 256 << 20,
     "use_tqdm_on_load": False,
 }
+_DUAL: dict[str, Any] = {"cache": "dual"}
 
 
 def _median(workload: Workload, measure: Callable[..., list[Result]], *args: Any) -> list[Result]:
@@ -43,11 +44,11 @@ def _engine(
 
 
 def _lookahead(
-    folder: Path, dtype: torch.dtype, block: int, workloads: list[Workload]
+    folder: Path, dtype: torch.dtype, mode: dict[str, Any], workloads: list[Workload]
 ) -> list[Result]:
     from vllm_dllm.tools.bench.engine import measure_lookahead
 
-    with running_engine(str(folder), {"block_length": block}, dtype=dtype, **_LIMITS) as llm:
+    with running_engine(str(folder), mode, dtype=dtype, **_LIMITS) as llm:
         return [result for workload in workloads for result in measure_lookahead(llm, workload)]
 
 
@@ -125,7 +126,7 @@ class Suites:
     def policies(self) -> Iterator[Result]:
         """16 requests under each policy. Random weights are never confident: the quota rules."""
         for family, names in (("llada", "fixed threshold asrd dico"), ("sdar", "s2d2")):
-            quota = {"tokens_per_step": 4 if family == "llada" else 2}
+            quota = {"tokens_per_step": 4, **_DUAL} if family == "llada" else {"tokens_per_step": 2}
             workloads = [
                 Workload(
                     f"{family} shape, 16 requests, {name}",
@@ -138,7 +139,7 @@ class Suites:
             yield from self._compare(self._real_shape(family), workloads, [])
 
     def bidirectional(self) -> Iterator[Result]:
-        keys = {"decoding": "fixed", "tokens_per_step": 1, "block_length": 32, "cache": "dual"}
+        keys = {"decoding": "fixed", "tokens_per_step": 1, "block_length": 32, **_DUAL}
         workload = Workload(
             "llada shape, prompt 512, dual cache", _random_prompts(1, 512), 128, keys
         )
@@ -161,14 +162,15 @@ class Suites:
     def bundled(self) -> Iterator[Result]:
         """Answers take from 2 to 64 passes, so clients keep sending, to keep the batch full."""
         for name in NAMES:
-            folder, block = checkpoint_path(name), 32 if name == "tiny-llada" else 16
+            folder = checkpoint_path(name)
+            mode = {"block_length": 32, **_DUAL} if name == "tiny-llada" else {"block_length": 16}
             prompts = _task_prompts(name)
             threshold, fixed, asrd = workloads = [
                 Workload(
                     f"{name}, {clients} clients, {keys['decoding']}",
                     prompts[:count],
                     64,
-                    {"block_length": block, **keys},
+                    mode | keys,
                     to_the_limit=False,
                     repeats=3,
                     clients=clients,
@@ -187,14 +189,15 @@ class Suites:
 
     def lookahead(self) -> Iterator[Result]:
         """The toys' guesses hit as a trained model's do. The real shape's rows cost as one's do."""
-        toys = ("tiny-sdar", 4, "fixed threshold s2d2"), ("tiny-llada", 32, "fixed")
-        for name, block, policies in toys:
+        short = {"block_length": 4}
+        toys = ("tiny-sdar", short, "fixed threshold s2d2"), ("tiny-llada", _DUAL, "fixed")
+        for name, mode, policies in toys:
             prompts, workloads = _task_prompts(name), []
             for policy, (clients, count) in product(policies.split(), ((1, 12), (64, 128))):
                 title, keys = f"{name}, {policy}, {clients} at once", {"decoding": policy}
                 workloads.append(Workload(title, prompts[:count], 64, keys, False, 3, clients))
             yield from in_own_process(
-                _lookahead, checkpoint_path(name), self.dtype, block, workloads
+                _lookahead, checkpoint_path(name), self.dtype, mode, workloads
             )
         workloads = [
             Workload(
@@ -206,7 +209,9 @@ class Suites:
             )
             for policy, n in (("fixed", 1), ("threshold", 1), ("s2d2", 1), ("fixed", 16))
         ]
-        yield from in_own_process(_lookahead, self._real_shape("sdar"), self.dtype, 4, workloads)
+        yield from in_own_process(
+            _lookahead, self._real_shape("sdar"), self.dtype, short, workloads
+        )
 
     def scaling(self) -> Iterator[Result]:
         keys = {"decoding": "fixed", "tokens_per_step": 2}

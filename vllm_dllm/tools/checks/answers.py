@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from vllm_dllm.policies.registry import policy_class
 from vllm_dllm.tools.checks.verdicts import LOGPROB_TOLERANCE, Verdict
 
 LOGPROBS = 5
@@ -36,7 +35,7 @@ def answer_all(
             max_tokens=48 - 7 * index,
             seed=0,
             logprobs=LOGPROBS,
-            extra_args={"decoding": policy, "report": True} | _looking_ahead(policy, lookahead),
+            extra_args={"decoding": policy, "report": True, "lookahead": lookahead},
             **(SAMPLED if index == len(prompts) - 1 else {"temperature": 0}),
         )
         for policy, index in cases
@@ -49,10 +48,6 @@ def answer_all(
         ending = output.finish_reason, output.spec_decode_metrics.forward_passes
         answers.append(Answer(policy, list(output.token_ids), rows, output.text, *ending))
     return answers
-
-
-def _looking_ahead(policy: str, guesses: int) -> dict[str, int]:
-    return {} if "lookahead" in policy_class(policy).options else {"lookahead": guesses}
 
 
 def compare_answers(fast: Sequence[Answer], plain: Sequence[Answer], dtype: torch.dtype) -> Verdict:

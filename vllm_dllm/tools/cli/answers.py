@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 Messages = list[dict[str, str]]
 Prompt = str | Messages
+# A GPU computes about this many rows in the time that it takes to read the weights once.
+ROWS_WORTH_A_PASS = 256
 
 
 def as_messages(prompt: Prompt) -> Messages:
@@ -147,6 +149,11 @@ class Score:
     @property
     def tokens_per_pass(self) -> float:
         return self.tokens / self.forward_passes
+
+    @property
+    def speed(self) -> float:
+        """Tokens for each unit of work, which unlike a timing is the same in every run."""
+        return self.tokens / (self.forward_passes + (self.rows or 0) / ROWS_WORTH_A_PASS)
 
     @property
     def rows_per_token(self) -> float | None:

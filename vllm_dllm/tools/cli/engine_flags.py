@@ -40,6 +40,13 @@ def _stem(flag: str) -> str:
     return re.sub(r"^--(no-|enable-|disable-)*", "", flag)
 
 
+def revision_in(flags: Sequence[str]) -> str | None:
+    parser = argparse.ArgumentParser("vllm-dllm", add_help=False, allow_abbrev=False)
+    parser.add_argument("--revision")
+    revision: str | None = parser.parse_known_args(flags)[0].revision
+    return revision
+
+
 def decoding_config_in(flags: Sequence[str]) -> dict[str, Any] | None:
     """The engine's decoding keys, if --decoding-config gives any. Its file may have changed."""
     parser = argparse.ArgumentParser("vllm-dllm", add_help=False, allow_abbrev=False)

@@ -93,11 +93,6 @@ def _tell_of_changes(log: AnswerLog) -> None:
             "An earlier release saved these answers, with no digest of the "
             f"{' or the '.join(log.adopted)}. If you have changed one since, choose another --out."
         )
-    if shipped := log.changed_shipped_sources:
-        warn(
-            f"The {' and the '.join(shipped)} changed since answers were saved. They still count, "
-            "as after any upgrade. To run them again, choose another --out."
-        )
 
 
 def _wanted(given: list[Setting], log: AnswerLog) -> list[Setting]:
@@ -124,10 +119,11 @@ def _answer(
         with tqdm(total=count * len(wanted), unit="prompt") as progress:
             for setting in map(log.as_stored, wanted):
                 progress.set_description(label_of(setting))
-                progress.update(count - _lacking(log, setting, count))
                 keys = defaults.with_plain_passes(setting)
                 options = defaults.resolve(keys, generation.max_tokens)
                 del options["report"]  # always on here, and no part of how it decodes
+                log.resolved(setting, options)
+                progress.update(count - _lacking(log, setting, count))
                 sources = log.sources.of(options["decoding"])
                 setup = setup_of(llm, options["decoding"], sources)
                 while lacking := _lacking(log, setting, count):

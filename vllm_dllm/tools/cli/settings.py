@@ -78,7 +78,10 @@ def label_of(setting: Setting) -> str:
 
 def mode_of(options: Mapping[str, Any]) -> str:
     """Of resolved options. It can change a result as much as the policy does."""
-    return f"blocks of {options['block_length']}, cache {options.get('cache', 'exact')}"
+    cache = options.get("cache", "exact")
+    if cache != "none" and options.get("refresh_below"):
+        cache += f" refreshed below {options['refresh_below']:g}"
+    return f"blocks of {options['block_length']}, cache {cache}"
 
 
 def declared_options(policy: str) -> dict[str, "Option"]:
@@ -92,7 +95,7 @@ def declared_options(policy: str) -> dict[str, "Option"]:
             f"Bundled presets: {', '.join(bundled_presets())}."
         )
     shared = decoding.ENGINE_OPTIONS | decoding.CANVAS_OPTIONS | decoding.CONFIDENCE_OPTIONS
-    return {**shared, **decoding.SPEED_OPTIONS, **policy_class(policy).options}
+    return {**shared, **policy_class(policy).options}
 
 
 def check_names(settings: Iterable[Setting]) -> None:

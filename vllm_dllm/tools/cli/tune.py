@@ -1,4 +1,4 @@
-"""`vllm-dllm tune`: the setting with the fewest passes that stays within a loss of accuracy."""
+"""`vllm-dllm tune`: the fastest setting that stays within a loss of accuracy."""
 
 import argparse
 import json
@@ -64,7 +64,7 @@ def _speeds(score: Score) -> dict[str, str]:
 def _print_best(trials: list[Trial], measure: str) -> None:
     """Those that could win come first, the fastest at the top. Then come the most accurate."""
     scored = [(setting, score, fault) for setting, score, fault in trials if score]
-    scored.sort(key=lambda t: (bool(t[2]), -t[1].right if t[2] else -t[1].tokens_per_pass))
+    scored.sort(key=lambda t: (bool(t[2]), -t[1].right if t[2] else -t[1].speed))
     if shown := scored[:SHOWN_TRIALS]:
         print(f"The best {len(shown)} of {len(trials)} settings on the tuning prompts:\n")
         print_table(

@@ -65,6 +65,10 @@ class Block:
             i: self.guesser.guess(z, self.start + i, self._said(self.tokens[:i]))
             for i, z in zip(order, logits, strict=True)
         }
+        best = max((self.guesses[i].confidence for i in self.masked & read), default=1)
+        if self.passes.was_stale and best < self.passes.options["refresh_below"]:
+            self.passes.keys = None
+            return self.forward(read, embeds, shadowed)
         return self.guesses
 
     def continuation(self, tokens: list[int]) -> Guess:

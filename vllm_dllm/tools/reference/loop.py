@@ -101,7 +101,7 @@ class _Decoder:
         self.passes.suffix = list(suffix)
         self.origin = len(guesser.prompt) if self.model.pattern.blocks_follow_prompt else 0
         self.passes.origin = self.origin
-        size = options["block_length"]
+        size, self.answer_end = options["block_length"], answer_end
         self.end = min(self._floor(answer_end - 1, size) + size, context)
         self.block_start: int | None = None
 
@@ -127,7 +127,7 @@ class _Decoder:
             return
 
         sub_start = self._floor(len(known), self.options["sub_block"])
-        span = range(sub_start, min(sub_start + self.options["sub_block"], end))
+        span = range(sub_start, min(sub_start + self.options["sub_block"], end, self.answer_end))
         block = Block(passes, guesser, known, span, end, canvas)
         for _ in self.policy.decode(block):
             if guesser.frontier:

@@ -48,6 +48,7 @@ class Passes:
         self.start = self.end = 0  # of the block, and of the canvas
         self.origin = 0  # blocks are counted from here
         self.suffix: list[int] = []
+        self.was_stale = False  # the last draft read a bidirectional model's cache
         # The last draft's keys, and their positions.
         self._attended: tuple[Keys, list[int]] = [], []
 
@@ -100,6 +101,7 @@ class BidirectionalPasses(Passes):
     def draft(self, tokens: list[int], embeds: Mapping[int, Tensor], first_mask: int) -> Tensor:
         canvas = tokens + [self.model.mask_id] * (self.end - len(tokens)) + self.suffix
         first, cache = self.start - self.model.shifted, self.options["cache"]
+        self.was_stale = cache != "none" and self.keys is not None
         if cache == "none" or self.keys is None:
             hidden, self.keys = self._run(canvas, 0, None, embeds=embeds)
             self._attended = self.keys, [*range(len(canvas))]

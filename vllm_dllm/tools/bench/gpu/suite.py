@@ -55,7 +55,7 @@ def measure_runner(shape: Shape, runner: str, scale: Scale, dtype: torch.dtype) 
     }
     with TemporaryDirectory() as workspace:
         folder = write_without_weights(shape.config(runner), Path(workspace) / "model")
-        with running_engine(str(folder), **args) as llm:
+        with running_engine(str(folder), is_ours=runner == OURS, **args) as llm:
             llm.apply_model(_draw_weights)
             counts = tuple(min(count, seats) for count in scale.requests)
             return _measure_loads(llm, shape, runner, replace(scale, requests=counts))

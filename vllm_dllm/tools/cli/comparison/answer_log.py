@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,17 +11,27 @@ from typing import Any, NamedTuple
 
 from vllm_dllm.tools.cli.answers import Answer
 from vllm_dllm.tools.cli.comparison.setup import Setup
-from vllm_dllm.tools.cli.comparison.sources import Digests, Sources, is_shipped
+from vllm_dllm.tools.cli.comparison.sources import HUB_REVISION, Digests, Sources
+from vllm_dllm.tools.cli.engine_flags import revision_in
 from vllm_dllm.tools.cli.settings import Setting, canonical, policy_of
 
 # Version 1 has one seed, and lacks `policies` and the run's `stop` and `lora`. Up to version 2,
-# a batch has only a setting, seconds and answers, and so is never outdated.
+# a batch has only a setting, seconds and answers.
 VERSION = 3
 _MEANINGS = {
     "prompts": "set of prompts (--task, --prompts, --seed, --template, --system or --shots)",
     "chat": "--no-chat",
     "engine_flags": "set of flags for vLLM",
     "lora": "adapter",
+}
+# Stored digests of the toys from before their chat templates printed tools, which no task has.
+_SAME_CHECKPOINT = {
+    "2ae4d3033870ab8938e95fa5e4ca6206eea30c0dfb63ab04bf06ad0f8fb4d8bb": (
+        "27802f843340b66628eba1aa9470e0aef2c34bb5c4c01ac1fdd1224a1f91466c"
+    ),
+    "53564f5370b1312c2f85cdb28b0bae7f445048087f53bf27e8c56fed8895d3e9": (
+        "d93fcf67403b4a9cb37a9e0f6bad8139d84bfc703047e2144b2040b08d1c458e"
+    ),
 }
 
 
@@ -58,7 +69,8 @@ class AnswerLog:
     """A header line that identifies the run, then a line for each finished batch.
 
     A setting's answers go through the prompts in order, and start again for each further seed.
-    A batch whose sources have changed does not count. It is kept, for the day they change back.
+    A batch does not count if its sources have changed, or if its setting now resolves to other
+    options. It is kept, for the day they change back.
     """
 
     def __init__(self, path: Path, run: dict[str, Any]) -> None:
@@ -66,12 +78,14 @@ class AnswerLog:
         self._batches: list[Batch] = []
         self.policies: list[str] = []  # those that the model took, when an engine last ran
         self._read(path, run)
-        self.sources = Sources(run["model"])
+        self.sources = Sources(run["model"], revision_in(run["engine_flags"]))
         self.adopted = self._adopt()
         # A source that has left this machine is taken to be as it last was.
         self._digests: Digests = {}
         for digests in [b.sources for b in self._batches] + list(map(self._now, self._batches)):
             self._digests |= digests
+        # Only an engine can resolve a setting. Until one does, it means what it last meant.
+        self._options = {str(b.setting): b.options for b in self._batches if b.options}
 
     def _read(self, path: Path, run: dict[str, Any]) -> None:
         # What follows the last newline was cut off by an interruption.
@@ -104,23 +118,24 @@ class AnswerLog:
         adopted: Digests = {}
         for index, batch in enumerate(self._batches):
             if batch.options is None and not batch.sources:
-                own = {name: d for name, d in self._now(batch).items() if not is_shipped(name)}
-                self._batches[index] = batch._replace(sources=own)
-                adopted |= own
+                self._batches[index] = batch._replace(sources=self._now(batch))
+                adopted |= self._now(batch)
         if adopted:
             self.prepare_to_add(self.policies)
         return list(adopted)
 
     def _changed(self, batch: Batch) -> list[str]:
-        return [name for name, was in batch.sources.items() if self._digests.get(name, was) != was]
+        changed = [name for name, was in batch.sources.items() if self._digests[name] != was]
+        now, then = self._options.get(str(batch.setting), {}), batch.options or {}
+        return changed + [f"default {key}" for key in then if now.get(key, then[key]) != then[key]]
+
+    def resolved(self, setting: Setting, options: dict[str, Any]) -> None:
+        """Say what an engine makes of `setting` today."""
+        self._options[str(setting)] = options
 
     @property
     def _current(self) -> list[Batch]:
-        return [batch for batch in self._batches if all(map(is_shipped, self._changed(batch)))]
-
-    @property
-    def changed_shipped_sources(self) -> list[str]:
-        return sorted({name for batch in self._current for name in self._changed(batch)})
+        return [batch for batch in self._batches if not self._changed(batch)]
 
     def outdated(self) -> list[tuple[Setting, list[str]]]:
         """The settings whose every answer is outdated, each with the sources that changed."""
@@ -169,7 +184,10 @@ class AnswerLog:
 def _parsed(line: dict[str, Any]) -> Batch:
     batch = Batch(**line)
     answers = [Answer(**answer) for answer in line["answers"]]
-    return batch._replace(setting=dict(batch.setting), sources=dict(batch.sources), answers=answers)
+    sources = {name: _SAME_CHECKPOINT.get(d, d) for name, d in dict(batch.sources).items()}
+    if re.fullmatch("[0-9a-f]{40}", commit := batch.setup.get("model_revision") or ""):
+        sources[HUB_REVISION] = commit  # an earlier release stored it only there
+    return batch._replace(setting=dict(batch.setting), sources=sources, answers=answers)
 
 
 def _line(batch: Batch) -> str:

@@ -84,11 +84,6 @@ def print_rows(results: Sequence[Result], rows: Sequence[ResultRow]) -> None:
     print("Tokens are those returned, the end token included. Every forward pass counts.")
     if len(set(modes)) == 1 and rows[0]["options"]:
         print(f"Every setting ran with {modes[0]}.")
-    if any((row["options"] or {}).get("cache") in ("dual", "prefix") for row in rows):
-        print(
-            "The dual and prefix caches are approximate, and can cost accuracy. To see how much, "
-            "add a setting with cache=none."
-        )
 
 
 def print_means(means: Sequence[ResultRow]) -> None:

@@ -18,14 +18,9 @@ from vllm_dllm.checkpoints import ALL_NAMES, checkpoint_path
 _CHECKPOINT_FILES = """config.json generation_config.json *.safetensors *.index.json
 pytorch_model*.bin *token*.json *.model *.tiktoken vocab.json merges.txt chat_template.*""".split()
 _BUILT_IN = Path(__file__).parents[3] / "policies"
-# These change with each release, and a folder must still resume after an upgrade.
-_SHIPPED = ("bundled checkpoint", "built-in policy")
+HUB_REVISION = "hub revision"
 
 Digests = dict[str, str]  # by the source's name, such as "checkpoint" or "policy wino"
-
-
-def is_shipped(source: str) -> bool:
-    return source.startswith(_SHIPPED)
 
 
 def outside_policy(name: str) -> EntryPoint | None:
@@ -34,13 +29,15 @@ def outside_policy(name: str) -> EntryPoint | None:
 
 
 class Sources:
-    """Each is read once. One that is not on this machine, such as a hub's model, is left out."""
+    """Each is read once. One that cannot be reached from this machine is left out."""
 
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, revision: str | None = None) -> None:
         is_bundled = model in ALL_NAMES
         folder = checkpoint_path(model) if is_bundled else Path(model)
         files = {path for pattern in _CHECKPOINT_FILES for path in folder.glob(pattern)}
         self._checkpoint = _digests("bundled checkpoint" if is_bundled else "checkpoint", files)
+        if not folder.exists():
+            self._checkpoint = _hub_revision(model, revision)
         self._policies: dict[str, Digests] = {}
 
     def of(self, policy: str) -> Digests:
@@ -49,11 +46,24 @@ class Sources:
         return self._checkpoint | self._policies[policy]
 
 
+def _hub_revision(model: str, revision: str | None) -> Digests:
+    """The commit that an engine would load now. The hub's cache names a folder after it."""
+    from huggingface_hub import hf_hub_download
+
+    with suppress(OSError, ValueError):
+        config = Path(hf_hub_download(model, "config.json", revision=revision))
+        return {HUB_REVISION: config.parent.name}
+    return {}
+
+
 def _policy_digests(name: str) -> Digests:
     if entry := outside_policy(name):
         return _digests(f"policy {name}", _code_of(entry.module))
     if (own := _BUILT_IN / f"{name}.py").is_file():
-        return _digests(f"built-in policy {name}", [own])
+        shared = {path for path in _code_of(f"vllm_dllm.policies.{name}") if path != own}
+        shared = {path for path in shared if path.parent == _BUILT_IN and path.stem != "__init__"}
+        own_digest = _digests(f"built-in policy {name}", [own])
+        return own_digest | _digests(f"code that {name} shares with other policies", shared)
     return {}
 
 

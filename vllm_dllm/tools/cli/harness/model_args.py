@@ -9,7 +9,7 @@ from typing import Any
 from lm_eval.models.vllm_causallms import VLLM
 from vllm import LLM, EngineArgs
 
-from vllm_dllm.decoding.keys import CANVAS_OPTIONS, ENGINE_OPTIONS, SPEED_OPTIONS
+from vllm_dllm.decoding.keys import CANVAS_OPTIONS, ENGINE_OPTIONS
 from vllm_dllm.frontend.flags import with_decoding
 from vllm_dllm.tools.cli.settings import (
     Setting,
@@ -48,7 +48,7 @@ def _setting(keys: dict[str, Any], other_arguments: set[str]) -> Setting:
     """The harness splits `decoding=asrd:window=3,probe=0.1` at its comma, so this joins it."""
     setting = parse_setting(str(keys.pop("decoding"))) if "decoding" in keys else {}
     if "decoding" not in setting:
-        if unknown := keys.keys() - {*ENGINE_OPTIONS, *CANVAS_OPTIONS, *SPEED_OPTIONS}:
+        if unknown := keys.keys() - {*ENGINE_OPTIONS, *CANVAS_OPTIONS}:
             raise ValueError(
                 f"Neither the harness nor vLLM takes {min(unknown)!r}. If it is a policy's option, "
                 "name the policy too, with decoding=POLICY."

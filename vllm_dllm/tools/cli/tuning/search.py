@@ -15,7 +15,7 @@ from vllm_dllm.tools.cli.tuning.trials import Trial
 
 Modes = Mapping[str, list[Any]]
 _FINALISTS = 3
-_TOO_MANY_ROWS = "more rows than the baseline"
+_REFRESH = "refresh_below"
 
 
 def search(
@@ -32,29 +32,27 @@ def search(
     for number in range(args.trials):
         if number == len(spaces) and any(trial.score for trial in tried.values()):
             best = study.best_params
+            usual = {name: values[0] for name, values in modes.items()}
             for name in (name for name in modes if name in best):
                 for value in modes[name][1:]:
-                    study.enqueue_trial(best | {name: value})
-        setting, changes_mode = _suggest(asked := study.ask(), spaces, modes)
+                    study.enqueue_trial(usual | best | {name: value})
+        setting = _suggest(asked := study.ask(), spaces, modes)
         if (label := label_of(setting)) not in tried:
-            tried[label] = _measure(judge, setting, changes_mode, args.max_loss)
+            tried[label] = _measure(judge, setting, args.max_loss)
             yield tried[label]
         _, score, fault = tried[label]
         if score is None:
             study.tell(asked, state=optuna.trial.TrialState.FAIL)
         else:
             excess = max(0.0, judge.loss(score) - args.max_loss)
-            study.tell(asked, -excess if fault else score.tokens_per_pass)
+            study.tell(asked, -excess if fault else score.speed)
 
 
-def _measure(judge: Judge, setting: Setting, changes_mode: bool, max_loss: float) -> Trial:
+def _measure(judge: Judge, setting: Setting, max_loss: float) -> Trial:
     try:
         score = judge.score(setting)
     except (ValueError, VLLMValidationError) as refusal:
         return Trial(setting, None, str(refusal))
-    # Without a cache, or with long blocks, passes can be fewer and yet take far longer.
-    if changes_mode and (score.rows_per_token or 0) > (judge.baseline.rows_per_token or 0):
-        return Trial(setting, score, _TOO_MANY_ROWS)
     return Trial(setting, score, loss_fault(judge, score, max_loss))
 
 
@@ -62,15 +60,17 @@ def loss_fault(judge: Judge, score: Score, max_loss: float) -> str | None:
     return f"loses {judge.loss(score):.1f} points" if judge.loss(score) > max_loss else None
 
 
-def _suggest(trial: optuna.Trial, spaces: Sequence[Space], modes: Modes) -> tuple[Setting, bool]:
-    """Also returns whether the search, and not the user, left the model's own mode."""
+def _suggest(trial: optuna.Trial, spaces: Sequence[Space], modes: Modes) -> Setting:
     index = trial.suggest_categorical("space", range(len(spaces)))
     policy, options = spaces[index]
     setting = {name: _value(trial, f"{index}.{name}", values) for name, values in options.items()}
     # All spaces share these, so what one learns of a mode helps the others.
-    mode = {name: _value(trial, name, modes[name]) for name in modes if name not in options}
+    mode: Setting = {}
+    for name in (name for name in modes if name not in options):
+        if name != _REFRESH or (mode | setting).get("cache") != "none":
+            mode[name] = _value(trial, name, modes[name])
     changed = {name: value for name, value in mode.items() if value != modes[name][0]}
-    return {"decoding": policy, **setting, **changed}, bool(changed)
+    return {"decoding": policy, **setting, **changed}
 
 
 def _value(trial: optuna.Trial, key: str, values: Values) -> Any:
@@ -87,7 +87,7 @@ def _value(trial: optuna.Trial, key: str, values: Values) -> Any:
 def finalists(trials: Sequence[Trial]) -> list[tuple[Setting, Score]]:
     """The fastest, then slower ones to fall back on: more accurate, or else much slower."""
     left = [(setting, score) for setting, score, fault in trials if score and not fault]
-    left.sort(key=lambda found: -found[1].tokens_per_pass)
+    left.sort(key=lambda found: -found[1].speed)
     chosen: list[tuple[Setting, Score]] = []
     index = 0
     while left and len(chosen) < _FINALISTS:

@@ -44,6 +44,7 @@ def spelled(options: Mapping[str, Values]) -> str:
 
 
 _THRESHOLD = Range(0.5, 0.99, 0.9)
+_REFRESH_BELOW = [0.0, 0.5, 0.7, 0.9]
 # The options that trade accuracy for speed, in the ranges where they matter.
 _BUILT_IN: dict[str, dict[str, Values]] = {
     "fixed": {"tokens_per_step": Range(1, 8, 2)},
@@ -116,7 +117,7 @@ def _given(name: str, texts: list[Any], declared: Mapping[str, Option], policy: 
 
 
 def modes_of(defaults: DecodingDefaults, max_tokens: int) -> dict[str, list[Any]]:
-    """The cache modes and block lengths to try, with the model's own first.
+    """The caches, their refreshes and the block lengths to try, with the model's own first.
 
     A block-causal model has one of each. What the engine's flags set is not searched.
     """
@@ -128,6 +129,7 @@ def modes_of(defaults: DecodingDefaults, max_tokens: int) -> dict[str, list[Any]
     near = [other for other in (length // 2, 2 * length) if 0 < other < max_tokens]
     modes = {
         "cache": list(dict.fromkeys([usual["cache"], *cache.names])),
+        "refresh_below": list(dict.fromkeys([usual["refresh_below"], *_REFRESH_BELOW])),
         "block_length": [length, *near, *[WHOLE] * (length < max_tokens)],
     }
     return {name: values for name, values in modes.items() if name not in defaults.server}
