@@ -11,7 +11,13 @@ from vllm.v1.structured_output.backend_types import StructuredOutputOptions as K
 
 MAX_WHITESPACE = 24  # characters in a row: a new line, and the indentation of a few levels
 _ANY_BUT_A_BREAK, _ANY_BUT_A_CONTROL = r"[^\"\\\r\n]", r"[^\0-\x1f\"\\]"
-_GUIDANCE_WHITESPACE = rf"[\x20\x0A\x0D\x09]{{1,{MAX_WHITESPACE}}}"
+# guidance lets its pattern of whitespace repeat, so only that after a separator can be bounded.
+_SOME_WHITESPACE = rf"[\x20\x0A\x0D\x09]{{0,{MAX_WHITESPACE}}}"
+_GUIDANCE_OPTIONS = {
+    "whitespace_flexible": False,
+    "item_separator": f",{_SOME_WHITESPACE}",
+    "key_separator": f":{_SOME_WHITESPACE}",
+}
 _NESTED_FORMATS = "content", "elements", "tags"
 
 
@@ -80,5 +86,5 @@ def _for_guidance(kind: Kind, spec: str, is_compact: bool) -> tuple[Kind, str]:
     schemas = [parsed] if kind == Kind.JSON else [each["schema"] for each in parsed["structures"]]
     for schema in schemas:
         if isinstance(schema, dict):
-            schema.setdefault("x-guidance", {"whitespace_pattern": _GUIDANCE_WHITESPACE})
+            schema.setdefault("x-guidance", _GUIDANCE_OPTIONS)
     return kind, json.dumps(parsed)

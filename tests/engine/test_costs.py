@@ -36,6 +36,6 @@ def test_the_timed_guesses_embed_and_see_cached_keys_after_their_block(small_cop
         launcher, seen, passes = engine.runner.denoiser.launcher, set(), []
         upload, launcher.upload = launcher.upload, noting_launches
         monkeypatch.setattr(costs, "_seconds_of_pass", noting_rows)
-        engine.runner.measure_costs()
+        engine.runner.try_the_model()
     assert seen == {(0, False), (256, False), (256, True)}
     assert {"embedding": 3, "check": 3, "guess": 2} in passes

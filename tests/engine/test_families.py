@@ -178,22 +178,38 @@ def test_a_dream_with_no_biases_loads(small_copy, tmp_path):
         assert engine.tokens([case]) == expected
 
 
-def test_weights_that_a_cpu_cannot_run_stop_the_start(small_copy, tmp_path):
-    folder = shutil.copytree(small_copy(LLADA), tmp_path / LLADA)
-    config, weights = json.loads((folder / "config.json").read_bytes()), {}
-    for name, weight in copies.random_weights(config).items():
-        if "blocks" not in name or weight.ndim == 1:
-            weights[name] = weight
-            continue
-        (outputs, inputs), layer = weight.shape, name.removesuffix("weight")
-        weights[f"{layer}qweight"] = torch.zeros(inputs // 8, outputs, dtype=torch.int32)
-        weights[f"{layer}qzeros"] = torch.zeros(1, outputs // 8, dtype=torch.int32)
-        weights[f"{layer}scales"] = torch.ones(1, outputs, dtype=torch.float16)
-        weights[f"{layer}g_idx"] = torch.zeros(inputs, dtype=torch.int32)
-    gptq = {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": False, "sym": True}
-    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": gptq}))
+@pytest.mark.parametrize("stacked", [False, True])
+def test_llada2_loads_as_its_trainer_saves_it(small_copy, tmp_path, stacked):
+    folder = shutil.copytree(small_copy(LLADA2), tmp_path / LLADA2)
+    config = json.loads((folder / "config.json").read_bytes())
+    (folder / "config.json").write_text(json.dumps(config | {"model_type": "llada2_moe_veomni"}))
+    weights, experts = copies.random_weights(config), "model.layers.1.mlp.experts"
+    for part in ("gate_proj", "up_proj", "down_proj") * stacked:
+        each = [weights.pop(f"{experts}.{n}.{part}.weight") for n in range(config["num_experts"])]
+        weights[f"{experts}.{part}"] = torch.stack(each)
     copies.write_weights(weights, folder)
-    with pytest.raises(ValueError, match="A CPU cannot run"), engine_on(folder, dtype="bfloat16"):
+    with engine_on(folder) as engine:
+        assert gap_to_the_authors(engine, LLADA2) < LOGPROB_LIMIT
+
+
+def test_dllm_hubs_qwen2_models_are_served(small_copy, tmp_path):
+    folder = shutil.copytree(small_copy(DREAM), tmp_path / "Qwen2.5-Coder-diffusion-mdlm-v0.1")
+    copies.write_tokenizer("A2DQwen3LMHeadModel", folder)
+    config = json.loads((folder / "config.json").read_bytes())
+    config |= {"model_type": "a2d-qwen2", "architectures": ["A2DQwen2LMHeadModel"]}
+    (folder / "config.json").write_text(json.dumps(config))
+    with engine_on(folder) as engine:
+        assert engine.defaults.model.bidirectional and not engine.defaults.model.shifted
+        engine.assert_matches_reference(engine.random_cases(4, seed=8))
+
+
+def test_weights_that_predict_from_another_row_than_their_family_stop_the_start(smollm, tmp_path):
+    """A causal model predicts a mask from the row before, as I-DLM does, and SDAR does not."""
+    folder = shutil.copytree(smollm, tmp_path / "checkpoint-500")
+    config = json.loads((folder / "config.json").read_bytes())
+    config |= {"model_type": "llama", "architectures": ["StableDiffcoderForCausalLM"]}
+    (folder / "config.json").write_text(json.dumps(config | {"mask_token_id": 3}))
+    with pytest.raises(ValueError, match="predict it from the row before"), engine_on(folder):
         pass
 
 

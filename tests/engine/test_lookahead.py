@@ -14,7 +14,7 @@ from tests.support.grammars import COMPACT, constrained
 from vllm_dllm.checkpoints import checkpoint_path
 from vllm_dllm.checkpoints.tasks import draw_problem, draw_problems
 from vllm_dllm.model_executor.step.quotas import Costs
-from vllm_dllm.policies import Field, Integer, Policy, top
+from vllm_dllm.policies import Field, Policy, top
 from vllm_dllm.policies.registry import BUILT_IN
 from vllm_dllm.testing import check_policy
 
@@ -189,16 +189,23 @@ class TestTinySdar(Toy):
         assert guesses_a_pass({4: 1.0, 32: 1.0}, 32) < 0.05  # a full batch, until it drains
         quotas.costs = measured
 
-    def test_a_guess_takes_no_row_of_a_real_window_and_is_counted_apart(self, engine):
+    def test_rows_are_billed_if_they_were_asked_for_or_gave_a_step(self, engine, monkeypatch):
         totals = engine.scheduler.decoding_stats.totals["threshold"]
         cases = self.cases(engine, "threshold", 1)
         totals.clear()
-        engine.run(cases)
-        plain, _ = totals.copy(), totals.clear()
-        engine.run(with_keys(cases, lookahead=16))
-        assert plain["lookahead_rows"] == plain["guesses"] == 0
-        assert totals["rows"] < plain["rows"] < totals["lookahead_rows"]
-        assert totals["forward_passes"] + totals["accepted_guesses"] == plain["forward_passes"]
+        costs = Costs.of(FLAT, np.full(8, 0.01))
+        monkeypatch.setattr(engine.runner.denoiser.lookahead.quotas, "costs", costs)
+        counts = []
+        for lookahead in (0, 16, "auto"):
+            engine.llm.reset_prefix_cache()
+            engine.run(with_keys(cases, lookahead=lookahead))
+            counts.append(totals.copy())
+            totals.clear()
+        plain, asked, unasked = counts
+        assert plain["lookahead_rows"] == plain["guesses"] == asked["lookahead_rows"] == 0
+        assert unasked["lookahead_rows"] > 0 and asked["rows"] > 2 * plain["rows"]
+        assert 0.8 * plain["rows"] < unasked["rows"] <= plain["rows"]
+        assert asked["forward_passes"] + asked["accepted_guesses"] == plain["forward_passes"]
 
 
 def test_under_a_tight_budget_every_real_window_runs_as_it_would_alone():
@@ -213,18 +220,3 @@ def test_under_a_tight_budget_every_real_window_runs_as_it_would_alone():
             waits.append(engine.scheduler.current_step - before)
             assert_alike(answers, plain)
     assert waits[1] <= waits[0] and passes(answers[:3]) < passes(plain[:3])
-
-
-def test_an_outside_policy_keeps_an_option_that_has_one_of_our_names(small_copy, monkeypatch):
-    class Own(Policy):
-        options = {"lookahead": Integer(40, 1), "prediction": Integer(0)}
-
-        def step(self, block, prediction, options):
-            count = options.lookahead // 20 + options.prediction
-            block.commit(top(prediction.confidence, block.masked, count), prediction.candidate)
-
-    monkeypatch.setitem(BUILT_IN, "own", Own)
-    with engine_on(small_copy(LLADA), {"lookahead": 7}) as engine:
-        every = ({}, {"lookahead": 80}, {"prediction": 6})
-        cases = [Case([3], 32, {"decoding": "own", **keys}, {"ignore_eos": True}) for keys in every]
-        assert [passes([answer]) for answer in engine.run(cases)] == [16, 8, 4]

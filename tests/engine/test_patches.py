@@ -82,7 +82,7 @@ def test_other_models_keep_their_config_and_refuse_our_flag(smollm):
     args = EngineArgs.from_cli_args(
         parser.parse_args(["--model", str(smollm), "--decoding", "asrd"])
     )
-    with pytest.raises(ValueError, match="--decoding is for diffusion models"):
+    with pytest.raises(ValueError, match="are for the diffusion models that vllm-dllm knows"):
         args.create_engine_config()
 
 

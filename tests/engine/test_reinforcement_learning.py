@@ -30,16 +30,15 @@ def test_a_replay_gives_the_logprobs_under_the_documented_settings(small_copy, n
         differs += [{"decoding": "fixed", "canvas": 8}]
     else:
         differs += [{"decoding": "s2d2"}]
-    usual = {"cache": "none", "block_length": 8} if bidirectional else {}
+    usual = {"block_length": 8} if bidirectional else {}
     sampling = {"temperature": 0.8, "top_k": 20, "logprobs": 0, "ignore_eos": True}
-    # A block-causal model counts its blocks from the start of the prompt.
-    prompt, length = list(range(30, 43)), 16 if bidirectional else 19
+    prompt, length = list(range(30, 43)), 14  # it ends inside a block
     cases = [Case(prompt, length, usual | keys, sampling) for keys in holds + differs]
     with engine_on(small_copy(name), {"block_length": 8}) as engine:
         answers, model = engine.run(cases), engine.defaults.model
 
-    network, block = load_backbone(small_copy(name)), None if bidirectional else 8
-    shape = model.mask_id, model.tokenizer_size, block, model.shifted
+    network = load_backbone(small_copy(name))
+    shape = model.mask_id, model.tokenizer_size, 8, not bidirectional, model.shifted
     for keys, answer in zip(holds + differs, answers, strict=True):
         rows = zip(answer.token_ids, answer.logprobs, strict=True)
         reported = torch.tensor([row[token].logprob for token, row in rows])

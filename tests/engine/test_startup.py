@@ -4,6 +4,7 @@ import json
 import shutil
 
 import pytest
+import torch
 from vllm import EngineArgs
 from vllm.config import AuxOutputConfig, ECTransferConfig, KVTransferConfig
 from vllm.entrypoints.openai.models.protocol import BaseModelPath
@@ -54,6 +55,27 @@ def test_an_unset_budget_holds_the_context_of_a_bidirectional_model(small_copy):
     longer = {"hf_overrides": {"max_position_embeddings": 10_000, "max_sequence_length": 10_000}}
     assert budget(LLADA, **longer) == 10_000 > budget(SDAR, **longer)
     assert budget(LLADA, max_num_batched_tokens=512, **longer) == 512
+
+
+@pytest.mark.skipif(not current_platform.is_cpu(), reason="the CPU platform is not in use")
+def test_weights_that_a_cpu_cannot_run_are_refused_before_they_load(small_copy, tmp_path):
+    gptq = {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": False, "sym": True}
+    for name in (LLADA, LLADA2):
+        file = shutil.copytree(small_copy(name), tmp_path / name) / "config.json"
+        file.write_text(json.dumps(json.loads(file.read_bytes()) | {"quantization_config": gptq}))
+        with pytest.raises(ValueError, match=r"A CPU cannot run .* quantised with \w*gptq"):
+            config_of(file.parent, dtype="float16")
+        with pytest.raises(ValueError, match=r"A CPU cannot run .* quantised with fp8"):
+            config_of(small_copy(name), quantization="fp8")
+
+
+def test_the_log_points_from_the_exact_default_to_the_fast_preset(monkeypatch):
+    lines = []
+    monkeypatch.setattr(engine.logger, "info", lambda text, *a: lines.append(text % a))
+    for keys, points in (({}, True), ({"cache": "dual"}, False)):
+        lines.clear()
+        config_of("tiny-llada", additional_config={"decoding": keys})
+        assert any("--decoding-config fast" in line for line in lines) == points
 
 
 @pytest.mark.skipif(not current_platform.is_cpu(), reason="the CPU platform is not in use")
@@ -245,10 +267,16 @@ class Raises(Fixed):
         raise ZeroDivisionError
 
 
+class Unseeded(Fixed):
+    def step(self, block, prediction, options):
+        block.commit(block.masked, prediction.candidate + 0 * torch.randint_like(block.tokens, 2))
+
+
 @pytest.fixture
 def outside_policies(tmp_path, monkeypatch):
-    """Installs the three above, and one whose class is missing, as a package would."""
+    """Installs the four above, and one whose class is missing, as a package would."""
     classes = {"sound": "Sound", "reads": "ReadsTheHost", "raises": "Raises", "absent": "Absent"}
+    classes["unseeded"] = "Unseeded"
     lines = [f"{name} = {__name__}:{policy}" for name, policy in classes.items()]
     (metadata := tmp_path / "outside-1.dist-info").mkdir()
     (metadata / "METADATA").write_text("Name: outside\nVersion: 1\n")
@@ -271,11 +299,14 @@ def test_an_outside_policy_is_checked_for_host_reads_when_it_loads(outside_polic
             "The policy reads reads a tensor's value into Python, with item, so it runs outside "
             "CUDA graphs.",
             "The policy raises failed on an empty batch, and is not prepared.",
+            "The policy unseeded failed on an empty batch, and is not prepared.",
         ]
         with pytest.raises(ValueError, match="The policy absent cannot be loaded: AttributeError"):
             engine.tokens([Case([5], 8, {"decoding": "absent"})])
         with pytest.raises(ValueError, match="raises failed when the engine started: ZeroDivision"):
             engine.tokens([Case([5], 8, {"decoding": "raises"})])
+        with pytest.raises(ValueError, match=r"randint_like.* Draw with block\.uniform"):
+            engine.tokens([Case([5], 8, {"decoding": "unseeded"})])
         tokens = [
             engine.tokens([Case([5, 6, 7], 8, {"decoding": name}, {"ignore_eos": True})])[0]
             for name in ("sound", "reads")

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import save_file
 from vllm.lora.request import LoRARequest
 
-from tests.support.copies import LLADA, SDAR
+from tests.support.copies import LLADA, NEMOTRON, SDAR
 from tests.support.engines import Case, engine_on
 
 QUERY, HEAD = "model.transformer.blocks.1.q_proj", "model.transformer.ff_out"
@@ -93,6 +93,33 @@ def test_the_pages_of_a_request_that_lost_its_adapter_leave_the_prefix_cache(sma
         cached = [engine.requests([case], lora_request=fit)[0].num_cached_tokens for _ in range(2)]
         assert cached == [0, 32]
         engine.assert_idle()
+
+
+def test_a_new_adapter_at_an_old_path_shares_no_page_with_the_old_one(small_copy, tmp_path):
+    case, layer = Case(list(range(40)), 8, {}), "model.layers.0.self_attn.q_proj"
+    with engine_on(small_copy(SDAR), enable_lora=True, max_lora_rank=8, block_size=16) as engine:
+        shape, cached = engine.runner.model.checkpoint_shapes[f"{layer}.weight"], []
+        for number, alpha in enumerate((8, 32), start=1):
+            shutil.rmtree(tmp_path / "mine", ignore_errors=True)
+            path = write_adapter(tmp_path / "mine", {layer: shape}, lora_alpha=alpha)
+            for _ in range(2):
+                (request,) = engine.requests([case], lora_request=LoRARequest("mine", number, path))
+                cached.append(request.num_cached_tokens)
+    assert cached == [0, 32, 0, 32]
+
+
+def test_an_adapter_that_was_trained_to_draft_changes_no_answer(small_copy, tmp_path):
+    layers = {f"encoder.layers.{n}.self_attn.o_proj": (128, 256) for n in range(2)}
+    sampling = {"allowed_token_ids": [40, 50, 60], "ignore_eos": True}
+    case = Case(list(range(20)), 48, {"decoding": "s2d2"}, sampling)
+    with engine_on(small_copy(NEMOTRON), enable_lora=True, max_lora_rank=8) as engine:
+        (plain,), answers = engine.run([case]), []
+        for number, name in enumerate(("linear_spec_lora", "fine-tune"), start=1):
+            path = write_adapter(tmp_path / name, layers, target_modules=["o_proj"])
+            answers += engine.run([case], lora_request=LoRARequest("mine", number, path))
+    drafting, other = answers
+    assert drafting.token_ids == plain.token_ids != other.token_ids
+    assert drafting.spec_decode_metrics.drafts != plain.spec_decode_metrics.drafts
 
 
 def test_the_server_refuses_an_unfit_adapter_with_a_4xx(api, tmp_path):

@@ -35,6 +35,7 @@ def test_greedy_text_is_unchanged_and_the_prediction_is_found_again_after_an_edi
     right, edited, wrong = answers = engine.run([predicting(case, each) for each in predictions])
     assert {answer.text for answer in answers} == {text}
     right, edited, wrong = (answer.spec_decode_metrics for answer in answers)
+    assert right.rows >= 120 and wrong.rows > plain.spec_decode_metrics.rows  # they were asked for
     assert right.forward_passes <= 3 and edited.forward_passes <= 32
     assert plain.spec_decode_metrics.forward_passes > 64
     assert (right.accepted_prediction_tokens, right.rejected_prediction_tokens) == (120, 0)

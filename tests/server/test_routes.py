@@ -162,14 +162,16 @@ def test_a_field_is_never_dropped_in_silence(api):
     assert send(api, chat, **harmless).status_code == 200
 
 
-def test_an_explicit_limit_is_served_whole_or_refused(api):
-    xargs = {"suffix": " 1, 2, 3."}
-    for stream in (False, True) if api.name == "tiny-llada" else ():
-        ask = {"prompt": [5] * (CONTEXT - 24), "ignore_eos": True, "stream": stream}
-        for limit in (23, 24):
-            response = send(api, "/v1/completions", limit=limit, vllm_xargs=xargs, **ask)
-            assert_refused(response, "Lower max_tokens, or shorten the prompt")
-    # Past the context vLLM's rule holds: the answer ends where the context does.
+def test_an_answer_ends_where_the_context_does(api):
+    for stream in (False, True):
+        full = send(api, "/v1/completions", stream, prompt=[5] * CONTEXT)
+        assert_refused(full, "The prompt fills the whole context")
+    if api.name == "tiny-llada":
+        ask = {"prompt": [5] * (CONTEXT - 24), "limit": 24, "suffix": " 1, 2, 3."}
+        usage = send(api, "/v1/completions", **ask, ignore_eos=True).json()["usage"]
+        assert usage["total_tokens"] <= CONTEXT
+        exact = send(api, "/v1/completions", **ask, min_tokens=24)
+        assert_refused(exact, "min_tokens")
     for limit in (24, 25):
         keys, endless = {"decoding": api.policies[-1]}, {"ignore_eos": True}
         reply = api.complete([5] * (CONTEXT - 24), keys, endless, max_tokens=limit)
@@ -232,18 +234,23 @@ def test_no_field_gives_a_500(api):
 
 
 def test_run_batch_serves_aliases(tmp_path):
-    asks = [("careful", 64), ("quick", 64), ("quick", 900), ("quick", 2**70)]
+    asks = [("careful", 64), ("quick", 64), ("quick", 900), ("quick", 2**70), ("cut", 8)]
+    integers = {f"field{index}": {"type": "integer"} for index in range(2000)}
     with (tmp_path / "in").open("w") as file:
         for index, (model, limit) in enumerate(asks):
             body = {"model": model, "messages": CHAT, "max_tokens": limit}
+            if model == "cut":
+                body["structured_outputs"] = {"json": {"type": "object", "properties": integers}}
             line = {"custom_id": str(index), "method": "POST", "url": "/v1/chat/completions"}
             print(json.dumps(line | {"body": body}), file=file)
     flags = [f"--model={checkpoint_path('tiny-sdar')}", "--dtype=float32"]
     flags += [f"--decoding-config={json.dumps({'aliases': ALIASES})}"]
     run_vllm("run-batch", f"--input-file={tmp_path}/in", f"--output-file={tmp_path}/out", *flags)
-    *served, refused, too_large = map(json.loads, (tmp_path / "out").read_text().splitlines())
+    lines = (tmp_path / "out").read_text().splitlines()
+    *served, refused, too_large, too_slow = map(json.loads, lines)
     bodies = [line["response"]["body"] for line in served]
     assert [body["model"] for body in bodies] == ["careful", "quick"]
     assert {body["choices"][0]["message"]["content"] for body in bodies} == {SORT.answer}
     assert "max_rows is 3000" in str(refused["error"])
     assert "max_tokens must fit in 64 bits" in str(too_large["error"])
+    assert "max_grammar_seconds" in str(too_slow["error"])

@@ -108,14 +108,12 @@ def test_a_mask_typed_into_a_prompt_is_prompt_text(api):
 
 def test_suffix_fills_the_gap(api):
     head, _, tail = RECORD.answer.partition(', "job"')
-    gap = len(
-        api.complete(head, max_tokens=1, extra={"return_token_ids": True})
-        .choices[0]
-        .prompt_token_ids
-    )
-    ask = {"prompt": RECORD.prompt, "suffix": ', "job"' + tail, "max_tokens": gap}
+    ask = {"prompt": RECORD.prompt, "suffix": ', "job"' + tail, "max_tokens": 32}
     if api.name == "tiny-llada":
-        assert api.text(**ask) == head
+        chunks = [chunk.choices[0] for chunk in api.complete(**ask, stream=True)]
+        assert api.text(**ask) == "".join(chunk.text for chunk in chunks) == head
+        assert chunks[-1].finish_reason == "stop"
+        assert api.complete(**ask | {"prompt": ""}).usage.completion_tokens > 0
     else:
         with pytest.raises(openai.BadRequestError, match="suffix needs a bidirectional model"):
             api.text(**ask)

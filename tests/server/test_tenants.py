@@ -28,6 +28,15 @@ def wait_until(condition, seconds=60):
         time.sleep(0.02)
 
 
+def slow_trials(server):
+    """Only the trial of a slow grammar lowers its priority."""
+    found = []
+    for process in server.processes()[1:]:
+        with suppress(psutil.NoSuchProcess):
+            found += [process] * (process.nice() == 19)
+    return found
+
+
 def slow_schema(prefix):
     """The time to compile it grows with the cube of its length. This one takes minutes."""
     properties = {f"{prefix}{index}": {"type": "integer"} for index in range(2000)}
@@ -49,6 +58,9 @@ def test_a_body_past_a_limit_is_refused_by_name(one_api):
         ("/v1/completions", ask | {"prediction": {"content": long}}, "prediction is longer than"),
         ("/v1/completions", ask | {"bad_words": ["a" * 5000]}, "bad_words holds a text of 5000"),
         ("/v1/completions", {"prompt": ["a"] * 3, "n": 400}, "1200 answers in all"),
+        ("/v1/completions", {"prompt": ["a"] * 4, "n": "300"}, "1200 answers in all"),
+        ("/v1/completions", {"prompt": ["a"] * 4, "n": 300.0}, "1200 answers in all"),
+        ("/v1/completions", ask | {"seed": str(2**70)}, "seed must fit in 64 bits"),
         ("/v1/chat/completions", {"messages": CHAT, "n": "2000"}, "2000 answers in all"),
         ("/v1/chat/completions", {"messages": CHAT * 5000}, "messages has 5000 entries"),
         ("/v1/messages", {"messages": CHAT, "system": long}, "system holds a text of 1200000"),
@@ -70,20 +82,12 @@ def test_a_slow_grammar_is_refused_and_a_small_one_does_not_wait(one_api):
     refusal = send(api, "/v1/completions", True, model="cut", structured_outputs=slow_schema("a"))
     assert_refused(refusal, "max_grammar_seconds, which is 0.1")
 
-    def is_on_trial():
-        """Only the trial of a slow grammar lowers its priority."""
-        for process in api.server.processes()[1:]:
-            with suppress(psutil.NoSuchProcess):
-                if process.nice() == 19:
-                    return True
-        return False
-
     body = json.dumps({"prompt": "Sort", "structured_outputs": slow_schema("b")})
     client = HTTPConnection(api.server.url.removeprefix("http://"))
     client.request("POST", "/v1/completions", body, {"Content-Type": "application/json"})
-    wait_until(is_on_trial)
+    wait_until(lambda: slow_trials(api.server))
     assert api.text(extra={"structured_outputs": {"choice": ["oui", "non"]}}) in ("oui", "non")
-    assert is_on_trial()
+    assert slow_trials(api.server)
     client.close()
     wait_until(lambda: len(api.server.processes()) == idle, seconds=10)  # its limit is 20
 

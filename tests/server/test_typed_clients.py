@@ -1,6 +1,5 @@
 """The real client libraries, asking the server for structured output and for tools."""
 
-import json
 import re
 import runpy
 from typing import Literal
@@ -10,6 +9,7 @@ import openai
 import pydantic
 import pytest
 
+from tests.server.test_routes import assert_refused, send
 from tests.support import ROOT
 
 QUESTION = "Write as JSON: Ivy is 47, a nurse from Seoul who has a cat and likes golf."
@@ -17,7 +17,7 @@ MESSAGES = [{"role": "user", "content": QUESTION}]
 
 
 class Visit(pydantic.BaseModel):
-    """The toys never saw this shape. In a longer one they write whitespace without end."""
+    """The toys never saw this shape."""
 
     model_config = pydantic.ConfigDict(extra="forbid")
     city: Literal["Seoul", "東京"]
@@ -42,8 +42,9 @@ def test_the_responses_route_parses_one(api):
 
 
 @pytest.mark.parametrize("choice", [{"type": "function", "function": {"name": "book"}}, "required"])
-def test_a_forced_tool_call(api, choice):
-    reply = api.chat(QUESTION, tools=[tool(True)], tool_choice=choice, max_tokens=128)
+@pytest.mark.parametrize("strict", [True, None])
+def test_a_forced_tool_call(api, choice, strict):
+    reply = api.chat(QUESTION, tools=[tool(strict)], tool_choice=choice, max_tokens=128)
     call = reply.choices[0].message.tool_calls[0].function
     assert call.name == "book" and Visit.model_validate_json(call.arguments)
 
@@ -57,9 +58,23 @@ def test_a_forced_tool_call_on_the_responses_route(api):
     assert call.name == "book" and Visit.model_validate_json(call.arguments)
 
 
-def test_a_strict_tool_that_the_model_does_not_call_leaves_the_answer_alone(api):
+def test_a_tool_that_the_model_does_not_call_leaves_the_answer_alone(api):
     reply = api.chat(QUESTION, tools=[tool(True)], max_tokens=64)
-    assert json.loads(reply.choices[0].message.content)["pet"] == "cat"
+    assert reply.choices[0].message.content == api.text(f"book {QUESTION}")
+
+
+def test_the_labels_and_hints_of_agents_and_sdks_are_taken(api):
+    codex = {"client_metadata": {"turn": "1"}, "prompt_cache_key": "a", "store": False}
+    codex |= {"include": ["reasoning.encrypted_content"], "reasoning": {"summary": "auto"}}
+    codex |= {"tool_choice": "auto", "parallel_tool_calls": False, "text": {"verbosity": "low"}}
+    hints = {
+        "/v1/responses": codex,
+        "/v1/chat/completions": {"verbosity": "low", "keep_alive": 60, "foo": ""},
+        "/v1/messages": {"context_management": {"edits": []}, "metadata": {"user_id": "a"}},
+    }
+    for path, fields in hints.items():
+        assert send(api, path, **fields).status_code == 200, path
+    assert_refused(send(api, "/v1/responses", colour="red"), "list it in application_keys")
 
 
 def test_anthropics_client_with_any_tool(api):

@@ -21,6 +21,7 @@ from vllm_dllm.tools.reference.transformers_model import TransformersModel, load
 FILTERS = [{}, {}, {"top_k": 5}, {"top_p": 0.8}, {"min_p": 0.1}, {"top_k": 20, "top_p": 0.9}]
 # A pass takes as long as its longest chain of guesses, so only some tests have long chains.
 FEW_GUESSES, MANY_GUESSES = (0, 1, 3, 0, 1, "auto", 2), (0, 1, 3, 7, 16, "auto", 2)
+REFRESHES = 0, 0.3, 0.6
 
 
 @dataclass
@@ -156,6 +157,7 @@ class Engine:
             sampling = rng.choice([{}, sampling]) | {"seed": rng.getrandbits(40)}
             if self.defaults.model.bidirectional:
                 keys["cache"] = rng.choice(["none", "prefix", "dual"])
+                keys["refresh_below"] = REFRESHES[len(cases) % len(REFRESHES)]
                 keys["block_length"] = rng.choice([3, 8, 16, 32, "whole"])
                 keys["canvas"] = rng.choice([512, 512, 20])
             keys["lookahead"] = guesses[len(cases) % len(guesses)]

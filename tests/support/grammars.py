@@ -22,7 +22,6 @@ def array(items, least=0, most=3):
 
 FLAG, NULL = {"type": "boolean"}, {"type": "null"}
 DIGIT = {"type": "integer", "minimum": 0, "maximum": 9}
-# With maxLength instead, xgrammar lets raw control characters into a string.
 WORD = {"type": "string", "pattern": "^[a-zé ]{0,4}$"}
 CITY = {"enum": ["東京", "Zürich", "São Paulo", "🙂"]}
 TREE = {"$ref": "#/$defs/tree"}

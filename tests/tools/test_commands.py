@@ -176,7 +176,7 @@ class Mine(Policy):
 def test_an_edited_policy_runs_again_and_the_results_say_how(tmp_path, capsys, outside_policy):
     model = shutil.copytree(checkpoint_path("tiny-llada"), tmp_path / "model")
     command = ["eval", model, "--task", SORT_FILE, "--prompts", 1, "--out", tmp_path / "out"]
-    command += ["--decoding", "mine:cache=none", "--decoding", "asrd-mask", "--max-tokens", 32]
+    command += ["--decoding", "mine", "--decoding", "asrd-mask:cache=dual", "--max-tokens", 32]
     command += ["--dtype", "float32", "--kv-cache-memory-bytes", 64 << 20]
     assert run(*command) == 0
     mine, asrd = rows_in(tmp_path / "out")
@@ -321,7 +321,7 @@ def test_tune_writes_a_preset_that_the_flag_reads(tmp_path, capsys, answers):
         modes = [
             (t["setting"].get("cache"), t["setting"].get("block_length")) for t in trials_of(preset)
         ]
-        assert modes[2:6] == [(None, None), ("prefix", None), ("none", None), (None, 16)]
+        assert modes[2:6] == [(None, None), ("prefix", None), ("dual", None), (None, 16)]
     flags = ["--decoding-config", preset, "--decoding", "{}", "--out", tmp_path]
     assert run("eval", "tiny-llada", "--task", SORT_FILE, *flags) == 0
     (row,) = rows_in(tmp_path)
@@ -355,6 +355,7 @@ def test_what_tune_may_try(outside_policy):
     assert space_of("MINE:Share=1e-3..5").options == {"share": Range(0.001, 5, 0.1)}
     asrd = space_of("asrd-mask:threshold=0.85..0.99,window=3,2").options
     assert (asrd["threshold"], asrd["window"]) == (Range(0.85, 0.99, 0.85), [3, 2])
+    assert space_of("fast:refresh_below=0.5..1").options["refresh_below"] == Range(0.5, 1, 0.5)
     assert asrd["verify_from"] == ["mask"] and asrd["probe"] == Range(0, 1, 0.2)
     for text, complaint in {
         "asrd:threshold=0.5..2": "threshold must be a number in",

@@ -11,6 +11,7 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 from tests.support import copies
 from tests.support.copies import DREAM, DREAM_REASONER, LLADA2, MDLM, NEMOTRON, SDAR
 from vllm_dllm.decoding.defaults import decoding_defaults
+from vllm_dllm.frontend.startup import config_hook
 from vllm_dllm.model_executor.formats.identify import identify
 
 SDARS, DREAMS, HUBS = "SDARForCausalLM", "DreamModel", "A2DQwen3LMHeadModel"
@@ -39,6 +40,9 @@ def edited(small_copy, tmp_path):
         (SDARS, "JetLM/SDAR-8B-Chat-b32", "SDAR", 32),
         (SDARS, "me/SDAR-8B-Chat-b32-sft", "SDAR", 32),
         (SDARS, "me/sdar_4b_b16_v2/checkpoint-500", "SDAR", 16),
+        (SDARS, "me/LightningRL-8B-b16-GSM8K", "SDAR", 16),
+        (SDARS, "me/LightningRL-8B-b16-GSM8K/checkpoint-500", "SDAR", 16),
+        (SDARS, "/runs/lr1e-5-b64/mine", "SDAR", 4),
         (SDARS, "me/SDAR-4B-bf16", "SDAR", 4),
         (SDARS, "me/SDAR-4B-b200x8", "SDAR", 4),
         (SDARS, "hub/models--JetLM--SDAR-8B-Chat-b16/snapshots/0123", "SDAR", 16),
@@ -102,6 +106,8 @@ def test_a_family_given_by_key_brings_its_sampling(edited):
         (SDAR, "renamed", {"model_type": "wedlm"}, "is WeDLM"),
         (DREAM, "renamed", {"architectures": ["DreamLMHeadModel"]}, "DreamLMHeadModel"),
         (SDAR, "renamed", {"architectures": ["SDARLMHeadModel"]}, "SDARLMHeadModel"),
+        (SDAR, "renamed", {"use_regular_causal": True, "noise_strategy": "random"}, "noise_strat"),
+        (SDAR, "renamed", {"noisy_block_bidirectional": True}, "noisy_block_bidirectional"),
         (SDAR, "renamed", {"use_relay": True}, "use_relay"),
         (SDAR, "renamed", {"layer_types": ["sliding_attention"] * 2}, "sliding_attention"),
         (copies.ILLADA, "renamed", {"layer_norm_eps": 1e-5}, "layer_norm_eps"),
@@ -130,6 +136,20 @@ def test_dreamreasoner_is_known_by_its_architecture(edited):
 def test_one_of_our_model_types_can_still_be_served_as_a_causal_model(small_copy):
     causal = {"architectures": ["Qwen3ForCausalLM"]}
     assert decoding_defaults(config_of(small_copy(SDAR), hf_overrides=causal)) is None
+    with pytest.raises(ValueError, match="its architecture is Qwen3ForCausalLM"):
+        config_of(small_copy(SDAR), {"family": "sdar"}, hf_overrides=causal)
+
+
+@pytest.mark.parametrize("name", [copies.LLADA, copies.LLADA_MOE, LLADA2, DREAM, SDAR])
+def test_an_override_acts_as_the_same_edit_of_the_file(small_copy, edited, name):
+    length = "max_sequence_length" if name == copies.LLADA else "max_position_embeddings"
+    changes = {"rope_theta": 1234.0, length: 2048}
+    for config in (
+        config_of(edited(name, **changes)),
+        config_of(small_copy(name), None, hf_overrides=changes),
+    ):
+        assert config.model_config.hf_config.rope_parameters["rope_theta"] == 1234
+        assert config.model_config.max_model_len == 2048
 
 
 def test_nemotron_stays_vllms_unless_decoding_is_asked_for(small_copy):
@@ -148,7 +168,8 @@ def test_nemotron_stays_vllms_unless_decoding_is_asked_for(small_copy):
         assert config.diffusion_config is None
 
 
-def test_the_cache_has_the_models_type(edited):
+def test_the_cache_has_the_models_type(edited, monkeypatch):
+    monkeypatch.setattr(config_hook, "_check_quantisation", lambda _: None)  # as on a GPU
     scales = {"quant_method": "modelopt", "quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}
     folder = edited(SDAR, quantization_config=scales)
     for asked in ("auto", "bfloat16"):

@@ -127,6 +127,22 @@ def test_an_alias_reads_a_preset_beside_the_file_that_names_it(tmp_path):
             read_decoding_config(json.dumps({"aliases": {"bad": value}}))
 
 
+@pytest.mark.parametrize(
+    "preset",
+    [
+        '{"api_keys": ["secret"]}',
+        '{"aliases": {"a": {"api_keys": ["top secret"]}}}',
+        '{"aliases": {"a": {"API_Keys": [["secret"]]}}}',
+        '{"aliases": {"a": {"api_keys": []}}}',
+        '{"aliases": {"a": {"api_keys": ["secret"]},}}',
+    ],
+)
+def test_a_misplaced_or_unusable_key_is_refused_and_not_shown(preset):
+    with pytest.raises(argparse.ArgumentTypeError, match="api_keys") as refusal:
+        read_decoding_config(preset)
+    assert "secret" not in str(refusal.value)
+
+
 def test_the_docs_give_every_option_with_its_default():
     docs = ROOT / "docs"
     shared = (docs / "policies.md").read_text() + (docs / "tenants.md").read_text()

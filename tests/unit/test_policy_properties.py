@@ -7,7 +7,7 @@ import torch
 
 from vllm_dllm.config.sampling import Sampling
 from vllm_dllm.decoding.defaults import DecodingDefaults
-from vllm_dllm.policies import Policy, top
+from vllm_dllm.policies import Integer, Policy, top
 from vllm_dllm.policies.registry import BUILT_IN
 from vllm_dllm.testing import check_policy
 from vllm_dllm.testing.simulator import Job, made_up_model, simulate
@@ -58,9 +58,51 @@ class AssignsANumber(Policy):
         block.commit(chosen & block.masked, prediction.candidate)
 
 
+class Draws(Policy):
+    def noise(self, block, prediction):
+        return block.uniform()
+
+    def step(self, block, prediction, options):
+        block.commit(top(self.noise(block, prediction), block.masked, 1), prediction.candidate)
+
+
+class DrawsUnseeded(Draws):
+    def noise(self, block, prediction):
+        return torch.rand_like(prediction.confidence)
+
+
+class DrawsInPython(Draws):
+    def noise(self, block, prediction):
+        return prediction.confidence * random.choice([-1, 1])
+
+
+class TakesOurName(Draws):
+    options = {"cache": Integer(1)}
+
+
+def test_a_policy_draws_from_its_requests_seed(monkeypatch):
+    monkeypatch.setitem(BUILT_IN, "draws", Draws)
+    check_policy("draws")
+    family = {"decoding": "draws", "block_length": 8}
+    defaults = DecodingDefaults(made_up_model(False, False), family)
+    jobs = [Job([1, 2], 16, defaults.resolve({}), Sampling(seed=seed)) for seed in (0, 0, 1)]
+    first, again, other = (run.tokens for run in simulate(defaults, jobs))
+    assert first == again != other
+
+
+def test_an_option_cannot_take_one_of_the_engines_names(monkeypatch):
+    monkeypatch.setitem(BUILT_IN, "clashes", TakesOurName)
+    defaults = DecodingDefaults(made_up_model(False, False), {"decoding": "fixed"})
+    for use in (check_policy, lambda name: defaults.resolve({"decoding": name})):
+        with pytest.raises(ValueError, match="an option named cache, and the engine reserves"):
+            use("clashes")
+
+
 @pytest.mark.parametrize(
     ("policy", "complaint"),
     [
+        (DrawsUnseeded, r"draws with torch's rand_like.*block\.uniform"),
+        (DrawsInPython, "draws with Python's random"),
         (AssignsANumber, "assigns a Python number by index"),
         (ReadsAValue, "reads a tensor's value into Python, with item, which a CUDA graph cannot"),
         (SizesByValues, "size depends on values"),

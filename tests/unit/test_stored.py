@@ -10,7 +10,7 @@ import pytest
 from tests.stored import STORED, assert_keeps_fields
 from tests.support import ROOT
 from vllm_dllm.tools.cli import evaluate
-from vllm_dllm.tools.cli.comparison import plot
+from vllm_dllm.tools.cli.comparison import plot, sources
 from vllm_dllm.tools.cli.comparison.answer_log import AnswerLog, locked
 from vllm_dllm.tools.cli.main import main
 from vllm_dllm.tools.cli.settings import check_names, parse_setting
@@ -21,7 +21,13 @@ SWEPT = ["--prompts=4", "--sweep=threshold:threshold=0.1,0.9", "--mean=asrd:wind
 
 
 @pytest.fixture
-def rescore(tmp_path, monkeypatch):
+def same_policies(monkeypatch):
+    """The policies' code has changed since the samples were made, which outdates their answers."""
+    monkeypatch.setattr(sources, "_policy_digests", lambda name: {})
+
+
+@pytest.fixture
+def rescore(tmp_path, monkeypatch, same_policies):
     monkeypatch.setattr(evaluate, "started_engine", None)
     monkeypatch.setattr(plot, "save_plots", lambda *_: None)
     shutil.copy(STORED / "1/answers.jsonl", tmp_path)
@@ -89,7 +95,7 @@ def test_answers_count_only_for_the_weights_that_gave_them(tmp_path):
         "".join(json.dumps(line) + "\n" for line in [header, *batches])
     )
     released = AnswerLog(path, header["run"])
-    assert released.adopted == ["checkpoint"] and released.settings
+    assert "checkpoint" in released.adopted and released.settings
     (model / "trainer_state.json").write_text("{}")
     assert AnswerLog(path, header["run"]).settings == released.settings
     weights.write_bytes(b"other")
@@ -98,6 +104,52 @@ def test_answers_count_only_for_the_weights_that_gave_them(tmp_path):
     retrained.prepare_to_add([])
     weights.write_bytes(b"first")
     assert AnswerLog(path, header["run"]).settings == released.settings
+
+
+def log_of_version_3(tmp_path, edit=lambda batch: None, **run):
+    header, *batches = read_lines(STORED / "3/answers.jsonl")
+    header["run"] |= run
+    for batch in batches:
+        edit(batch)
+    (path := tmp_path / "answers.jsonl").write_text(
+        "".join(json.dumps(line) + "\n" for line in [header, *batches])
+    )
+    return AnswerLog(path, header["run"])
+
+
+def test_answers_of_a_built_in_policy_that_has_changed_stay_in_the_file_and_do_not_count(tmp_path):
+    def as_an_older_asrd(batch):
+        batch["sources"] = sources.Sources("tiny-sdar").of(batch["setting"]["decoding"])
+        if batch["setting"]["decoding"] == "asrd":
+            batch["sources"]["built-in policy asrd"] = "0"
+
+    log = log_of_version_3(tmp_path, as_an_older_asrd)
+    assert {setting["decoding"] for setting in log.settings} == {"threshold"}
+    assert [changed for _, changed in log.outdated()] == [["built-in policy asrd"]] * 2
+    log.prepare_to_add([])
+    assert len(read_lines(tmp_path / "answers.jsonl")) == 5
+
+
+def test_answers_count_only_while_their_setting_means_the_same(tmp_path, same_policies):
+    log = log_of_version_3(tmp_path)
+    first, second, *_ = log.settings
+    (batch,) = log.finished(first, 1)
+    log.resolved(first, batch.options | {"an_option_of_a_later_release": 0})
+    log.resolved(second, log.finished(second, 1)[0].options | {"factor": 2.0})
+    assert (log.count(first), log.count(second)) == (4, 0)
+
+
+def test_answers_count_only_for_the_hubs_revision_that_gave_them(tmp_path, smollm, same_policies):
+    def from_the_hub(commit):
+        def edit(batch):
+            del batch["sources"]["bundled checkpoint"]
+            batch["setup"]["model_revision"] = commit
+
+        return log_of_version_3(tmp_path, edit, model="HuggingFaceTB/SmolLM2-135M-Instruct")
+
+    assert len(from_the_hub(smollm.name).settings) == 4
+    older = from_the_hub("0" * 40)
+    assert older.settings == [] and older.outdated()[0][1] == ["hub revision"]
 
 
 def test_a_preset_of_version_1_opens_whole():
