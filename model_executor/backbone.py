@@ -72,7 +72,7 @@ class Backbone:
         return inputs, partial(self.run, shape, sync and sync.num_tokens_across_dp)
 
     def _activate_loras(self, laid_out: PassRows, req_ids: list[str], step: Step | None) -> int:
-        runner, ran = self._runner, [req_ids[index] for index in laid_out.places.tolist()]
+        runner, ran = self._runner, [req_ids[index] for index in laid_out.requests.tolist()]
         state, one_each = runner.lora_state, np.ones_like(laid_out.slots)
         by_request, by_row, loras = state.make_lora_inputs(
             ran, laid_out.slots, laid_out.counts, one_each

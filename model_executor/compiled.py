@@ -7,7 +7,6 @@ Numba, which vLLM brings, lets each rule be written for one request at a time.
 import hashlib
 import inspect
 from collections.abc import Callable
-from dataclasses import fields
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -43,12 +42,6 @@ def compiled(function: F, checks_bounds: bool = True) -> F:
     return numba.njit(
         function, cache=True, boundscheck=checks_bounds, forceinline=not checks_bounds
     )
-
-
-def record_type(of: Any, *more: str) -> np.dtype:
-    """A record of integers, with the fields of the dataclass `of` and then `more`."""
-    names = [*(field.name for field in fields(of)), *more]
-    return np.dtype([(name, np.int64) for name in names])
 
 
 @partial(compiled, checks_bounds=False)  # a check for each number would prevent vectorising

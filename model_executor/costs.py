@@ -12,9 +12,9 @@ from vllm_dllm.model_executor.backbone import Backbone
 from vllm_dllm.model_executor.ranks import on_each_rank
 from vllm_dllm.model_executor.step.denoiser import Denoiser
 from vllm_dllm.model_executor.step.quotas import Costs
-from vllm_dllm.model_executor.step.rehearsal import made_up_passes
 from vllm_dllm.model_executor.step.rows import PassRows
 from vllm_dllm.model_executor.step.step import Step
+from vllm_dllm.model_executor.step.warm_up import made_up_passes
 
 SIZES, REPEATS = (4, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192), 3
 _BLOCK, _KEYS, _GUESSES = 32, 1024, 2  # of the made-up requests

@@ -32,9 +32,9 @@ from vllm_dllm.model_executor.scorer import Scored, Scorer
 from vllm_dllm.model_executor.shift_check import check_shift
 from vllm_dllm.model_executor.startup import StepBuilder
 from vllm_dllm.model_executor.step.launcher import GraphLauncher, Replay
-from vllm_dllm.model_executor.step.policy_runner import Embeddings
-from vllm_dllm.model_executor.step.rehearsal import rehearse
+from vllm_dllm.model_executor.step.policy_programs import Embeddings
 from vllm_dllm.model_executor.step.step import Step
+from vllm_dllm.model_executor.step.warm_up import warm_up
 from vllm_dllm.scheduler.messages import DenoisedOutput, GrammarOrders
 from vllm_dllm.scheduler.params import DecodingParams
 
@@ -69,7 +69,7 @@ class DiffusionModelRunner(GPUModelRunner):
         self._reporter, self._logprobs = Reporter(self.denoiser), LogprobKeeper(self.denoiser)
         self.scorer = Scorer(self.denoiser.head)
         logger.info("Preparing the step. At the very first start, this compiles for half a minute.")
-        rehearse(self.denoiser)
+        warm_up(self.denoiser)
 
     def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
         super().initialize_kv_cache(*args, **kwargs)
@@ -221,13 +221,13 @@ class DiffusionModelRunner(GPUModelRunner):
 
     def _apply_orders(self, orders: GrammarOrders) -> dict[int, np.ndarray]:
         """Returns the bitmasks by slot."""
-        slot_of, cursors = self.denoiser.slots.of, self.denoiser.cursors
+        slot_of, tables = self.denoiser.slots.of, self.denoiser.tables
         for req_id, (valid_end, forced) in orders.repairs.items():
-            cursors.repair(slot_of[req_id], valid_end, forced)
+            tables.repair(slot_of[req_id], valid_end, forced)
         for req_id, end in orders.approved.items():
-            cursors.progress["approved_end"][slot_of[req_id]] = end
+            tables.progress[slot_of[req_id]].approved_end = end
         for req_id in orders.ended:
-            cursors.progress["ended"][slot_of[req_id]] = True
+            tables.progress[slot_of[req_id]].ended = True
         return {slot_of[req_id]: bitmask for req_id, bitmask in orders.bitmasks.items()}
 
     def before_new_weights(self) -> None:

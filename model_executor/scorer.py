@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -12,8 +12,9 @@ from vllm.v1.outputs import LogprobsTensors
 from vllm_dllm.kernels.logprobs import rank_tokens
 from vllm_dllm.model_executor.step import rows
 from vllm_dllm.model_executor.step.head import Head
-from vllm_dllm.model_executor.step.rows import PassRows
-from vllm_dllm.model_executor.step.windows import as_records
+from vllm_dllm.model_executor.step.records import as_records
+from vllm_dllm.model_executor.step.rows import MASK, PassRows, Rows
+from vllm_dllm.model_executor.step.windows import WINDOW, PassWindow, Windows
 from vllm_dllm.scheduler.geometry import Window, count_rows
 from vllm_dllm.scheduler.messages import DenoisedOutput
 from vllm_dllm.scheduler.scoring import Cursor, Scoring
@@ -89,20 +90,21 @@ class Scorer:
         scoring = {req_id: rows for req_id, rows in grants.items() if req_id in self.jobs}
         return {req_id: rows for req_id, rows in grants.items() if req_id not in scoring}, scoring
 
-    def plan(self, grants: Mapping[str, int], first_place: int) -> PassRows:
-        """The rows that score. These requests follow `first_place` others in the pass."""
+    def plan(self, grants: Mapping[str, int], first_request: int) -> PassRows:
+        """The rows that score. These requests follow `first_request` others in the pass."""
         jobs = [self.jobs[req_id] for req_id in grants]
         windows = [job.cursor.window(n) for job, n in zip(jobs, grants.values(), strict=True)]
-        records = as_records(windows)
-        records["request"] = first_place + np.arange(len(jobs))
-        records["slot"] = [job.slot for job in jobs]
+        records: Windows = as_records(WINDOW, *cast(list[PassWindow], windows))
         laid_out, input_ids = rows.lay_out(records, np.zeros((len(jobs), 0), np.int32)), []
         for index, (req_id, job, window) in enumerate(zip(grants, jobs, windows, strict=True)):
-            reads = _reads(job, window)
+            record, reads = records[index], _reads(job, window)
+            record.request, record.slot = first_request + index, job.slot
+            own = np.arange(record.first_row, record.first_row + record.rows)
+            predicting = np.zeros(window.end + 2, np.int64)  # by position
+            np.maximum.at(predicting, laid_out.predicts[own], own)
             read = job.positions[reads]
-            predicting = rows.predicting_rows(records, np.full(len(read), index), read)
-            self._turns.append(_Turn(req_id, job, window, reads, predicting))
-            input_ids.append(_input_ids(job, window, read, self._head.model.mask_id))
+            self._turns.append(_Turn(req_id, job, window, reads, predicting[read]))
+            input_ids.append(_input_ids(job, window, laid_out, own, read, self._head.model.mask_id))
         return PassRows.of(records, laid_out, np.concatenate(input_ids))
 
     def read(self, first_row: int) -> list[Scored]:
@@ -168,9 +170,12 @@ def _reads(job: _Job, window: Window) -> slice:
     return slice(*np.searchsorted(job.positions, [window.start + 1, window.end + 1]))
 
 
-def _input_ids(job: _Job, window: Window, read: np.ndarray, mask_id: int) -> np.ndarray:
-    scoring, input_ids = job.cursor.scoring, np.full(count_rows(window), mask_id)
-    input_ids[: window.end - window.start] = job.text[window.start : window.end]
+def _input_ids(
+    job: _Job, window: Window, laid_out: Rows, own: np.ndarray, read: np.ndarray, mask_id: int
+) -> np.ndarray:
+    """For the window's `own` rows, which predict the positions `read`."""
+    scoring = job.cursor.scoring
+    input_ids = np.where(laid_out.holds[own] == MASK, mask_id, job.text[laid_out.position[own]])
     if scoring.block:
         # As in generation, a shifted model has a block's first token before it sees the block.
         input_ids[read[read >= window.store_end + window.shift] - window.start] = mask_id

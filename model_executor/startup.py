@@ -19,7 +19,7 @@ from vllm_dllm.model_executor.recorder import NotCapturable
 from vllm_dllm.model_executor.step.buckets import Buckets
 from vllm_dllm.model_executor.step.denoiser import Denoiser
 from vllm_dllm.model_executor.step.launcher import GraphLauncher, Launch, Launcher, Record
-from vllm_dllm.model_executor.step.policy_runner import Embeddings
+from vllm_dllm.model_executor.step.policy_programs import Embeddings
 from vllm_dllm.policies.registry import BUILT_IN, policy_names
 
 logger = init_logger("vllm.dllm")
@@ -131,7 +131,7 @@ class StepBuilder:
             # A narrow block gives the most windows in one run, and a wide one the largest.
             for width in {min(16, denoiser.width), denoiser.width}:
                 for count in {buckets.most_members(width, chained) for chained in (False, True)}:
-                    self._run(denoiser.idle_launches(name, count, width, costliest))
+                    self._run(denoiser.runner(name).idle_launches(count, width, costliest))
 
     def _run(self, launches: Iterable[Launch]) -> None:
         for launch in launches:

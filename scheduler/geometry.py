@@ -1,7 +1,7 @@
 """A window's shape, worked out here and nowhere else. Integers only.
 
-`place` turns a request's progress into a window, and `segments` lists that window's rows. The
-grant, the pages, the worst case and the attention plan are all read from those.
+`place` turns a request's progress into a window, and `segments` declares that window's rows. The
+grant, the pages, the worst case, the inputs and the attention plan are all read from those.
 
 The scheduler calls these functions on dataclasses. The worker compiles the same functions and
 calls them on the records of its tables, so they keep to plain integer arithmetic.
@@ -9,15 +9,19 @@ calls them on the records of its tables, so they keep to plain integer arithmeti
 
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, Generic, NamedTuple
+
+from typing_extensions import TypeVar
 
 from vllm_dllm.scheduler.layout import Layout
 
+N = TypeVar("N", default=int)  # a number, or a column of them
+ZERO: Any = 0
 NONE = -1  # in place of a position
 PEEK = 16  # the most positions past its sub-block that a window predicts for lookahead
-RIDING_BLOCKS = 1
-"""A chunk of prefill stops this many blocks before the open one. The last finished block *rides* in
-the open block's first pass, and never costs a pass of its own."""
+BLOCKS_STORED_BY_STEP = 1
+"""A chunk of prefill stops this many blocks before the open one. The open block's first step stores
+the last finished block, which so never costs a pass of its own."""
 
 
 class Kind(IntEnum):
@@ -25,27 +29,29 @@ class Kind(IntEnum):
     NEXT_TOKEN = 1  # one token, left to right: a shifted block's first, or any while `in_order`
     DENOISE = 2  # an ordinary step of the policy
     VERIFY = 3  # checks S2D2's drafts, with causal attention
-    DRAFT = 4  # masks that draft the tokens after a NEXT_TOKEN window. It counts as no step
+    DRAFTING = 4  # masks that draft the tokens after a NEXT_TOKEN window. It counts as no step
 
 
-class Role(IntEnum):
-    STORE = 0  # final tokens, whose keys are kept
-    DENOISE = 1  # an open block, or a canvas
-    PROBE = 2  # masks, each of which sees only the positions before its own. No key is kept
-    PEEK = 3  # masks of later blocks, whose predictions serve only to guess
-    SHADOW = 4  # masks at filled positions, blind to the tokens there. No other row sees them
+# The traits of a segment's rows, as bits. A row with none holds its position's token, and keeps its
+# key in the cache.
+HOLDS_MASKS = 1
+IS_SCRATCH = 2  # its key is not kept
+IS_BLIND = 4
+"""It predicts its position afresh, and does not see the real row there. On a shifted model a copy
+of the row before comes with it, since that row's output is the prediction."""
+WHERE_SHADOWED = 8  # only the positions that the policy has shadowed are wanted
+TOGETHER = 16  # every position has a row all the same, and those rows see each other
 
 
 class Segment(NamedTuple):
-    """One row for each position from `start` to `end`. A SHADOW segment only counts its rows, from
-    0: their positions depend on which ones the policy has shadowed."""
+    """Rows of one kind, for the positions from `start` to `end`."""
 
-    role: Role
     start: int
     end: int
+    rows: int
     stride: int  # a row sees to the end of its own block of this size. 1 is causal, 0 is no limit
     visible_end: int  # and never further than this
-    origin: int  # those blocks are counted from here
+    traits: int
 
 
 @dataclass(slots=True)
@@ -67,64 +73,82 @@ class Progress:
 
 
 @dataclass(slots=True)
-class Window:
+class Window(Generic[N]):
     """The rows of one step of one request."""
 
-    kind: int = Kind.WRITE
+    kind: N = ZERO
     # The bounds of its segments: stored rows, causal rows, and rows that see the whole window.
-    start: int = 0
-    store_end: int = 0
-    causal_end: int = 0
-    end: int = 0
-    peek_end: int = 0  # if not past `end`, the rows exist already and only their logits are read
-    probe_start: int = 0
-    probe_end: int = 0
-    shadow_rows: int = 0
-    shadows_together: int = 0  # 1 if the whole sub-block has shadows, which see each other
-    origin: int = 0
-    store_stride: int = 0
-    peek_stride: int = 0
-    visible_end: int = 0
-    scratch: int = 0  # 1 if only its STORE rows write the cache
-    stale: int = 0  # 1 if it reads a bidirectional model's keys from an earlier pass
-    shift: int = 0  # 1 if the row before a position predicts it
+    start: N = ZERO
+    store_end: N = ZERO
+    causal_end: N = ZERO
+    end: N = ZERO
+    peek_end: N = ZERO  # if not past `end`, the rows exist already and only their logits are read
+    probe_start: N = ZERO
+    probe_end: N = ZERO
+    shadow_rows: N = ZERO
+    shadows_together: N = ZERO  # 1 if the whole sub-block has shadows, which see each other
+    origin: N = ZERO
+    store_stride: N = ZERO
+    peek_stride: N = ZERO
+    visible_end: N = ZERO
+    scratch: N = ZERO  # 1 if only its stored rows write the cache
+    stale: N = ZERO  # 1 if it reads a bidirectional model's keys from an earlier pass
+    shift: N = ZERO  # 1 if the row before a position predicts it
     # What its rows hold: the known tokens, the policy's sub-block, masks, and an infill's suffix.
-    known: int = 0
-    block_start: int = 0
-    sub_start: int = 0
-    sub_end: int = 0
-    canvas_start: int = 0
-    canvas_end: int = 0
-    fresh: int = 0  # 1 on the sub-block's first step
+    known: N = ZERO
+    block_start: N = ZERO
+    sub_start: N = ZERO
+    sub_end: N = ZERO
+    canvas_start: N = ZERO
+    canvas_end: N = ZERO
+    fresh: N = ZERO  # 1 on the sub-block's first step
 
 
 def segments(window: Window) -> tuple[Segment, ...]:
-    """In the order of the rows. Any of them may be empty."""
-    store_end, causal_end = window.store_end, window.causal_end
-    peek_end, origin = max(window.end, window.peek_end), window.origin
+    """Every kind of row, in the order of the rows. Any segment may be empty."""
+    store_end, causal_end, end = window.store_end, window.causal_end, window.end
+    own, peek_end = IS_SCRATCH * window.scratch, max(end, window.peek_end)
+    asks_again = HOLDS_MASKS | IS_SCRATCH | IS_BLIND
     return (
-        Segment(Role.STORE, window.start, store_end, window.store_stride, store_end, origin),
-        Segment(Role.DENOISE, store_end, causal_end, 1, causal_end, origin),
-        Segment(Role.DENOISE, causal_end, window.end, 0, window.visible_end, origin),
-        Segment(Role.PEEK, window.end, peek_end, window.peek_stride, peek_end, origin),
-        Segment(Role.PROBE, window.probe_start, window.probe_end, 1, window.end, origin),
-        Segment(Role.SHADOW, 0, window.shadow_rows, 0, window.visible_end, origin),
+        # Final tokens.
+        _span(window.start, store_end, window.store_stride, store_end, 0),
+        # An open block or a canvas: its causal part, and then the rest.
+        _span(store_end, causal_end, 1, causal_end, own),
+        _span(causal_end, end, 0, window.visible_end, own),
+        # Peeks: the masks of later blocks, whose predictions serve only to guess.
+        _span(end, peek_end, window.peek_stride, peek_end, HOLDS_MASKS | own),
+        # Probes: masks that see only the positions before their own.
+        _span(window.probe_start, window.probe_end, 1, end, asks_again),
+        # Shadows: masks at filled positions.
+        Segment(
+            window.sub_start,
+            window.sub_end if window.shadow_rows else window.sub_start,
+            window.shadow_rows,
+            1 if causal_end == end else 0,
+            window.visible_end,
+            asks_again | WHERE_SHADOWED | TOGETHER * window.shadows_together,
+        ),
     )
 
 
-def visible_end(segment: Segment, position: int) -> int:
+def _span(start: int, end: int, stride: int, visible_end: int, traits: int) -> Segment:
+    """With one row for each position."""
+    return Segment(start, end, end - start, stride, visible_end, traits)
+
+
+def visible_end(window: Window, segment: Segment, position: int) -> int:
     """The row at `position` sees the positions before this, and itself."""
-    if segment.role == Role.PROBE:
-        return position
     if not segment.stride:
         return segment.visible_end
-    return min(floor(segment, position, segment.stride) + segment.stride, segment.visible_end)
+    if segment.traits & IS_BLIND:
+        return position
+    return min(floor(window, position, segment.stride) + segment.stride, segment.visible_end)
 
 
 def count_rows(window: Window) -> int:
     rows = 0
     for segment in segments(window):
-        rows += segment.end - segment.start
+        rows += segment.rows
     return rows
 
 
@@ -133,14 +157,7 @@ def reach(window: Window) -> int:
     return max(window.end, window.visible_end)
 
 
-def predicting_row(window: Window, position: int) -> int:
-    """The row whose output predicts `position`, counted from the window's first."""
-    if window.probe_start <= position < window.probe_end:
-        return window.end - window.start + position - window.probe_start
-    return position - window.shift - window.start
-
-
-def floor(grid: "Layout | Window | Segment", position: int, size: int) -> int:
+def floor(grid: Layout | Window, position: int, size: int) -> int:
     """The start of the block of `size` that holds `position`."""
     return position - (position - grid.origin) % size
 
@@ -185,8 +202,9 @@ def _place_after_cache(window: Window, layout: Layout, at: Progress, block_end: 
     """A block-causal model's window. A block's keys are final only once it has run with no mask in
     it, so the window begins with any finished block whose keys are not yet kept."""
     window.start, window.store_stride = at.kept, layout.store_stride
-    window.canvas_start = window.store_end = window.causal_end = window.block_start
-    window.canvas_end = window.visible_end = window.end = block_end
+    window.canvas_start = window.store_end = window.block_start
+    window.canvas_end = block_end
+    end_with_block(window, block_end)
     first_mask = at.known if window.fresh else at.first_mask
     if at.in_order or (layout.shifts_tokens and at.known == window.block_start):
         window.kind, window.fresh, window.shift = Kind.NEXT_TOKEN, True, layout.shifts_tokens
@@ -203,19 +221,19 @@ def _place_after_cache(window: Window, layout: Layout, at: Progress, block_end: 
         window.causal_end = first_mask
 
 
-def place_draft(window: Window, layout: Layout, known: int) -> None:
+def place_drafting(window: Window, layout: Layout, known: int) -> None:
     """Make a blank `window` the masks that follow `known` tokens. It may have nothing to predict.
 
     An unshifted model was trained on blocks that open with a real token, so its window starts with
     a scratch copy of the last known one.
     """
-    window.kind, window.known, window.shift = Kind.DRAFT, known, layout.shifts_masks
+    window.kind, window.known, window.shift = Kind.DRAFTING, known, layout.shifts_masks
     window.fresh, window.scratch = True, True
     window.sub_start = known + window.shift
     window.start = window.store_end = window.block_start = window.sub_start - 1
     window.canvas_start, window.canvas_end = (
         window.start,
-        min(known + layout.drafts, layout.context),
+        min(known + layout.drafting_masks, layout.context),
     )
     window.visible_end = window.end = window.canvas_end
     window.causal_end = window.end if layout.causal_blocks else window.start
@@ -244,13 +262,23 @@ def peek(window: Window, layout: Layout, wanted_end: int) -> None:
     window.peek_stride = 1 if layout.causal_blocks else layout.block
 
 
+def store_only(window: Window, end: int) -> None:
+    """Make `window` a WRITE of the positions from its start to `end`."""
+    window.kind, window.probe_end, window.shadow_rows = Kind.WRITE, window.probe_start, 0
+    window.store_end = window.causal_end = window.visible_end = window.end = end
+
+
+def end_with_block(window: Window, end: int) -> None:
+    """Follow its stored rows with a block, whose rows see each other."""
+    window.causal_end, window.visible_end, window.end = window.store_end, end, end
+
+
 def cut_prefill(window: Window, block: int, limit: int, behind: int) -> None:
     """If `window` has over `limit` rows, cut it to a WRITE of the whole blocks that fit. The last
     `behind` blocks before the open one are left for a later window."""
     end = floor(window, min(window.start + limit, window.store_end - behind * block), block)
     if count_rows(window) > limit and end > window.start:
-        window.kind, window.probe_end, window.shadow_rows = Kind.WRITE, window.probe_start, 0
-        window.store_end = window.causal_end = window.visible_end = window.end = end
+        store_only(window, end)
 
 
 def advance(at: Progress, layout: Layout, ran: Window) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from vllm_dllm.scheduler.bounds import Bounds, window_at
 from vllm_dllm.scheduler.geometry import (
-    RIDING_BLOCKS,
+    BLOCKS_STORED_BY_STEP,
     Kind,
     Progress,
     count_rows,
@@ -62,7 +62,7 @@ class Demand:
         """The rows of as many whole blocks of a block-causal prefill as fit `limit`, or 0."""
         layout = self.layout
         window = window_at(layout, Progress(known, self.kept + in_flight))
-        cut_prefill(window, layout.block, limit, RIDING_BLOCKS)
+        cut_prefill(window, layout.block, limit, BLOCKS_STORED_BY_STEP)
         return count_rows(window) if window.kind == Kind.WRITE else 0
 
     def positions_needed(self, known: int, in_flight: int) -> int:

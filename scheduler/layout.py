@@ -1,16 +1,10 @@
 """What never changes in a request: its blocks, its canvas and its cache. Integers only."""
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 
 @dataclass(frozen=True)
 class Layout:
-    GEOMETRY: ClassVar[list[str]] = """prompt_length answer_end context end origin block sub_block
-    canvas suffix_length store_stride bidirectional shifts_tokens shifts_masks causal_blocks
-    keeps_prefix keeps_canvas causal_draft shadows shadows_together drafts""".split()
-    """The attributes that a window depends on."""
-
     prompt_length: int
     max_tokens: int
     context: int  # no block goes past this
@@ -29,7 +23,7 @@ class Layout:
     causal_draft: bool = False
     shadows: bool = False  # its policy may ask for shadow rows
     shadows_together: bool = False
-    drafts: int = 0  # if not 0, it decodes left to right, and this many masks draft the next tokens
+    drafting_masks: int = 0  # if not 0, it decodes left to right, and these draft the next tokens
 
     @property
     def bidirectional(self) -> bool:

@@ -26,7 +26,7 @@ class DecodingParams:
     """The most guesses that the request gets in a pass, or AUTO."""
     prediction: Sequence[int] = ()
     """The text that the client expects as the answer: OpenAI's `prediction`."""
-    follows_text: bool = False
+    takes_drafts: bool = False
     """Its output is the causal model's own whatever is drafted, and it has a source of drafts: its
     prediction, its prompt, or masks that were trained to draft."""
     repeats_prompt: bool = False
@@ -38,7 +38,7 @@ class DecodingParams:
 
     @property
     def looks_ahead(self) -> bool:
-        return bool(self.lookahead or self.follows_text)
+        return bool(self.lookahead or self.takes_drafts)
 
     @property
     def stats_key(self) -> str:

@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from vllm_dllm.scheduler.limits import PREDICTION_MATCH
+from vllm_dllm.scheduler.limits import EXPECTED_MATCH
 
-_START = (-1,) * PREDICTION_MATCH
+_START = (-1,) * EXPECTED_MATCH
 
 
 class PredictionTally:

@@ -8,7 +8,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from vllm_dllm.scheduler.geometry import Window, count_rows, cut_prefill, predict_in_order
+from vllm_dllm.scheduler.geometry import (
+    Window,
+    count_rows,
+    cut_prefill,
+    end_with_block,
+    predict_in_order,
+    store_only,
+)
 from vllm_dllm.scheduler.grants import Demand
 
 
@@ -86,9 +93,10 @@ class Cursor:
             self.blocks_left.pop()
 
     def _storing(self, end: int) -> Window:
-        window = Window(start=self.kept, shift=self.scoring.shifted, origin=self.scoring.origin)
-        window.store_end = window.causal_end = window.visible_end = window.end = end
-        window.store_stride = self.scoring.block or 1
+        scoring = self.scoring
+        shift, stride = int(scoring.shifted), scoring.block or 1
+        window = Window(start=self.kept, shift=shift, origin=scoring.origin, store_stride=stride)
+        store_only(window, end)
         return window
 
     def _left_to_right(self, limit: int) -> Window:
@@ -107,7 +115,7 @@ class Cursor:
     def _of_block(self, limit: int) -> Window:
         """Masks the next block. To a bidirectional model the whole text is one block."""
         scoring, window = self.scoring, self._storing(self.blocks_left[-1])
-        window.visible_end = window.end = min(window.end + scoring.block, scoring.reach)
+        end_with_block(window, min(window.end + scoring.block, scoring.reach))
         # A shifted model predicts a block's first token from the block before.
         cut_prefill(window, scoring.block, limit, behind=scoring.shifted)
         return window

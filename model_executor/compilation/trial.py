@@ -15,8 +15,8 @@ from torch import Tensor
 from vllm_dllm.config.sampling import Sampling
 from vllm_dllm.model_executor.step.denoiser import Denoiser
 from vllm_dllm.model_executor.step.launcher import ProgramName
-from vllm_dllm.model_executor.step.rehearsal import made_up_passes
 from vllm_dllm.model_executor.step.step import Step
+from vllm_dllm.model_executor.step.warm_up import made_up_passes
 
 _REQUESTS, _GUESSES, _PASSES = (2, 5), (0, 2), 8  # the two batches are padded to different counts
 _STATES = 61  # made-up hidden states
@@ -71,5 +71,5 @@ class Trial:
         denoiser.embeddings.inputs[: len(chosen)] = 0
         before, after = denoiser.policy_launches(step)
         self.programs.update(launch.name for launch in before + after if launch.key)
-        after = denoiser.head.plan(step, denoiser.cursors) + after
+        after = denoiser.head.plan(step, denoiser.tables) + after
         denoiser.run(before, lambda: self._states[torch.from_numpy(chosen)], after)

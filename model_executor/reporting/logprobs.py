@@ -14,9 +14,11 @@ from torch import Tensor
 
 from vllm_dllm.kernels import statistics
 from vllm_dllm.kernels.logprobs import rank_tokens
-from vllm_dllm.model_executor.step import rows
 from vllm_dllm.model_executor.step.denoiser import Denoiser
-from vllm_dllm.model_executor.step.step import PREDICTING_ROW, Outcome, Step
+from vllm_dllm.model_executor.step.planes import (
+    LINK,
+)
+from vllm_dllm.model_executor.step.step import Outcome, Step
 from vllm_dllm.scheduler.geometry import Kind
 from vllm_dllm.scheduler.limits import AHEAD
 
@@ -66,8 +68,8 @@ class LogprobKeeper:
         if not len(window):
             return None
         slot, device = step.slots[window], self._head.hidden.device
-        place = (step.windows.sub_start[window] + column) % self._hidden.size(1)
-        hidden = self._hidden[torch.from_numpy(slot), torch.from_numpy(place)].to(device)
+        ring = (step.windows.sub_start[window] + column) % self._hidden.size(1)
+        hidden = self._hidden[torch.from_numpy(slot), torch.from_numpy(ring)].to(device)
         likeliest = min(int(self._count[slot].max()), self._head.model.tokenizer_size - 1)
         chosen = self._chosen[slot, : (self._chosen[slot] >= 0).sum(1).max()]
         asked = np.column_stack([outcome.blocks.tokens[window, column], chosen])
@@ -86,8 +88,7 @@ class LogprobKeeper:
         wanted = wanted & outcome.taken[:, None]
         window, column = np.nonzero(wanted & (drafted | (outcome.written & predicted)))
         position = step.windows.sub_start[window] + column
-        row = rows.predicting_rows(step.records, window.copy(), position)
-        row = np.where(read[window, column], step.planes[PREDICTING_ROW, window, column], row)
+        row = step.planes[LINK.predicting_row, window, column].astype(np.int64)
         # Several steps of one pass can write a position, and the last one counts.
         cell = step.slots[window] * self._hidden.size(1) + position % self._hidden.size(1)
         cell, last = np.unique(cell[::-1], return_index=True)

@@ -12,7 +12,10 @@ from vllm_dllm.model_executor.reporting.reports import Reporter
 from vllm_dllm.model_executor.scorer import Scored, add_scores
 from vllm_dllm.model_executor.step.denoiser import Denoiser
 from vllm_dllm.model_executor.step.step import Step
-from vllm_dllm.model_executor.step.windows import next_windows
+from vllm_dllm.model_executor.step.windows import (
+    by_column,
+    next_windows,
+)
 from vllm_dllm.scheduler.messages import DenoisedOutput, ProgressColumns
 
 
@@ -53,13 +56,9 @@ class StepInFlight(AsyncModelRunnerOutput):
             self._outcome = self._denoiser.settle(step)
             self._snapshot = self._reporter.record(step, self._outcome)
             self._logprobs = self._keeper.collect(step, self._outcome)
-        cursors, lookahead = self._denoiser.cursors, self._denoiser.lookahead
-        self._next = next_windows(cursors, self._granted)
-        constrained = cursors.requests["constrained"].take(self._granted).nonzero()[0].tolist()
-        self._assumed = {
-            self.req_ids[index]: lookahead.assumed_tokens(self._granted[index])
-            for index in constrained
-        }
+        self._next = next_windows(self._denoiser.tables, self._granted)
+        assumable = self._denoiser.lookahead.to_approve(self._granted)
+        self._assumed = {self.req_ids[index]: tokens for index, tokens in assumable.items()}
 
     def get_output(self) -> DenoisedOutput:
         self.settle()
@@ -80,7 +79,8 @@ class StepInFlight(AsyncModelRunnerOutput):
             output.missed_graphs = self._missed_graphs
         bounds = accumulate(emitted.tolist(), initial=0)
         output.sampled_token_ids = [tokens[first:end] for first, end in pairwise(bounds)]
-        columns = rows, steps, self._next["start"], self._next["rows"]
+        following = by_column(self._next)
+        columns = rows, steps, following.start, following.rows
         output.progress = ProgressColumns(*(column.tolist() for column in columns))
         if self._scored:
             add_scores(output, self._scored)

@@ -7,6 +7,9 @@ import numpy as np
 from vllm_dllm.model_executor.step.denoiser import Denoiser
 from vllm_dllm.model_executor.step.groups import NEXT_TOKEN
 from vllm_dllm.model_executor.step.step import Outcome, Step
+from vllm_dllm.model_executor.step.windows import (
+    Source,
+)
 from vllm_dllm.scheduler.geometry import Kind
 from vllm_dllm.scheduler.limits import AHEAD
 from vllm_dllm.scheduler.stats import PHASE
@@ -18,7 +21,6 @@ class Snapshot(NamedTuple):
     """What a pass's reports need from tables that later passes change. All are by window."""
 
     stats_keys: np.ndarray
-    policies: np.ndarray
     reported: np.ndarray
     fixed_at: np.ndarray | None  # [windows, width]
 
@@ -42,12 +44,11 @@ class Reporter:
         slots, fixed_at = step.slots, None
         if (reported := self._reported[slots]).any():
             columns = np.arange(outcome.written.shape[1])
-            places = (step.windows.sub_start[:, None] + columns) % self._fixed_at.shape[1]
+            ring = (step.windows.sub_start[:, None] + columns) % self._fixed_at.shape[1]
             window, column = np.nonzero(outcome.written)
-            self._fixed_at[slots[window], places[window, column]] = step.windows.step[window]
-            fixed_at = self._fixed_at[slots[:, None], places]
-        policies = self._denoiser.cursors.requests["policy"][slots]
-        return Snapshot(self._key_of[slots], policies, reported, fixed_at)
+            self._fixed_at[slots[window], ring[window, column]] = step.windows.step[window]
+            fixed_at = self._fixed_at[slots[:, None], ring]
+        return Snapshot(self._key_of[slots], reported, fixed_at)
 
     def counts(self, step: Step, outcome: Outcome, snapshot: Snapshot) -> dict[str, dict[str, int]]:
         """How often each event happened, under each request's `stats_key`."""
@@ -57,7 +58,7 @@ class Reporter:
         for key in set(snapshot.stats_keys.tolist()):
             own = snapshot.stats_keys == key
             found = dict(zip(events, table[:, own].sum(1).tolist(), strict=True))
-            if phases := self._denoiser.runners[snapshot.policies[own][0]].policy.phases:
+            if phases := self._denoiser.runners[step.windows.policy[own][0]].policy.phases:
                 steps = np.bincount(outcome.remarks.phase[own & stepped, 0], minlength=len(phases))
                 found |= {PHASE + name: int(n) for name, n in zip(phases, steps, strict=False)}
             counts[keys[key]] = found
@@ -76,15 +77,13 @@ class Reporter:
             happened = {name: int(values[index]) for name, values in events.items()}
             own.setdefault("events", []).append(happened)
             if self._denoiser.tracing and outcome.taken[index]:
-                own.setdefault("frames", []).append(self._frame(step, outcome, snapshot, index))
+                own.setdefault("frames", []).append(self._frame(step, outcome, index))
         return notes
 
-    def _frame(
-        self, step: Step, outcome: Outcome, snapshot: Snapshot, index: int
-    ) -> dict[str, Any]:
+    def _frame(self, step: Step, outcome: Outcome, index: int) -> dict[str, Any]:
         """A request's block after one step. Marks are lists of columns."""
         kind, remarks = step.windows.kind[index], outcome.remarks
-        policy = NEXT_TOKEN if kind == Kind.NEXT_TOKEN else snapshot.policies[index]
+        policy = NEXT_TOKEN if kind == Kind.NEXT_TOKEN else step.windows.policy[index]
         runner = self._denoiser.runners[policy]
         assert remarks.marks is not None and remarks.confidence is not None
         assert remarks.top is not None and remarks.token_probability is not None
@@ -92,7 +91,8 @@ class Reporter:
         own = index, slice(step.windows.sub_end[index] - start)
         before, after, verified = step.blocks, outcome.blocks, kind == Kind.VERIFY
         read, accepted = before.reads[own] > 0, _accepted(step, outcome)[own]
-        flags = {name: remarks.marks[own] >> bit & 1 for bit, name in enumerate(runner.mark_names)}
+        marks = enumerate(runner.programs.mark_names)
+        flags = {name: remarks.marks[own] >> bit & 1 for bit, name in marks}
         flags |= {
             "masked": after.masked[own],
             "pending": after.pending[own],
@@ -138,8 +138,8 @@ def _events(step: Step, outcome: Outcome) -> dict[str, np.ndarray]:
     def of_real(counts: np.ndarray) -> np.ndarray:
         return np.bincount(real, counts, len(taken)).astype(np.int64)
 
-    is_guess = (windows.depth > 0) & (windows.quota > 0)
-    is_draft = (windows.depth > 0) & ~is_guess & (windows.kind != Kind.DRAFT)
+    is_guess = (windows.depth > 0) & (windows.source == Source.GUESSES)
+    is_draft = (windows.depth > 0) & ~is_guess & (windows.kind != Kind.DRAFTING)
     drafts = of_real(is_draft)
     return {
         "remasks": (outcome.blocks.masked > step.blocks.masked).sum(1) * taken,

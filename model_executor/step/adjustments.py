@@ -12,9 +12,19 @@ from vllm_dllm.kernels.statistics import BANNED
 from vllm_dllm.model_executor.compiled import compiled
 from vllm_dllm.model_executor.step.buckets import Buckets
 from vllm_dllm.model_executor.step.launcher import Launch, float_bits, floats
+from vllm_dllm.model_executor.step.planes import (
+    Blocks,
+)
 from vllm_dllm.model_executor.step.slots import Slots
-from vllm_dllm.model_executor.step.step import Blocks, Step
+from vllm_dllm.model_executor.step.step import Step
+from vllm_dllm.model_executor.step.tables import (
+    RequestTables,
+)
 from vllm_dllm.model_executor.step.turns import Turns
+from vllm_dllm.model_executor.step.windows import (
+    Windows,
+    text_of,
+)
 from vllm_dllm.scheduler.geometry import Kind
 from vllm_dllm.scheduler.limits import AHEAD, MOST_ADJUSTED
 
@@ -59,7 +69,7 @@ class Adjustments:
         shape = 2 * windows, width + AHEAD
         self._recent = torch.zeros(shape, dtype=torch.int32, device=slots.device)
         # The open block as the last step saw it, for the penalties on that step's logits.
-        self._drafted_beside = slots.array(width, dtype=np.int32, used_by=self.adjusted.__getitem__)
+        self._previous_block = slots.array(width, dtype=np.int32, used_by=self.adjusted.__getitem__)
 
     def add(self, slot: int, sampling: Sampling, prompt_length: int) -> None:
         self.adjusted[slot], self.penalised[slot] = sampling.adjusts_logits, sampling.penalises
@@ -94,7 +104,7 @@ class Adjustments:
         self._seen[row].copy_(torch.from_numpy(seen), non_blocking=True)
 
     def plan_edits(self, step: Step, reads: np.ndarray) -> np.ndarray:
-        """[fields of Edits, rows], for the entries `reads` of `step.reads`."""
+        """[fields of Edits, rows], for those of `step.reads` at `reads`."""
         window, windows = step.reads.window[reads], step.windows
         slot, position = step.slots[window], windows.sub_start[window] + step.reads.column[reads]
         slot = np.where(self.adjusted[slot], slot, self._slots.spare)
@@ -137,25 +147,26 @@ class Adjustments:
         logits -= floats(edits.frequency)[:, None] * counts
         return logits.sub_(floats(edits.presence)[:, None] * said)
 
-    def plan_counts(self, step: Step, history: np.ndarray) -> list[Launch]:
+    def plan_counts(self, step: Step, tables: RequestTables) -> list[Launch]:
         """The launch that brings `_seen` and `_recent` up to date, if any request has penalties."""
         if not self.penalised[step.slots].any():
             return []
         rows = self.turns.row_of
-        tables = self.penalised, self.compares, rows, self._counted, self._drafted_beside
+        texts = tables.history, tables.assumed
+        own = self.penalised, self.compares, rows, self._counted, self._previous_block
         sizes = self._seen.size(1), self._recent.size(1)
-        counted, places, tokens = _find_counts(step.records, step.blocks, history, *tables, *sizes)
-        launch = self.count_launch(self._buckets.read_rows(max(len(counted), len(places), 1), True))
+        counted, cells, tokens = _find_counts(step.records, step.blocks, *texts, *own, *sizes)
+        launch = self.count_launch(self._buckets.read_rows(max(len(counted), len(cells), 1), True))
         launch.plan[0, : len(counted)], launch.plan[1, : len(counted)] = counted, _ONCE
-        launch.plan[2, : len(places)], launch.plan[3, : len(places)] = places, tokens
+        launch.plan[2, : len(cells)], launch.plan[3, : len(cells)] = cells, tokens
         return [launch]
 
-    def keep_drafting_context(self, step: Step, taken: np.ndarray) -> None:
+    def keep_previous_blocks(self, step: Step, taken: np.ndarray) -> None:
         """Save the blocks that this step started from. The next pass may compute this step's logits
         again, to verify its drafts, and by then editing may have changed the block."""
         for index in np.flatnonzero(taken & self.penalised[step.slots]).tolist():
             filled = np.where(step.blocks.masked[index], -1, step.blocks.tokens[index])
-            self._drafted_beside[step.slots[index], : len(filled)] = filled
+            self._previous_block[step.slots[index], : len(filled)] = filled
 
     def count_launch(self, size: int) -> Launch:
         """The launch of `plan_counts`, with a plan that changes nothing."""
@@ -165,47 +176,48 @@ class Adjustments:
 
 
 def _count(seen: Tensor, recent: Tensor, plan: Tensor) -> None:
-    counted, increments, places, tokens = plan
+    counted, increments, cells, tokens = plan
     seen.index_add_(0, counted, increments.int())
-    recent.index_copy_(0, places, tokens.int())
+    recent.index_copy_(0, cells, tokens.int())
 
 
 @compiled
 def _find_counts(
-    windows: np.ndarray,
-    blocks: Blocks,
+    windows: Windows,
+    blocks: Blocks[np.ndarray],
     history: np.ndarray,
+    assumed: np.ndarray,
     penalised: np.ndarray,
     compares: np.ndarray,
     row_of: np.ndarray,
     counted: np.ndarray,
-    drafted_beside: np.ndarray,
+    previous_block: np.ndarray,
     vocab_size: int,
     span: int,
 ) -> tuple[np.ndarray, ...]:
     """Returns the flat indices of `_seen` whose count rises by one, some flat indices of `_recent`,
     and the tokens to write at those. It advances `counted`."""
-    rising, places, tokens = [0][:0], [0][:0], [0][:0]  # empty lists whose type Numba can infer
+    rising, cells, tokens = [0][:0], [0][:0], [0][:0]  # empty lists whose type Numba can infer
     for index, window in enumerate(windows):
-        slot = window.slot
+        slot, text = window.slot, text_of(window, history, assumed)
         if not penalised[slot] or window.kind == Kind.WRITE:
             continue
         while not window.depth and counted[slot] < window.sub_start:
-            rising.append(row_of[slot] * vocab_size + history[slot, counted[slot]])
+            rising.append(row_of[slot] * vocab_size + text[counted[slot]])
             counted[slot] += 1
         for position in range(counted[slot], window.sub_end):
-            column, place = position - window.sub_start, 2 * index * span + position - counted[slot]
-            token = drafted = history[slot, position]
+            column, cell = position - window.sub_start, 2 * index * span + position - counted[slot]
+            token = previous = text[position]
             if column >= 0:
                 is_open = blocks.masked[index, column] > blocks.span[index, column]
                 token = -1 if is_open else blocks.tokens[index, column]
-                drafted = drafted_beside[slot, column]
+                previous = previous_block[slot, column]
                 if window.depth:
                     was_open = blocks.masked[index - 1, column]
-                    drafted = -1 if was_open else blocks.tokens[index - 1, column]
-            places.append(place)
+                    previous = -1 if was_open else blocks.tokens[index - 1, column]
+            cells.append(cell)
             tokens.append(token)
             if window.kind == Kind.VERIFY or compares[slot]:
-                places.append(place + span)
-                tokens.append(drafted)
-    return np.array(rising), np.array(places), np.array(tokens)
+                cells.append(cell + span)
+                tokens.append(previous)
+    return np.array(rising), np.array(cells), np.array(tokens)

@@ -1,89 +1,103 @@
 """The open blocks, on the CPU: how one begins, and what a step made of it."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
 from vllm_dllm.model_executor.compiled import compiled, copy_row
 from vllm_dllm.model_executor.step import drafts
-from vllm_dllm.model_executor.step.step import (
-    ANSWER,
+from vllm_dllm.model_executor.step.planes import (
     ASSUMED,
-    FIRST_READ,
-    MASKED,
-    PENDING,
-    PLACE,
-    PLANES,
-    PREDICTING_ROW,
-    READS,
-    SHADOWED,
-    SPAN,
-    TOKENS,
+    BLOCK,
+    BLOCK_PLANES,
+    LINK,
+    USUAL_PLANES,
     Blocks,
+    open_position,
+)
+from vllm_dllm.model_executor.step.step import (
+    FIRST_READ,
     Reads,
     Step,
 )
-from vllm_dllm.model_executor.step.windows import Cursors, length
+from vllm_dllm.model_executor.step.tables import (
+    RequestProgress,
+    RequestTables,
+)
+from vllm_dllm.model_executor.step.windows import (
+    PassWindow,
+    Source,
+    Windows,
+    by_column,
+    length,
+    text_of,
+)
 from vllm_dllm.scheduler import geometry
 from vllm_dllm.scheduler.geometry import NONE, Kind
 
 
 @compiled
 def gather(
-    windows: np.ndarray, table: np.ndarray, history: np.ndarray, width: int, mask_id: int
+    windows: Windows,
+    table: np.ndarray,
+    history: np.ndarray,
+    assumed: np.ndarray,
+    width: int,
+    mask_id: int,
 ) -> np.ndarray:
     """The blocks that the windows start from, as [planes, windows, width]. An open block comes from
-    `table`, and a new one is masked past the known tokens. A guess's block also goes in the ASSUMED
+    `table`, and a new one is open past the known tokens. A guess's block also goes in the ASSUMED
     planes of the window before it."""
-    count = ASSUMED + (PLANES if windows["quota"].any() else 0)
-    blocks = np.zeros((count, len(windows), width), np.int32)
+    count = USUAL_PLANES
+    for window in windows:
+        if window.source == Source.GUESSES:
+            count = USUAL_PLANES + BLOCK_PLANES
+    planes = np.zeros((count, len(windows), width), np.int32)
     for index, window in enumerate(windows):
-        for plane in range(PLANES if window.depth and window.quota else 0):
-            to = ASSUMED + plane, index - 1
-            copy_row(table, (window.state_row, plane), blocks, to, length(windows[index - 1]))
+        if window.depth and window.source == Source.GUESSES:
+            for plane in BLOCK:
+                to = ASSUMED[plane], index - 1
+                copy_row(table, (window.state_row, plane), planes, to, length(windows[index - 1]))
         if not window.fresh:
-            for plane in range(PLANES):
-                if plane != SHADOWED or window.shadow_rows:
+            for plane in BLOCK:
+                if plane != BLOCK.shadowed or window.shadow_rows:
                     own = plane, index
-                    copy_row(table, (window.state_row, plane), blocks, own, length(window))
+                    copy_row(table, (window.state_row, plane), planes, own, length(window))
             continue
+        text = text_of(window, history, assumed)
         for column in range(length(window)):
             if window.sub_start + column < window.known:
-                blocks[TOKENS, index, column] = history[window.slot, window.sub_start + column]
+                planes[BLOCK.tokens, index, column] = text[window.sub_start + column]
             else:
-                blocks[TOKENS, index, column] = mask_id
-                for plane in (MASKED, ANSWER, READS):
-                    blocks[plane, index, column] = 1
-    return blocks
+                for plane, value in enumerate(open_position(mask_id)):
+                    planes[plane, index, column] = value
+    return planes
 
 
 @compiled
-def find_reads(windows: np.ndarray, blocks: np.ndarray) -> Reads:
+def find_reads(windows: Windows, predicts: np.ndarray, planes: np.ndarray) -> Reads:
     """The positions that need logits: those that the policies read, and those that a window peeks
-    at. For the former it also fills in the planes PLACE and PREDICTING_ROW of `blocks`."""
+    at. It also fills in the planes `entry` and `predicting_row`. `predicts` is that of `Rows`."""
     most = 0
     for window in windows:
         most += max(length(window), window.peek_end - window.sub_start)
     reads, count = np.empty((3, most), np.int64), 0
+    row_of = np.zeros(most, np.int64)  # by column, of one window at a time
     for index, window in enumerate(windows):
-        shadow = window.first_row + window.rows - window.shadow_rows
-        for column in range(max(length(window), window.peek_end - window.sub_start)):
-            is_peek = column >= length(window)
-            is_shadowed = not is_peek and blocks[SHADOWED, index, column]
-            if is_peek or blocks[READS, index, column]:
-                row = window.first_row + geometry.predicting_row(window, window.sub_start + column)
-                if is_shadowed:
-                    row = shadow
-                if not is_peek:
-                    blocks[PLACE, index, column] = FIRST_READ + count
-                    blocks[PREDICTING_ROW, index, column] = row
-                reads[0, count] = index
-                reads[1, count] = column
-                reads[2, count] = row
-                count += 1
-            if is_shadowed or window.shadows_together:
-                shadow += 1 + window.shift
+        columns = max(length(window), window.peek_end - window.sub_start)
+        for row in range(window.first_row, window.first_row + window.rows):
+            if 0 <= predicts[row] - window.sub_start < columns:
+                row_of[predicts[row] - window.sub_start] = row
+        for column in range(columns):
+            if column < length(window):
+                planes[LINK.predicting_row, index, column] = row_of[column]
+                if not planes[BLOCK.reads, index, column]:
+                    continue
+                planes[LINK.entry, index, column] = FIRST_READ + count
+            reads[0, count] = index
+            reads[1, count] = column
+            reads[2, count] = row_of[column]
+            count += 1
     return Reads(reads[0, :count], reads[1, :count], reads[2, :count])
 
 
@@ -96,34 +110,40 @@ def scatter(planes: np.ndarray, members: np.ndarray, result: np.ndarray) -> None
 
 
 @compiled
-def follow(cursors: Cursors, at: Any, window: Any, block: np.ndarray) -> None:
+def follow(
+    tables: RequestTables,
+    at: RequestProgress,
+    window: PassWindow,
+    block: np.ndarray,
+    text: np.ndarray,
+) -> None:
     """Move `at` past a step of `window` that gave `block`, and write its newly final tokens into
-    the history. It serves a real step, and a guessed one on a copy of the progress."""
-    slot, request = window.slot, cursors.requests[window.slot]
+    `text`. It serves a real step, and a guessed one on copies of the progress and the history."""
+    slot, request = window.slot, tables.requests[window.slot]
     geometry.advance(at, request, window)
     at.known, at.first_mask, at.shadowed, span = window.known, window.sub_end, 0, 0
     for column in range(length(window)):
-        position, token = window.sub_start + column, block[TOKENS, column]
-        at.shadowed += request.shadows * block[SHADOWED, column]
-        if block[MASKED, column]:
+        position, token = window.sub_start + column, block[BLOCK.tokens, column]
+        at.shadowed += request.shadows * block[BLOCK.shadowed, column]
+        if block[BLOCK.masked, column]:
             at.first_mask = min(at.first_mask, position)
-            span += block[SPAN, column]
-        elif position == at.known and not block[PENDING, column]:
-            cursors.history[slot, position] = token
+            span += block[BLOCK.span, column]
+        elif position == at.known and not block[BLOCK.pending, column]:
+            text[position] = token
             at.known += 1
             # Under overlap the scheduler grants one more pass before it hears of the end. This
             # keeps the request out of that pass.
-            at.ended |= cursors.ends_at[slot, token] or at.known >= request.answer_end
+            at.ended |= tables.ends_at[slot, token] or at.known >= request.answer_end
     at.span_end = at.first_mask + span
     at.stepped_sub_block = NONE if window.kind == Kind.NEXT_TOKEN else window.sub_start
     at.steps_taken += 1
-    at.in_order = not span and drafts.goes_in_order(cursors, slot, at.known)
+    at.in_order = not span and drafts.goes_in_order(tables, slot, text[: at.known])
 
 
 @compiled
 def take_in(
-    cursors: Cursors,
-    windows: np.ndarray,
+    tables: RequestTables,
+    windows: Windows,
     before: np.ndarray,
     after: np.ndarray,
     taken: np.ndarray,
@@ -140,50 +160,51 @@ def take_in(
     draft_held = False
     for index, window in enumerate(windows):
         slot, old, new = window.slot, before[:, index], after[:, index]
-        at = cursors.progress[slot]
-        if window.kind == Kind.DRAFT:
+        at = tables.progress[slot]
+        if window.kind == Kind.DRAFTING:
             if taken[index - 1]:
-                drafts.keep(cursors, window, after[TOKENS, index])
+                drafts.keep(tables, window, after[BLOCK.tokens, index])
             taken[index] = False
-        elif window.depth and not window.quota:
+        elif window.depth and window.source == Source.DRAFTS:
             taken[index] = taken[index - 1] and draft_held
         if window.kind == Kind.WRITE:
-            geometry.advance(at, cursors.requests[slot], window)
+            geometry.advance(at, tables.requests[slot], window)
             taken[index] = False
         if not taken[index]:
             continue
         for column in range(length(window)):
-            if new[MASKED, column] > new[SPAN, column]:  # masked, and holding no draft
-                new[TOKENS, column] = mask_id
-            is_new = old[MASKED, column] or new[TOKENS, column] != old[TOKENS, column]
-            written[index, column] = is_new and not new[MASKED, column]
-        for plane in range(PLANES):
+            if new[BLOCK.masked, column] > new[BLOCK.span, column]:  # masked, and holding no draft
+                new[BLOCK.tokens, column] = mask_id
+            is_new = (
+                old[BLOCK.masked, column] or new[BLOCK.tokens, column] != old[BLOCK.tokens, column]
+            )
+            written[index, column] = is_new and not new[BLOCK.masked, column]
+        for plane in range(BLOCK_PLANES):
             copy_row(after, (plane, index), table, (slot, plane), length(window))
-        # Until `follow` overwrites it, the history has the draft that the next window assumed.
-        draft_held = new[TOKENS, 0] == cursors.history[slot, window.sub_start]
-        follow(cursors, at, window, new)
+        draft_held = new[BLOCK.tokens, 0] == tables.assumed[slot, window.sub_start]
+        follow(tables, at, window, new, tables.history[slot])
         at.approved_end = at.known
         for column in range(window.known - window.sub_start, at.known - window.sub_start):
             emitted[index, column] = True
-            tokens[count] = new[TOKENS, column]
+            tokens[count] = new[BLOCK.tokens, column]
             count += 1
     return written, emitted, tokens[:count]
 
 
 def read_frontiers(
-    planes: np.ndarray, windows: np.ndarray, by_slot: Mapping[int, np.ndarray]
+    planes: np.ndarray, windows: Windows, by_slot: Mapping[int, np.ndarray]
 ) -> dict[int, np.ndarray]:
     """Have each window under repair read its *frontier*, the first open position, whatever its
     policy wants. Returns the bitmasks of `by_slot` by window, for those that take a step."""
     bitmasks = {}
-    for index, slot in enumerate(windows["slot"].tolist() if by_slot else ()):
-        if slot in by_slot and (window := windows[index])["kind"] != Kind.WRITE:
+    for index, slot in enumerate(by_column(windows).slot.tolist() if by_slot else ()):
+        if slot in by_slot and (window := windows[index]).kind != Kind.WRITE:
             bitmasks[index] = by_slot[slot]
-            planes[READS, index, window["known"] - window["sub_start"]] = 1
+            planes[BLOCK.reads, index, window.known - window.sub_start] = 1
     return bitmasks
 
 
-def commit_frontiers(step: Step, blocks: Blocks, candidates: np.ndarray) -> None:
+def commit_frontiers(step: Step, blocks: Blocks[np.ndarray], candidates: np.ndarray) -> None:
     """Give each window under repair a valid token at its frontier, unless the policy has, or has
     left a draft there to verify.
 

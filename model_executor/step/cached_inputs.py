@@ -11,37 +11,43 @@ import torch
 from torch import Tensor
 
 from vllm_dllm.model_executor.compiled import compiled
+from vllm_dllm.model_executor.step.records import Records
 from vllm_dllm.model_executor.step.slots import Slots
 from vllm_dllm.model_executor.step.step import Step
-from vllm_dllm.model_executor.step.windows import Cursors
+from vllm_dllm.model_executor.step.tables import (
+    Request,
+    RequestTables,
+)
+from vllm_dllm.model_executor.step.windows import (
+    Windows,
+)
 from vllm_dllm.scheduler.geometry import Kind
 
 
 class CachedInputs:
-    def __init__(self, slots: Slots, cursors: Cursors, inputs: Tensor) -> None:
-        self._cursors, self._inputs = cursors, inputs
+    def __init__(self, slots: Slots, tables: RequestTables, inputs: Tensor) -> None:
+        self._tables, self._inputs = tables, inputs
         self._kept = slots.array(2, dtype=object)  # a position, and the inputs from there on
 
     def exchange(self, step: Step, alters_embeddings: Sequence[bool]) -> None:
         """Call it between the embeddings and the backbone, which may overwrite its inputs."""
-        requests = self._cursors.requests
-        for window in step.records[_writing_caches(step.records, requests)]:
-            slot, first, (position, kept) = window["slot"], window["first_row"], (0, None)
-            if window["kind"] == Kind.WRITE:
+        for window in step.records[_writing_caches(step.records, self._tables.requests)]:
+            slot, first, (position, kept) = window.slot, window.first_row, (0, None)
+            if window.kind == Kind.WRITE:
                 position, kept = self._kept[slot]
                 if kept is not None:
                     self._inputs[first + position :][: len(kept)].copy_(kept, non_blocking=True)
                 continue
-            if not window["fresh"] or alters_embeddings[requests[slot]["policy"]]:
-                position = window["sub_start"]
-                rows = self._inputs[first + position : first + window["sub_end"]]
+            if not window.fresh or alters_embeddings[window.policy]:
+                position = window.sub_start
+                rows = self._inputs[first + position : first + window.sub_end]
                 kept = torch.empty_like(rows, device="cpu", pin_memory=rows.is_cuda)
                 kept.copy_(rows, non_blocking=True)
             self._kept[slot, 0], self._kept[slot, 1] = position, kept
 
 
 @compiled
-def _writing_caches(windows: np.ndarray, requests: np.ndarray) -> np.ndarray:
+def _writing_caches(windows: Windows, requests: Records[Request]) -> np.ndarray:
     """[windows]: whether it runs a whole canvas, whose keys later steps will use."""
     writing = np.zeros(len(windows), np.bool_)
     for index, window in enumerate(windows):

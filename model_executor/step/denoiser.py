@@ -19,23 +19,28 @@ from vllm_dllm.model_executor.recorder import record
 from vllm_dllm.model_executor.step import blocks, drafts, groups, rows, windows
 from vllm_dllm.model_executor.step.buckets import Buckets
 from vllm_dllm.model_executor.step.cached_inputs import CachedInputs
-from vllm_dllm.model_executor.step.chains import ChainRunner, Lanes
+from vllm_dllm.model_executor.step.chains import ChainPrograms, Lanes
 from vllm_dllm.model_executor.step.head import Head
 from vllm_dllm.model_executor.step.launcher import Launch, Launcher
 from vllm_dllm.model_executor.step.lookahead import Lookahead
+from vllm_dllm.model_executor.step.planes import (
+    BLOCK,
+    BLOCK_PLANES,
+    LINK,
+    Blocks,
+)
 from vllm_dllm.model_executor.step.policy_plans import PassPlan
-from vllm_dllm.model_executor.step.policy_runner import Embeddings, NextToken, PolicyRunner
+from vllm_dllm.model_executor.step.policy_programs import Embeddings, NextToken, PolicyPrograms
+from vllm_dllm.model_executor.step.policy_runner import PolicyRunner
 from vllm_dllm.model_executor.step.slots import Slots
 from vllm_dllm.model_executor.step.step import (
-    INPUT_ROW,
-    PLANES,
-    SHADOWED,
     TAKEN,
-    TOKENS,
-    Blocks,
     Outcome,
     Remarks,
     Step,
+)
+from vllm_dllm.model_executor.step.tables import (
+    RequestTables,
 )
 from vllm_dllm.model_executor.unseeded import refuse_unseeded_draws
 from vllm_dllm.policies.base import Policy
@@ -60,18 +65,19 @@ class Denoiser:
         self.buckets, self.width, self.tracing = buckets, width, tracing
         self.slots = slots = Slots(buckets.max_requests, embeddings.inputs.device)
         self.head = Head(model, compute_logits, embeddings.inputs[:-1], slots, buckets, width)
-        self.cursors = windows.Cursors.create(slots, context, width, model.vocab_size)
-        self._blocks = slots.array(PLANES, width, dtype=np.int32, lanes=True)
-        self.lookahead = Lookahead(self.cursors, slots, self._blocks)
+        self.tables = RequestTables.create(slots, context, width, model.vocab_size)
+        self._blocks = slots.array(BLOCK_PLANES, width, dtype=np.int32, lanes=True)
+        self.lookahead = Lookahead(self.tables, slots, self._blocks)
         self._lanes = Lanes(slots, width)
-        self._cached_inputs = CachedInputs(slots, self.cursors, embeddings.inputs)
+        self._cached_inputs = CachedInputs(slots, self.tables, embeddings.inputs)
+        untraced = 0 if tracing else len(Remarks._field_defaults)
+        self._result_planes = BLOCK_PLANES + len(Remarks._fields) - untraced
         self._guessers: list[np.ndarray] = []  # the members of each launch that is guessing
         self.weights_version = 0
         """Rises when the weights are replaced. Each request then drops what the old weights
         drafted, at its next step."""
         self._version_of = slots.array(dtype=np.int64)
         self.runners: list[PolicyRunner] = []
-        self.chains: list[ChainRunner] = []
         self._runner_index: dict[str, int] = {}
         self.missed_graphs = False
         """Whether the last pass ran a program for which no graph had been captured."""
@@ -81,12 +87,14 @@ class Denoiser:
         self._add_runner("left-to-right decoding", NextToken(model), in_order)
 
     def _add_runner(self, name: str, policy: Policy, buckets: Buckets) -> int:
-        parts = self.slots, buckets, self.head, self.embeddings, self.width, self.tracing
-        self.runners.append(runner := PolicyRunner(name, policy, *parts))
-        self.head.reserve_extras(runner.extras, policy.wants_top_k)
-        if runner.remembers:
+        programs = PolicyPrograms(
+            policy, self.slots, self.head, self.embeddings, self.width, self.tracing
+        )
+        self.head.reserve_extras(programs.extras, policy.wants_top_k)
+        if programs.remembers:
             self.head.memories.open_pool(long_blocks=self.model.bidirectional)
-        self.chains.append(ChainRunner(self.runners[-1], self._lanes))
+        chains = ChainPrograms(programs, self._lanes)
+        self.runners.append(PolicyRunner(name, programs, chains, buckets, self._result_planes))
         return len(self.runners) - 1
 
     def add_policy(self, name: str) -> None:
@@ -96,7 +104,7 @@ class Denoiser:
             self._runner_index[name] = self._add_runner(name, policy, self.buckets)
 
     def index_of(self, name: str) -> int:
-        """A policy's place in `runners` and `chains`."""
+        """A policy's index in `runners`."""
         return self._runner_index[name]
 
     def runner(self, name: str) -> PolicyRunner:
@@ -116,23 +124,8 @@ class Denoiser:
     def _trial_programs(
         self, name: str, settings: Sequence[Mapping[str, Any]]
     ) -> Iterator[Callable[[], object]]:
-        for launch in self.idle_launches(name, 2, self.width, settings):
+        for launch in self.runner(name).idle_launches(2, self.width, settings):
             yield partial(launch.program, torch.from_numpy(launch.plan).to(self.slots.device))
-
-    def idle_launches(
-        self,
-        name: str,
-        count: int,
-        width: int,
-        settings: Sequence[Mapping[str, Any]],
-        captured: bool = False,
-    ) -> Iterator[Launch]:
-        """Every program of a policy, for a batch that has all of `settings`. An *idle* launch has a
-        plan that is all padding, for a profile or a capture."""
-        index = self.index_of(name)
-        yield from self.runners[index].idle_launches(count, width, settings, captured)
-        if count <= self.buckets.most_members(width, chained=True):
-            yield from self.chains[index].idle_launches(count, width, settings, captured)
 
     def launches_to_capture(
         self, settings: Mapping[str, Sequence[Mapping[str, Any]]]
@@ -140,11 +133,11 @@ class Denoiser:
         """Every program of the policies in `settings`, in every shape, the largest first."""
         for count, width in self.buckets.group_shapes():
             for name, own in settings.items():
-                yield from self.idle_launches(name, count, width, own, captured=True)
+                yield from self.runner(name).idle_launches(count, width, own, captured=True)
         if not self.model.bidirectional:
             runner = self.runners[groups.NEXT_TOKEN]
             for count, width in runner.buckets.group_shapes():
-                yield from runner.idle_launches(count, width, [{}], captured=True)
+                yield from runner.idle_launches(count, width, [{}], captured=True, chained=False)
 
     def add(
         self,
@@ -160,7 +153,10 @@ class Denoiser:
         self.head.memories.add(req_id, slot, remembered)
         if self.head.adjustments.adjusted[slot]:
             self.head.adjustments.turns.join(slot)
-        self.cursors.start_from(slot, kept, tokens)
+        self.tables.start_from(slot, kept, tokens)
+        if not resumes:
+            prompt = self.tables.history[slot, : len(tokens)]
+            self.tables.progress[slot].in_order = drafts.goes_in_order(self.tables, slot, prompt)
         self.lookahead.forget(slot)
         return slot, resumes
 
@@ -169,20 +165,18 @@ class Denoiser:
     ) -> int:
         """Returns how many hidden states the request must remember from step to step."""
         values, policy = decoding.values, self.index_of(decoding.values["decoding"])
-        self.cursors.add(slot, decoding, policy, sampling.ends_at)
-        in_order = drafts.goes_in_order(self.cursors, slot, len(prompt))
-        self.cursors.progress["in_order"][slot] = in_order
+        self.tables.add(slot, decoding, policy, sampling.ends_at)
         self.lookahead.quotas.add(slot)
         self._version_of[slot] = self.weights_version
 
         runner = self.runners[policy]
         for other in self.runners:
-            other.chosen[slot] = other is runner
+            other.programs.chosen[slot] = other is runner
         runner.add(slot, values)
         passes = runner.policy.passes(values)
         resamples = passes.verifies and (sampling.temperature > 0 or passes.resamples_greedy)
         from_filtered = values["confidence_from"] == "sampling"
-        self.head.add(slot, sampling, len(prompt), from_filtered, resamples, runner.extras)
+        self.head.add(slot, sampling, len(prompt), from_filtered, resamples, runner.programs.extras)
         remembers = resamples or runner.policy.wants_divergence
         return decoding.layout.sub_block if remembers else 0
 
@@ -209,41 +203,43 @@ class Denoiser:
         positions of KV cache. `bitmasks` is by slot. The pass also holds `other_rows`, which score
         text.
         """
-        cursors, mask_id = self.cursors, self.model.mask_id
+        tables, mask_id = self.tables, self.model.mask_id
         if self.weights_version:
             outdated = granted[self._version_of[granted] != self.weights_version]
-            cursors.reopen(outdated)
+            tables.reopen(outdated)
             self.lookahead.forget(outdated)
             self._version_of[outdated] = self.weights_version
         head = self.head
-        if waiting := head.memories.assign_rows() + head.adjustments.assign_rows(cursors.history):
+        if waiting := head.memories.assign_rows() + head.adjustments.assign_rows(tables.history):
             capacities = capacities * ~np.isin(granted, waiting)  # so they sit this pass out
         budget = len(self.head.hidden) - other_rows
-        chosen = windows.choose(cursors, granted, grants, capacities, budget)
+        chosen = windows.choose(tables, granted, grants, capacities, budget)
         if not len(chosen):
             return None
-        chosen = self.lookahead.extend(chosen, capacities, budget)
-        grouped = groups.group(chosen, cursors.requests, [each.buckets for each in self.runners])
+        chosen = windows.for_python(self.lookahead.extend(chosen, capacities, budget))
+        grouped = groups.group(chosen, tables.requests, [each.buckets for each in self.runners])
         width = max((group.width for group in grouped), default=1)
-        planes = blocks.gather(chosen, self._blocks, cursors.history, width, mask_id)
+        texts = tables.history, tables.assumed
+        planes = blocks.gather(chosen, self._blocks, *texts, width, mask_id)
         by_window = blocks.read_frontiers(planes, chosen, bitmasks)
-        laid_out = rows.lay_out(chosen, planes[SHADOWED])
-        planes[INPUT_ROW] = len(self.embeddings.inputs) - 1  # the padding's row, unless set below
-        ids = rows.input_ids(
-            chosen, laid_out.position, planes[TOKENS], planes[INPUT_ROW], cursors.history, mask_id
-        )
-        reads = blocks.find_reads(chosen, planes)
+        laid_out = rows.lay_out(chosen, planes[BLOCK.shadowed])
+        planes[LINK.input_row] = (
+            len(self.embeddings.inputs) - 1
+        )  # the padding's row, unless set below
+        ids = rows.input_ids(chosen, laid_out.position, laid_out.holds, planes, *texts, mask_id)
+        reads = blocks.find_reads(chosen, laid_out.predicts, planes)
         self.head.memories.link(chosen, planes)
         return Step(chosen, laid_out, ids, planes, reads, grouped, by_window)
 
     def launch(self, step: Step, inputs: Launch, backbone: Callable[[], Tensor]) -> None:
         """`inputs` fills `embeddings.inputs`, and `backbone` gives the hidden states for them."""
         embeddings, steps = self.policy_launches(step)
-        before, after = [inputs, *embeddings], [*self.head.plan(step, self.cursors), *steps]
+        before, after = [inputs, *embeddings], [*self.head.plan(step, self.tables), *steps]
 
         def run_backbone() -> Tensor:
             if self.model.bidirectional:
-                self._cached_inputs.exchange(step, [own.alters_embeddings for own in self.runners])
+                altering = [runner.programs.alters_embeddings for runner in self.runners]
+                self._cached_inputs.exchange(step, altering)
             return backbone()
 
         self.run(before, run_backbone, after)
@@ -264,25 +260,25 @@ class Denoiser:
 
     def policy_launches(self, step: Step) -> tuple[list[Launch], list[Launch]]:
         """Those that come before the backbone, and those that come after the head."""
-        plan = PassPlan(step, self.cursors, self.head)
+        plan = PassPlan(step, self.tables, self.head)
         return self._plan_embeddings(plan), self._plan_policies(plan)
 
     def _plan_embeddings(self, plan: PassPlan) -> list[Launch]:
-        runners = self.runners
-        altering = [group for group in plan.step.groups if runners[group.policy].alters_embeddings]
-        return [runners[group.policy].plan_embedding(plan, group) for group in altering]
+        return [
+            self.runners[group.policy].plan_embedding(plan, group)
+            for group in plan.step.groups
+            if self.runners[group.policy].programs.alters_embeddings
+        ]
 
     def _plan_policies(self, plan: PassPlan) -> list[Launch]:
         """Every check comes before any guess, because a guess overwrites the lanes' state, which
         the checks compare with."""
         steps, guesses = [], list[tuple[np.ndarray, Launch]]()
         for group in plan.step.groups:
-            if not group.chained:
-                steps.append(self.runners[group.policy].plan(plan, group))
-                continue
-            steps.append(self.chains[group.policy].plan_check(plan, group))
-            if not plan.step.windows.depth[group.members[0]]:
-                guesses += self.chains[group.policy].plan_guesses(plan, group)
+            runner = self.runners[group.policy]
+            steps.append(runner.plan_step(plan, group))
+            if group.chained and not plan.step.windows.depth[group.members[0]]:
+                guesses += runner.plan_guesses(plan, group)
         self._guessers = [members for members, _ in guesses]
         return steps + [launch for _, launch in guesses]
 
@@ -290,22 +286,22 @@ class Denoiser:
         """Wait for the pass's read-back, and move every request on."""
         self.launcher.wait()
         results, count = self.launcher.results(), len(step.groups)
-        planes = np.zeros((self.runners[0].result_planes, *step.planes.shape[1:]), np.int32)
+        planes = np.zeros((self._result_planes, *step.planes.shape[1:]), np.int32)
         for group, result in zip(step.groups, results, strict=False):
             blocks.scatter(planes, group.members, result)
-        after, remarks = Blocks(*planes[:PLANES]), Remarks(*planes[PLANES:])
+        after, remarks = Blocks(*planes[:BLOCK_PLANES]), Remarks(*planes[BLOCK_PLANES:])
         if step.bitmasks:
             blocks.commit_frontiers(step, after, remarks.candidate)
         taken, mask_id = remarks.verdict[:, 0] == TAKEN, self.model.mask_id
         changes = blocks.take_in(
-            self.cursors, step.records, step.planes, planes, taken, self._blocks, mask_id
+            self.tables, step.records, step.planes, planes, taken, self._blocks, mask_id
         )
         billed_rows = self.lookahead.billed_rows(step.records, taken)
         outcome = Outcome(after, remarks, taken, *changes, billed_rows)
         self.head.memories.take_in(step.records, step.planes, taken)
-        self.head.adjustments.keep_drafting_context(step, taken)
+        self.head.adjustments.keep_previous_blocks(step, taken)
         self.lookahead.take_in(step, outcome, zip(self._guessers, results[count:], strict=True))
         if self.model.bidirectional and len(unsure := step.slots[outcome.unsure]):
-            self.cursors.refresh(unsure)
+            self.tables.refresh(unsure)
             self.lookahead.forget(unsure)
         return outcome

@@ -1,31 +1,30 @@
 """Sort a pass's windows into groups, each of which one run of one policy can serve."""
 
 from collections.abc import Sequence
-from itertools import pairwise
 
 import numpy as np
 
 from vllm_dllm.model_executor.compiled import compiled
 from vllm_dllm.model_executor.step.buckets import Buckets
+from vllm_dllm.model_executor.step.records import Records
 from vllm_dllm.model_executor.step.step import Group
-from vllm_dllm.model_executor.step.windows import length
-from vllm_dllm.scheduler.geometry import Kind
+from vllm_dllm.model_executor.step.tables import Request
+from vllm_dllm.model_executor.step.windows import Source, Windows, length
+from vllm_dllm.scheduler.geometry import NONE, Kind
 
 NEXT_TOKEN = 0  # the index of the policy that every left-to-right step runs
-_FIELD_BITS = 16
+_NARROWNESS, _POLICY, _DEPTH = range(3)  # the keys to sort by, of which the last counts most
 
 
-def group(windows: np.ndarray, requests: np.ndarray, buckets: Sequence[Buckets]) -> list[Group]:
-    """`buckets` is by policy. Windows that look ahead are grouped by depth too, and those groups
-    come in the order of their depth."""
+def group(windows: Windows, requests: Records[Request], buckets: Sequence[Buckets]) -> list[Group]:
+    """`buckets` is by policy. The windows of chains are grouped by depth too, and those groups come
+    in the order of their depth."""
     keys = _keys(windows, requests)
-    order = keys.argsort(kind="stable")
-    bounds, policies, widths = _kinds(keys, order)
-    groups = []
-    for (first, end), policy in zip(pairwise(bounds.tolist()), policies.tolist(), strict=True):
-        chained = bool(windows[order[first]]["quota"])
+    order, groups = np.lexsort(keys), []
+    for first, end, policy, depth in _runs(keys, order).tolist():
+        chained = depth != NONE
         while first < end:
-            width = buckets[policy].width(int(widths[first]))
+            width = buckets[policy].width(-int(keys[_NARROWNESS, order[first]]))
             stop = min(end, first + buckets[policy].most_members(width, chained))
             groups.append(Group(policy, order[first:stop], width, chained))
             first = stop
@@ -33,33 +32,30 @@ def group(windows: np.ndarray, requests: np.ndarray, buckets: Sequence[Buckets])
 
 
 @compiled
-def _keys(windows: np.ndarray, requests: np.ndarray) -> np.ndarray:
-    """[windows]: a sort key that packs the link of the chain, the policy, and the width, with the
-    widest first. Link 0 is for windows with no guesses. A key of -1 runs no policy."""
-    keys = np.full(len(windows), -1)
+def _keys(windows: Windows, requests: Records[Request]) -> np.ndarray:
+    """[keys, windows]. The depth is NONE outside a chain, and the policy is NONE for a WRITE."""
+    keys = np.empty((3, len(windows)), np.int64)
     for index, window in enumerate(windows):
-        link, policy, width = 0, requests[window.slot].policy, length(window)
-        if window.quota:  # a guess may be of a later sub-block, which can be wider
-            link, width = 1 + window.depth, requests[window.slot].sub_block
-        elif window.kind in (Kind.NEXT_TOKEN, Kind.DRAFT):
+        width, policy, depth = length(window), window.policy, NONE
+        if window.source == Source.GUESSES:  # one may be of a later sub-block, which can be wider
+            width, depth = requests[window.slot].sub_block, window.depth
+        elif window.kind in (Kind.NEXT_TOKEN, Kind.DRAFTING):
             policy = NEXT_TOKEN
-        if window.kind != Kind.WRITE:
-            keys[index] = (((link << _FIELD_BITS) + policy + 1) << _FIELD_BITS) - width
+        elif window.kind == Kind.WRITE:
+            policy = NONE
+        keys[_NARROWNESS, index], keys[_POLICY, index], keys[_DEPTH, index] = -width, policy, depth
     return keys
 
 
 @compiled
-def _kinds(keys: np.ndarray, order: np.ndarray) -> tuple[np.ndarray, ...]:
-    """Unpack the sorted keys. Returns the bounds in `order` of each run of one link and policy,
-    each run's policy, and each window's width."""
-    bounds, policies, widths = np.empty((3, len(order) + 1), np.int64)
-    count, last = 0, -1
-    for place, index in enumerate(order):
-        kind = keys[index] >> _FIELD_BITS
-        widths[place] = -keys[index] % (1 << _FIELD_BITS)
-        if kind != last:
-            bounds[count] = place
-            policies[count] = kind % (1 << _FIELD_BITS)
-            count, last = count + 1, kind
-    bounds[count] = len(order)
-    return bounds[: count + 1], policies[:count], widths
+def _runs(keys: np.ndarray, order: np.ndarray) -> np.ndarray:
+    """For each run of one policy and depth: its bounds in `order`, and those two."""
+    runs, count, last = np.empty((len(order), 4), np.int64), 0, (NONE, NONE)
+    for rank, index in enumerate(order):
+        policy, depth = keys[_POLICY, index], keys[_DEPTH, index]
+        if (policy, depth) != last:
+            runs[count, 0], runs[count, 2], runs[count, 3] = rank, policy, depth
+            count, last = count + 1, (policy, depth)
+        if count:
+            runs[count - 1, 1] = rank + 1
+    return runs[:count]

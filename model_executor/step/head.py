@@ -19,17 +19,25 @@ from vllm_dllm.model_executor.step.adjustments import Adjustments, Edits
 from vllm_dllm.model_executor.step.buckets import Buckets
 from vllm_dllm.model_executor.step.launcher import Launch, float_bits, floats
 from vllm_dllm.model_executor.step.memories import Memories
+from vllm_dllm.model_executor.step.planes import (
+    BLOCK,
+    LINK,
+)
 from vllm_dllm.model_executor.step.slots import Slots
 from vllm_dllm.model_executor.step.step import (
     CERTAIN,
     FIRST_READ,
     PADDING,
-    PREVIOUS_ROW,
-    TOKENS,
     Reads,
     Step,
 )
-from vllm_dllm.model_executor.step.windows import Cursors, length
+from vllm_dllm.model_executor.step.tables import (
+    RequestTables,
+)
+from vllm_dllm.model_executor.step.windows import (
+    Windows,
+    length,
+)
 from vllm_dllm.policies.base import Policy
 from vllm_dllm.scheduler.geometry import NONE, Kind
 
@@ -78,7 +86,7 @@ class _Draws(NamedTuple):
     confidence_from_p: Tensor
 
 
-# A plan is [fields, rows]. Its first two fields are the row of `hidden` to read, and the place in
+# A plan is [fields, rows]. Its first two fields are the row of `hidden` to read, and the entry of
 # `predictions` to write.
 _DRAWS = slice(2, 2 + len(_Draws._fields))
 _EDITS = slice(_DRAWS.stop, _DRAWS.stop + len(Edits._fields))
@@ -100,14 +108,14 @@ class Head:
         self._resamples = slots.array(dtype=np.bool_)
         self._slots, self._buckets = slots, buckets
         self.slice_rows = max(1, SLICE_LOGITS[hidden.device.type] // model.vocab_size)
-        places = FIRST_READ + len(hidden)
-        self.predictions = hidden.new_zeros(PREDICTION_FIELDS, places, dtype=torch.float32)
-        """[PREDICTION_FIELDS, places]"""
+        entries = FIRST_READ + len(hidden)
+        self.predictions = hidden.new_zeros(PREDICTION_FIELDS, entries, dtype=torch.float32)
+        """[PREDICTION_FIELDS, entries]"""
         self.predictions[:, CERTAIN] = torch.tensor(_CERTAINTY)
-        self.ranked = self.predictions.new_zeros(places, 2, 0)
-        """[places, 2, k]: the likeliest tokens and their probabilities, if a policy asks."""
-        self.extras = self.predictions.new_zeros(2, places)
-        """[2, places]: the token's probability and the divergence, if a policy asks."""
+        self.ranked = self.predictions.new_zeros(entries, 2, 0)
+        """[entries, 2, k]: the likeliest tokens and their probabilities, if a policy asks."""
+        self.extras = self.predictions.new_zeros(2, entries)
+        """[2, entries]: the token's probability and the divergence, if a policy asks."""
         self.extras[0, CERTAIN] = 1
         self._extras_in_use = {0}
         self.adjustments = Adjustments(slots, buckets, model.vocab_size, width)
@@ -175,7 +183,7 @@ class Head:
         chunks = map(of_chunk, hidden.tensor_split(count), beside.tensor_split(count))
         return [part for parts in chunks for part in parts]
 
-    def plan(self, step: Step, cursors: Cursors) -> list[Launch]:
+    def plan(self, step: Step, tables: RequestTables) -> list[Launch]:
         """One launch for each set of needs among the step's reads."""
         needs, reads = self._needs.take(step.slots), step.reads
         if not len(reads.row):
@@ -192,13 +200,13 @@ class Head:
             repairing = list(step.bitmasks)
             frontier[repairing] = (step.windows.known - step.windows.sub_start)[repairing]
             needs[reads.column == frontier[reads.window]] |= SAMPLED | ADJUSTED | BITMASKED
-        launches = self.adjustments.plan_counts(step, cursors.history)
+        launches = self.adjustments.plan_counts(step, tables)
         for kind in np.flatnonzero(np.bincount(needs)).tolist():
             launches.append(self._plan_rows(step, kind, np.flatnonzero(needs == kind)))
         return launches
 
     def _plan_rows(self, step: Step, needs: int, index: np.ndarray) -> Launch:
-        """The launch for the entries `index` of `step.reads`."""
+        """The launch for those of `step.reads` at `index`."""
         parts = [np.array([step.reads.row.take(index), FIRST_READ + index])]
         if needs & SAMPLED:
             window = step.reads.window.take(index)
@@ -260,24 +268,24 @@ class Head:
             self._predict_chunk(needs, chunk)
 
     def _predict_chunk(self, needs: int, plan: Tensor) -> None:
-        logits = drafted = self.compute_logits(self.hidden.index_select(0, plan[0]))
+        logits = previous = self.compute_logits(self.hidden.index_select(0, plan[0]))
         if needs & _PAIRED:
             rows = _Draws(*plan[_DRAWS]).previous_row.clamp(min=0)
-            drafted = self.compute_logits(self.memories.states.index_select(0, rows))
+            previous = self.compute_logits(self.memories.states.index_select(0, rows))
         size = self.slice_rows if needs & (ADJUSTED | _EXTRAS) else len(logits)
         for first in range(0, len(logits), size):
             own = slice(first, first + size)
-            predicted = self._reduce(needs, logits[own], drafted[own], plan[:, own])
+            predicted = self._reduce(needs, logits[own], previous[own], plan[:, own])
             padded = F.pad(predicted, (0, PREDICTION_FIELDS - predicted.size(1)))
             self.predictions.index_copy_(1, plan[1, own], padded.T)
 
-    def _reduce(self, needs: int, logits: Tensor, drafted: Tensor, plan: Tensor) -> Tensor:
-        """[rows, 6 or 7] predictions. `drafted` has the last step's logits, if they are needed."""
+    def _reduce(self, needs: int, logits: Tensor, previous: Tensor, plan: Tensor) -> Tensor:
+        """[rows, 6 or 7] predictions. `previous` has the last step's logits, if they are needed."""
         logits = self._adjust(needs, logits, plan)
         if needs & _PAIRED:
-            drafted = self._adjust(needs, drafted, plan, as_drafted=True)
+            previous = self._adjust(needs, previous, plan, as_previous=True)
         if needs & _EXTRAS:
-            self._add_extras(needs, logits, drafted, plan)
+            self._add_extras(needs, logits, previous, plan)
         if not needs & SAMPLED:
             return kernels.predict(logits, None, self.model)
         draws = _Draws(*plan[_DRAWS])
@@ -286,30 +294,32 @@ class Head:
         filters = kernels.Filters._make([*map(floats, draws[5:]), key])
         if not needs & RESAMPLED:
             return kernels.predict(logits, filters, self.model)
-        return kernels.resample(logits, drafted, draws.token.contiguous(), filters, self.model)
+        return kernels.resample(logits, previous, draws.token.contiguous(), filters, self.model)
 
-    def _adjust(self, needs: int, logits: Tensor, plan: Tensor, as_drafted: bool = False) -> Tensor:
+    def _adjust(
+        self, needs: int, logits: Tensor, plan: Tensor, as_previous: bool = False
+    ) -> Tensor:
         if not needs & ADJUSTED:
             return logits
         edits = Edits(*plan[_EDITS])
-        if as_drafted:
+        if as_previous:
             edits = edits._replace(context=edits.context + 1)
         bitmask = plan[_EDITS.stop :].T if needs & BITMASKED else None
         return self.adjustments.apply(logits, edits, bool(needs & PENALISED), bitmask)
 
     def _add_extras(self, needs: int, logits: Tensor, previous: Tensor, plan: Tensor) -> None:
-        logprobs, places = self._logprobs(logits), plan[1]
+        logprobs, entries = self._logprobs(logits), plan[1]
         probabilities = logprobs.exp()
         if needs & TOP_TOKENS:
             ranked, tokens = probabilities.topk(self.ranked.size(2))
-            self.ranked.index_copy_(0, places, torch.stack([tokens.float(), ranked], dim=1))
+            self.ranked.index_copy_(0, entries, torch.stack([tokens.float(), ranked], dim=1))
         if needs & TOKEN_PROBABILITY:
             own = probabilities.gather(1, _Draws(*plan[_DRAWS]).token[:, None])
-            self.extras[0].index_copy_(0, places, own[:, 0])
+            self.extras[0].index_copy_(0, entries, own[:, 0])
         if needs & DIVERGENCE:
             divergence = (probabilities * (logprobs - self._logprobs(previous))).sum(1).clamp(min=0)
             is_first = _Draws(*plan[_DRAWS]).previous_row == NONE
-            self.extras[1].index_copy_(0, places, divergence.masked_fill(is_first, torch.inf))
+            self.extras[1].index_copy_(0, entries, divergence.masked_fill(is_first, torch.inf))
 
     def _logprobs(self, logits: Tensor) -> Tensor:
         return allowed_logits(logits.to(torch.float32, copy=True), self.model).log_softmax(-1)
@@ -333,7 +343,7 @@ def _is_rare(needs: int) -> bool:
 
 @compiled
 def _plan_draws(
-    windows: np.ndarray,
+    windows: Windows,
     planes: np.ndarray,
     reads: Reads,
     chosen: np.ndarray,
@@ -348,12 +358,12 @@ def _plan_draws(
         slot, position = window.slot, window.sub_start + column
         draw[0] = seeds[slot]
         draw[1] = window.step
-        if window.kind == Kind.DRAFT:  # with the noise of the step that will verify it
+        if window.kind == Kind.DRAFTING:  # with the noise of the step that will verify it
             draw[1] += position - window.known
         draw[2] = position
         if column < length(window):
-            draw[3] = planes[TOKENS, index, column]
-            draw[4] = planes[PREVIOUS_ROW, index, column]
+            draw[3] = planes[BLOCK.tokens, index, column]
+            draw[4] = planes[LINK.previous_row, index, column]
         for field, value in enumerate(filters[slot if column < length(window) else -1]):
             draw[5 + field] = value
     return draws

@@ -132,9 +132,9 @@ class GraphLauncher(Launcher):
             graphs = {}
 
         # Only graphs move the cursors, so the plans and results of eager launches go last.
-        places, plan_at, result_at = {}, _CURSORS, 0
+        offsets, plan_at, result_at = {}, _CURSORS, 0
         for index in sorted(range(len(launches)), key=lambda i: launches[i].key not in graphs):
-            launch, places[index] = launches[index], (plan_at, result_at)
+            launch, offsets[index] = launches[index], (plan_at, result_at)
             plans.array[plan_at : plan_at + launch.plan.size] = launch.plan.reshape(-1)
             plan_at, result_at = plan_at + launch.plan.size, result_at + _result_size(launch)
         plans.array[:_CURSORS] = 0
@@ -142,7 +142,7 @@ class GraphLauncher(Launcher):
 
         calls, self._results = [], []
         for index, launch in enumerate(launches):
-            plan_at, result_at = places[index]
+            plan_at, result_at = offsets[index]
             result_slice = slice(result_at, result_at + _result_size(launch))
             eager = partial(
                 _run_in_place, launch, plans.device, plan_at, outputs.device, result_slice
@@ -171,8 +171,8 @@ class GraphLauncher(Launcher):
         """All that a graph holds: take the next plan, run `program`, and append its result."""
         plan = self._uploaded.index_select(0, _advance(self._plan_at, math.prod(plan_shape)))
         if (result := program(plan.view(plan_shape))) is not None:
-            places = _advance(self._result_at, result.numel())
-            self._outputs.device.index_copy_(0, places, result.flatten())
+            indices = _advance(self._result_at, result.numel())
+            self._outputs.device.index_copy_(0, indices, result.flatten())
 
 
 def _result_size(launch: Launch) -> int:
@@ -181,9 +181,9 @@ def _result_size(launch: Launch) -> int:
 
 def _advance(cursor: Tensor, size: int) -> Tensor:
     """The `size` indices from `cursor` on. It moves `cursor` past them."""
-    places = cursor + torch.arange(size, device=cursor.device)
+    indices = cursor + torch.arange(size, device=cursor.device)
     cursor += size
-    return places
+    return indices
 
 
 def _run_in_place(

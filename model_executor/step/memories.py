@@ -9,9 +9,15 @@ import torch
 from torch import Tensor
 
 from vllm_dllm.model_executor.compiled import compiled
+from vllm_dllm.model_executor.step.planes import (
+    BLOCK,
+    LINK,
+)
 from vllm_dllm.model_executor.step.slots import Slots
-from vllm_dllm.model_executor.step.step import MEMORY_ROW, PREDICTING_ROW, PREVIOUS_ROW, READS
-from vllm_dllm.model_executor.step.windows import length
+from vllm_dllm.model_executor.step.windows import (
+    Windows,
+    length,
+)
 from vllm_dllm.scheduler.geometry import NONE
 
 _SPARE = 0  # the pool's row for writes that nobody reads. In `_rows` it means none
@@ -74,8 +80,8 @@ class Memories:
                 self.states[self._pass_rows + rows] = saved.to(self.states.device)
         return list(self._waiting)
 
-    def link(self, windows: np.ndarray, planes: np.ndarray) -> None:
-        """Fill in the planes PREVIOUS_ROW and MEMORY_ROW."""
+    def link(self, windows: Windows, planes: np.ndarray) -> None:
+        """Fill in the planes `previous_row` and `memory_row`."""
         _link(windows, planes, self._rows, self._was_read, self._pass_rows)
 
     def keep(self, targets: Tensor, rows: Tensor) -> None:
@@ -83,14 +89,14 @@ class Memories:
         states = self.states.index_select(0, rows.flatten())
         self.states.index_copy_(0, self._pass_rows + targets.flatten(), states)
 
-    def take_in(self, windows: np.ndarray, planes: np.ndarray, taken: np.ndarray) -> None:
+    def take_in(self, windows: Windows, planes: np.ndarray, taken: np.ndarray) -> None:
         """Note which positions the step read, since only those have a state in the pool."""
         _note_reads(windows, planes, taken, self._rows, self._was_read)
 
 
 @compiled
 def _link(
-    windows: np.ndarray, planes: np.ndarray, rows: np.ndarray, was_read: np.ndarray, pool: int
+    windows: Windows, planes: np.ndarray, rows: np.ndarray, was_read: np.ndarray, pool: int
 ) -> None:
     for index, window in enumerate(windows):
         slot = window.slot
@@ -98,18 +104,18 @@ def _link(
             previous = NONE
             if window.fresh:
                 pass
-            elif window.depth and planes[READS, index - 1, column]:
-                previous = planes[PREDICTING_ROW, index - 1, column]
+            elif window.depth and planes[BLOCK.reads, index - 1, column]:
+                previous = planes[LINK.predicting_row, index - 1, column]
             elif not window.depth and was_read[slot, column]:
                 previous = pool + rows[slot, column]
-            planes[PREVIOUS_ROW, index, column] = previous
-            planes[MEMORY_ROW, index, column] = rows[slot, column]
+            planes[LINK.previous_row, index, column] = previous
+            planes[LINK.memory_row, index, column] = rows[slot, column]
 
 
 @compiled
 def _note_reads(
-    windows: np.ndarray, planes: np.ndarray, taken: np.ndarray, rows: np.ndarray, read: np.ndarray
+    windows: Windows, planes: np.ndarray, taken: np.ndarray, rows: np.ndarray, read: np.ndarray
 ) -> None:
     for index, window in enumerate(windows):
         for column in range(length(window) if taken[index] and rows[window.slot, 0] else 0):
-            read[window.slot, column] = planes[READS, index, column]
+            read[window.slot, column] = planes[BLOCK.reads, index, column]

@@ -6,27 +6,48 @@ rise.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from vllm_dllm.model_executor.compiled import compiled, copy
 from vllm_dllm.model_executor.step import drafts
+from vllm_dllm.model_executor.step.records import Records, as_records, copy_of, record_type
 from vllm_dllm.model_executor.step.slots import Slots
-from vllm_dllm.model_executor.step.step import Outcome
-from vllm_dllm.model_executor.step.windows import WINDOW, Cursors, place
+from vllm_dllm.model_executor.step.tables import (
+    Request,
+    RequestTables,
+)
+from vllm_dllm.model_executor.step.windows import (
+    PassWindow,
+    Source,
+    Windows,
+    blank_windows,
+    place,
+)
 from vllm_dllm.scheduler import geometry
 from vllm_dllm.scheduler.geometry import Kind
 from vllm_dllm.scheduler.limits import AUTO, MAX_GUESSES
 
 MAX_POLICIES = 64
-# Running averages over the last few passes: guesses accepted, guesses tried, and tokens a step.
-RECORD = np.dtype([(name, np.float64) for name in ("hits", "tries", "pace")])
 _MEMORY, _POLICY_MEMORY = 0.85, 0.99  # the decay in each pass, for a request and for a policy
 _USUAL_HIT_RATE, _PRIOR_TRIES = 0.7, 3.0  # the prior of a hit rate, and its weight in tries
 _LEAST_GAIN = 1.1  # guesses must raise the steps a second this much, since the costs are rough
 # The most rows for drafts and numbered guesses, in a pass with a request that asked for neither.
 _ROWS_BESIDE_OTHERS = 256
+
+
+@dataclass
+class Rates:
+    """Running averages over the last few passes."""
+
+    hits: float = 0.0  # guesses accepted
+    tries: float = 0.0
+    pace: float = 2.0  # tokens a step
+
+
+_RATES = record_type(Rates)
 
 
 class Costs(NamedTuple):
@@ -57,28 +78,28 @@ class Costs(NamedTuple):
 
 class Quotas:
     def __init__(self, slots: Slots) -> None:
-        self.records = slots.array(dtype=RECORD)
-        self._by_policy = np.zeros(MAX_POLICIES, RECORD)
+        self.rates: Records[Rates] = slots.records(_RATES)
+        self.forget_hits()
         self._lanes = slots.lanes
         self.costs = Costs.of({1: 1.0}, [])
         """Until they are measured, `auto` gives no guess."""
 
     def add(self, slot: int) -> None:
-        self.records[slot] = 0, 0, 2
+        self.rates[slot] = as_records(_RATES, Rates())[0]
 
     def forget_hits(self) -> None:
-        self._by_policy[:] = 0
+        self._by_policy = as_records(_RATES, *[Rates()] * MAX_POLICIES)
 
-    def share(self, cursors: Cursors, real: np.ndarray, budget: int) -> tuple[np.ndarray, int]:
-        """Sets the `quota` and `lane` of each `real` window. Returns how many windows may follow
-        each, and how many rows all of those may take, which is 0 if none may follow."""
-        return _share(cursors, real, self.records, self._by_policy, self.costs, budget, self._lanes)
+    def share(self, tables: RequestTables, real: Windows, budget: int) -> int:
+        """Sets the `source`, `quota` and `lane` of each `real` window. Returns how many rows the
+        windows after them may take, which is 0 if none may follow."""
+        return _share(tables, real, self.rates, self._by_policy, self.costs, budget, self._lanes)
 
     def learn(
-        self, cursors: Cursors, windows: np.ndarray, outcome: Outcome, offered: np.ndarray
+        self, tables: RequestTables, windows: Windows, taken: np.ndarray, offered: np.ndarray
     ) -> None:
         """Update the hit rates and paces. `offered` is by slot: the guesses made for this pass."""
-        _learn(cursors, windows, outcome.taken, offered, self.records, self._by_policy)
+        _learn(tables, windows, taken, offered, self.rates, self._by_policy)
 
 
 @compiled
@@ -89,12 +110,12 @@ def peek_length(quota: int, pace: float) -> int:
 
 @compiled
 def _learn(
-    cursors: Cursors,
-    windows: np.ndarray,
+    tables: RequestTables,
+    windows: Windows,
     taken: np.ndarray,
     offered: np.ndarray,
-    records: np.ndarray,
-    by_policy: np.ndarray,
+    rates: Records[Rates],
+    by_policy: Records[Rates],
 ) -> None:
     for usual in by_policy:
         usual.hits *= _POLICY_MEMORY
@@ -102,16 +123,16 @@ def _learn(
     for first, window in enumerate(windows):
         if window.depth or not taken[first]:
             continue
-        steps, at = 1, cursors.progress[window.slot]
+        steps, at = 1, tables.progress[window.slot]
         while (
             first + steps < len(windows) and windows[first + steps].depth and taken[first + steps]
         ):
             steps += 1
-        own, usual = records[window.slot], by_policy[cursors.requests[window.slot].policy]
+        own, usual = rates[window.slot], by_policy[window.policy]
         own.pace += (1 - _MEMORY) * ((at.known - window.known) / steps - own.pace)
         own.hits *= _MEMORY
         own.tries *= _MEMORY
-        if window.quota:
+        if window.source == Source.GUESSES:
             # A guess that found no rows counts as a miss too, unless the answer is over.
             missed = steps <= min(offered[window.slot], window.quota) and not at.ended
             for counts in (own, usual):
@@ -120,7 +141,7 @@ def _learn(
 
 
 @compiled
-def _hit_rate(own: Any, usual: Any) -> float:
+def _hit_rate(own: Rates, usual: Rates) -> float:
     """With no recent tries a request goes by its policy's rate, so it gets another chance."""
     prior = (usual.hits + _PRIOR_TRIES * _USUAL_HIT_RATE) / (usual.tries + _PRIOR_TRIES)
     return (own.hits + _PRIOR_TRIES * prior) / (own.tries + _PRIOR_TRIES)
@@ -147,43 +168,50 @@ def _at_size(costs: Costs, by_size: np.ndarray, rows: float) -> float:
 
 
 @compiled
-def _usual_rows(cursors: Cursors, window: Any, pace: float) -> float:
+def _usual_rows(tables: RequestTables, window: PassWindow, pace: float) -> float:
     """The rows of a usual step of the request: not a prefill, nor a canvas's first pass."""
-    request = cursors.requests[window.slot]
+    request = tables.requests[window.slot]
     if not request.bidirectional:
         return request.block + pace
-    at, later = cursors.progress[window.slot : window.slot + 1].copy()[0], np.zeros(1, WINDOW)[0]
+    at, later = copy_of(tables.progress, window.slot), blank_windows(1)[0]
     geometry.advance(at, request, window)
-    place(later, cursors, at, 0, window.slot)
+    place(later, tables, window.slot, at)
     return later.rows
 
 
 @compiled
+def _drafts_asked(tables: RequestTables, slot: int) -> tuple[int, float]:
+    """How many windows a left-to-right request can use after its real one, and their mean rows."""
+    held, at = len(drafts.in_hand(tables, slot)), copy_of(tables.progress, slot)
+    more, later = int(drafts.wants_more(tables.requests[slot], held)), blank_windows(2)
+    drafts.place_drafting(later[0], tables, slot, at)
+    drafts.move_past_one(at)
+    place(later[1], tables, slot, at)
+    return held + more, max(1, more * later[0].rows + held * later[1].rows) / max(1, held + more)
+
+
+@compiled
 def _share(
-    cursors: Cursors,
-    real: np.ndarray,
-    records: np.ndarray,
-    by_policy: np.ndarray,
+    tables: RequestTables,
+    real: Windows,
+    rates: Records[Rates],
+    by_policy: Records[Rates],
     costs: Costs,
     budget: int,
     lanes: int,
-) -> tuple[np.ndarray, int]:
+) -> int:
     asked, rows = np.zeros(len(real), np.int64), np.zeros(len(real))
     hit_rates, bystanders = np.zeros(len(real)), 0
     for index, window in enumerate(real):
-        request, at = cursors.requests[window.slot], cursors.progress[window.slot]
+        request, at = tables.requests[window.slot], tables.progress[window.slot]
         budget -= window.rows
-        rows[index] = _usual_rows(cursors, window, records[window.slot].pace)
+        rows[index] = _usual_rows(tables, window, rates[window.slot].pace)
         if window.kind == Kind.WRITE or at.under_repair:
             pass
         elif at.in_order:
-            held = len(drafts.in_hand(cursors, window.slot, at.known))
-            more = int(drafts.wants_more(request, held))
-            asked[index] = held + more
-            total = held * (2 - request.shifts_tokens) + more * (request.drafts + 1)
-            rows[index] = max(1, total) / max(1, asked[index])
+            asked[index], rows[index] = _drafts_asked(tables, window.slot)
         elif request.lookahead == AUTO:
-            hit_rates[index] = _hit_rate(records[window.slot], by_policy[request.policy])
+            hit_rates[index] = _hit_rate(rates[window.slot], by_policy[request.policy])
         else:
             asked[index] = request.lookahead
         bystanders += not asked[index]
@@ -193,17 +221,20 @@ def _share(
     used = _in_turns(allowed, asked, rows, most_rows, lanes)
     for count in allowed:
         lanes -= int(count) + (1 if count else 0)
-    paying = _by_gain(cursors, real, records, allowed, hit_rates, rows, costs, budget - used, lanes)
+    paying = _by_gain(tables, real, rates, allowed, hit_rates, rows, costs, budget - used, lanes)
     if not allowed.any():
-        return allowed, 0
+        return 0
 
     lane = 0
     for index, window in enumerate(real):
-        if allowed[index] and not cursors.progress[window.slot].in_order:
-            window.quota, window.lane = allowed[index], lane
-            lane += allowed[index] + 1
+        window.quota = allowed[index]
+        if window.quota and tables.progress[window.slot].in_order:
+            window.source = Source.DRAFTS
+        elif window.quota:
+            window.source, window.lane = Source.GUESSES, lane
+            lane += window.quota + 1
     # Peeks are only estimated above, so they may take any row that is left.
-    return allowed, budget if paying else most_rows
+    return budget if paying else most_rows
 
 
 @compiled
@@ -224,9 +255,9 @@ def _in_turns(
 
 @compiled
 def _by_gain(
-    cursors: Cursors,
-    real: np.ndarray,
-    records: np.ndarray,
+    tables: RequestTables,
+    real: Windows,
+    rates: Records[Rates],
     allowed: np.ndarray,
     hit_rates: np.ndarray,
     rows: np.ndarray,
@@ -239,14 +270,16 @@ def _by_gain(
     trial, depths, gains = allowed.copy(), np.zeros(MAX_POLICIES, np.int64), hit_rates.copy()
     steps, plain_rows = float(len(real)), (rows * (1 + allowed)).sum()
     added_rows = guessing = 0.0
-    keys = real["sub_start"].mean()
-    later_keys = np.maximum(real["visible_end"] - real["sub_end"], 0).mean()
+    keys = later_keys = 0.0
+    for window in real:
+        keys += window.sub_start / len(real)
+        later_keys += max(window.visible_end - window.sub_end, 0) / len(real)
     seen = keys + later_keys, later_keys
     best, found = _LEAST_GAIN * steps / _seconds(costs, plain_rows, 0.0, *seen), False
     while True:
-        index = (gains / rows).argmax()
+        index = int((gains / rows).argmax())
         window, depth = real[index], trial[index] + 1
-        request, pace = cursors.requests[window.slot], records[window.slot].pace
+        request, pace = tables.requests[window.slot], rates[window.slot].pace
         added_rows += rows[index] + _peeking_rows(request, depth, pace)
         added_rows -= _peeking_rows(request, depth - 1, pace)
         lanes -= 1 if depth > 1 else 2
@@ -269,7 +302,7 @@ def _by_gain(
 
 
 @compiled
-def _peeking_rows(request: Any, quota: int, pace: float) -> float:
+def _peeking_rows(request: Request, quota: int, pace: float) -> float:
     """An estimate of the rows that a real window and its `quota` guesses add by peeking."""
     if request.bidirectional or not quota:
         return 0.0

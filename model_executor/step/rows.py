@@ -1,6 +1,6 @@
-"""Expand a pass's windows into its rows, segment by segment."""
+"""Expand a pass's windows into its rows. This is the only code that walks their segments."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,21 +19,36 @@ from vllm_dllm.kernels.attention import (
     Sight,
 )
 from vllm_dllm.model_executor.compiled import compiled
+from vllm_dllm.model_executor.step.planes import BLOCK, LINK
+from vllm_dllm.model_executor.step.windows import PassWindow, Windows, length, text_of
 from vllm_dllm.scheduler import geometry
-from vllm_dllm.scheduler.geometry import Kind, Role
+from vllm_dllm.scheduler.geometry import (
+    HOLDS_MASKS,
+    IS_BLIND,
+    IS_SCRATCH,
+    NONE,
+    TOGETHER,
+    WHERE_SHADOWED,
+    Segment,
+)
 
 _SIGHT_FIELDS = len(Sight._fields)
+# What a row holds: its position's token, whose embedding a policy may alter; a plain copy of that
+# token; or a mask.
+OWN_TOKEN, COPY, MASK = range(3)
 
 
 class Rows(NamedTuple):
     position: np.ndarray  # [rows]
+    holds: np.ndarray  # [rows]
+    predicts: np.ndarray  # [rows]: a position, or NONE. Of a window's rows for one, the last counts
     sight: np.ndarray  # [fields of Sight, rows]
 
 
 class PassRows(NamedTuple):
     """What the backbone needs to know of a pass. The first three are [requests]."""
 
-    places: np.ndarray  # each one's index in the pass's list of request ids
+    requests: np.ndarray  # each one's index in the pass's list of request ids
     slots: np.ndarray
     counts: np.ndarray  # of rows
     input_ids: np.ndarray  # [rows]
@@ -41,9 +56,9 @@ class PassRows(NamedTuple):
     sight: np.ndarray  # [fields of Sight, rows]
 
     @classmethod
-    def of(cls, windows: np.ndarray, rows: Rows, input_ids: np.ndarray) -> "PassRows":
-        places, slots, counts = _by_request(windows)
-        return cls(places, slots, counts, input_ids, *rows)
+    def of(cls, windows: Windows, rows: Rows, input_ids: np.ndarray) -> "PassRows":
+        requests, slots, counts = _by_request(windows)
+        return cls(requests, slots, counts, input_ids, rows.position, rows.sight)
 
     def then(self, other: "PassRows") -> "PassRows":
         """These rows followed by `other`'s, whose references to rows are moved along."""
@@ -54,51 +69,61 @@ class PassRows(NamedTuple):
 
 
 @compiled
-def _by_request(windows: np.ndarray) -> tuple[np.ndarray, ...]:
-    places, slots, counts = np.zeros((3, len(windows)), np.int64)
+def _by_request(windows: Windows) -> tuple[np.ndarray, ...]:
+    requests, slots, counts = np.zeros((3, len(windows)), np.int64)
     last = -1
     for window in windows:
-        if last < 0 or window.request != places[last]:
+        if last < 0 or window.request != requests[last]:
             last += 1
-        places[last], slots[last] = window.request, window.slot
+        requests[last], slots[last] = window.request, window.slot
         counts[last] += window.rows
-    return places[: last + 1], slots[: last + 1], counts[: last + 1]
+    return requests[: last + 1], slots[: last + 1], counts[: last + 1]
 
 
 @compiled
-def lay_out(windows: np.ndarray, shadowed: np.ndarray) -> Rows:
-    """Each row's position and sight. It also sets each window's `first_row` and `rows`. `shadowed`
-    is [windows, width]."""
+def lay_out(windows: Windows, shadowed: np.ndarray) -> Rows:
+    """It also sets each window's `first_row` and `rows`. `shadowed` is [windows, width]."""
     row = 0
     for window in windows:
         window.first_row, window.rows = row, geometry.count_rows(window)
         row += window.rows
-    rows = Rows(np.empty(row, np.int64), np.zeros((_SIGHT_FIELDS, row), np.int32))
-    sight = rows.sight
+    positions, holds, predicts = np.empty((3, row), np.int64)
+    sight, row = np.zeros((_SIGHT_FIELDS, row), np.int32), 0
     for index, window in enumerate(windows):
-        row = window.first_row
         for segment in geometry.segments(window):
-            if segment.role == Role.SHADOW:
-                _lay_out_shadows(rows, window, shadowed[index], row)
-                continue
-            is_own_copy = window.scratch and segment.role != Role.STORE
-            for position in range(segment.start, segment.end):
-                rows.position[row] = position
-                sight[OWN_KEY, row] = position
-                sight[VISIBLE_END, row] = geometry.visible_end(segment, position)
-                if is_own_copy or segment.role == Role.PROBE:
-                    _make_scratch(sight[:, row], window, row, row + 1)
-                row += 1
-    return rows
+            traits, segment_row = segment.traits, row
+            copies = window.shift if traits & IS_BLIND else 0
+            for own in range(segment.start, segment.end):
+                is_wanted = not traits & WHERE_SHADOWED or shadowed[index, own - segment.start] > 0
+                if not (is_wanted or traits & TOGETHER):
+                    continue
+                first, first_row = own - copies, row
+                for position in range(first, own + 1):
+                    positions[row] = position
+                    holds[row] = MASK if traits & HOLDS_MASKS else OWN_TOKEN
+                    predicts[row] = NONE
+                    sight[OWN_KEY, row] = position
+                    sight[VISIBLE_END, row] = geometry.visible_end(window, segment, position)
+                    if traits & IS_SCRATCH:
+                        _make_scratch(sight[:, row], window, row)
+                    if traits & IS_BLIND and segment.stride != 1:  # a causal row is blind already
+                        _blind(sight[:, row], window, first, own + 1)
+                        _join(sight[:, row], segment, segment_row, first_row, 1 + copies)
+                    row += 1
+                if copies:
+                    holds[first_row] = COPY
+                if is_wanted:
+                    predicts[first_row] = first + window.shift
+    return Rows(positions, holds, predicts, sight)
 
 
 @compiled
-def _make_scratch(sight: np.ndarray, window: Any, group_start: int, group_end: int) -> None:
-    """Keep one row's key out of the cache, and let it see its group of rows. In a scratch window it
-    also sees that window's own rows, in place of the cached keys at their positions."""
+def _make_scratch(sight: np.ndarray, window: PassWindow, row: int) -> None:
+    """Keep one row's key out of the cache. In a scratch window it also sees that window's own rows,
+    in place of the cached keys at their positions."""
     sight[OWN_KEY] = SCRATCH
-    sight[GROUP_START] = group_start
-    sight[GROUP_END] = group_end
+    sight[GROUP_START] = row
+    sight[GROUP_END] = row + 1
     if not window.scratch:
         return
     first, end = window.store_end, max(window.end, window.peek_end)
@@ -112,73 +137,47 @@ def _make_scratch(sight: np.ndarray, window: Any, group_start: int, group_end: i
 
 
 @compiled
-def _lay_out_shadows(rows: Rows, window: Any, shadowed: np.ndarray, first: int) -> None:
-    """A shadow is a mask at a filled position, which sees all but that position's real row. On a
-    shifted model the position before gets a copy too, since its output predicts the shadow."""
-    row, size = first, 1 + window.shift
-    together = window.shadows_together
-    for column in range(window.sub_end - window.sub_start if window.shadow_rows else 0):
-        if not (together or shadowed[column]):
-            continue
-        start = window.sub_start + column - window.shift
-        group = (first, first + window.shadow_rows) if together else (row, row + size)
-        for position in range(start, start + size):
-            sight = rows.sight[:, row]
-            rows.position[row] = position
-            if window.causal_end == window.end:  # a causal row is blind to that token anyway
-                sight[VISIBLE_END] = position
-                _make_scratch(sight, window, row, row + 1)
-                row += 1
-                continue
-            sight[VISIBLE_END] = window.visible_end
-            _make_scratch(sight, window, *group)
-            if window.scratch:
-                sight[GAP_START] = window.first_row + start - window.start
-                sight[GAP_END] = sight[GAP_START] + size
-            else:
-                sight[HOLE_START] = start
-                sight[HOLE_END] = start + size
-            row += 1
+def _blind(sight: np.ndarray, window: PassWindow, start: int, end: int) -> None:
+    """Hide the window's real rows at these positions from one scratch row."""
+    if window.scratch:
+        sight[GAP_START] = window.first_row + start - window.start
+        sight[GAP_END] = window.first_row + end - window.start
+    else:
+        sight[HOLE_START] = start
+        sight[HOLE_END] = end
+
+
+@compiled
+def _join(sight: np.ndarray, segment: Segment, segment_row: int, first_row: int, rows: int) -> None:
+    """Let one scratch row see the `rows` of its position, or all those of its segment."""
+    if segment.traits & TOGETHER:
+        first_row, rows = segment_row, segment.rows
+    sight[GROUP_START] = first_row
+    sight[GROUP_END] = first_row + rows
 
 
 @compiled
 def input_ids(
-    windows: np.ndarray,
+    windows: Windows,
     positions: np.ndarray,
-    tokens: np.ndarray,
-    shown_at: np.ndarray,
+    holds: np.ndarray,
+    planes: np.ndarray,
     history: np.ndarray,
+    assumed: np.ndarray,
     mask_id: int,
 ) -> np.ndarray:
-    """[rows]. `tokens` is [windows, width], of the open blocks. `shown_at` has that shape too, and
-    is filled with the row that takes each of those tokens."""
-    ids = np.empty(len(positions), np.int64)
+    """[rows]. It also fills in the plane `input_row`."""
+    ids = np.full(len(positions), mask_id)
     for index, window in enumerate(windows):
-        row = window.first_row
-        for segment in geometry.segments(window):
-            for count in range(segment.end - segment.start):
-                position, is_shadow = positions[row], segment.role == Role.SHADOW
-                in_block = window.sub_start <= position < window.sub_end
-                is_mask = segment.role in (Role.PROBE, Role.PEEK)
-                if is_mask or (is_shadow and count % (1 + window.shift) == window.shift):
-                    ids[row] = mask_id
-                elif in_block and window.kind != Kind.WRITE:
-                    ids[row] = tokens[index, position - window.sub_start]
-                    if not is_shadow:
-                        shown_at[index, position - window.sub_start] = row
-                elif position < window.known or position >= window.canvas_end:
-                    ids[row] = history[window.slot, position]
-                else:
-                    ids[row] = mask_id
-                row += 1
+        text, width = text_of(window, history, assumed), length(window)
+        for row in range(window.first_row, window.first_row + window.rows):
+            position, column = positions[row], positions[row] - window.sub_start
+            if holds[row] == MASK:
+                continue
+            if 0 <= column < width:
+                ids[row] = planes[BLOCK.tokens, index, column]
+                if holds[row] == OWN_TOKEN:
+                    planes[LINK.input_row, index, column] = row
+            elif position < window.known or position >= window.canvas_end:
+                ids[row] = text[position]
     return ids
-
-
-@compiled
-def predicting_rows(windows: np.ndarray, index: np.ndarray, position: np.ndarray) -> np.ndarray:
-    """The row whose output predicts each `position`, in the window at its `index`."""
-    rows = np.empty(len(index), np.int64)
-    for read in range(len(index)):
-        window = windows[index[read]]
-        rows[read] = window.first_row + geometry.predicting_row(window, position[read])
-    return rows

@@ -30,7 +30,8 @@ class Slots:
         self.capacity, self.device = capacity, device
         self.spare = capacity
         """The row that padding reads and writes."""
-        self.lanes = min(MAX_LANES, capacity * (AHEAD + 1))
+        self.lanes = self.spare_lane = min(MAX_LANES, capacity * (AHEAD + 1))
+        self.first_lane_row = self.spare + 1
         self.of: dict[str, int] = {}  # the slot of each running request
         self._free = list(reversed(range(capacity)))
         self._tables: list[tuple[Any, UsedBy]] = []
@@ -42,6 +43,10 @@ class Slots:
         array = np.zeros((self.capacity + 1 + lanes * self.lanes, *shape), dtype)
         self._tables.append((array, used_by))
         return array
+
+    def records(self, dtype: np.dtype) -> Any:
+        """Returns `Records` of that type."""
+        return self.array(dtype=dtype)
 
     def tensor(
         self,

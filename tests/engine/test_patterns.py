@@ -115,7 +115,7 @@ def test_the_masks_that_draft_are_laid_out_as_in_the_authors_sampler(engine):
     (first,) = engine.tokens([Case(prompt, 1, S2D2, ENDLESS)])
     (answer,) = engine.run([Case(prompt, 40, S2D2, ENDLESS | {"stop_token_ids": first})])
     assert answer.spec_decode_metrics.forward_passes == 1
-    cursors = engine.runner.denoiser.cursors
+    tables = engine.runner.denoiser.tables
     (slot,) = engine.runner.denoiser.slots.of.values()
 
     positions = torch.arange(len(prompt) + count)
@@ -127,11 +127,11 @@ def test_the_masks_that_draft_are_laid_out_as_in_the_authors_sampler(engine):
         embeds = network.embed_tokens(torch.tensor([prompt + [MASK] * count]))
         hidden, _ = network(embeds, positions[None], sees[None, None], None)
     expected = network.lm_head(hidden[0, len(prompt) :])[:, :MASK].argmax(1)
-    assert cursors.drafts[slot, :count].tolist() == expected.tolist()
+    assert tables.drafts[slot, :count].tolist() == expected.tolist()
     if pattern.causal_blocks:
         stored = [int(max(row, key=row.get)) for row in FIRST_PASS["logprobs"][IDLM]]
         assert [*first, *expected.tolist()] == stored
-    assert cursors.progress["drafts_start"][slot] == len(prompt) + pattern.shifts_masks
+    assert tables.progress[slot].drafts_start == len(prompt) + pattern.shifts_masks
 
 
 def test_causal_keys_cannot_be_turned_off(engine):

@@ -7,7 +7,6 @@ from vllm import SamplingParams
 
 from tests.support.copies import DREAM, FAST, LLADA, SDAR
 from tests.support.engines import FEW_GUESSES, MANY_GUESSES, Case, engine_on
-from vllm_dllm.model_executor.step.windows import Windows
 from vllm_dllm.scheduler.fairness import GPU_SIZES
 from vllm_dllm.scheduler.geometry import Kind
 
@@ -37,7 +36,7 @@ def watch(engine, budget):
     def checked_launch(step, *args):
         assert step.windows.rows.sum() <= budget
         req_id_of = {slot: req_id for req_id, slot in denoiser.slots.of.items()}
-        for slot, window in zip(step.slots, map(Windows, *step.windows), strict=True):
+        for slot, window in zip(step.slots, step.records, strict=True):
             end, layout = window.end, scheduler._demands[req_id_of[slot]].layout
             if window.kind == Kind.DENOISE:
                 assert window.start <= window.block_start and end >= window.sub_end

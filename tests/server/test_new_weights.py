@@ -138,7 +138,7 @@ def test_each_token_in_flight_comes_from_the_weights_of_its_time(small_copy, tmp
         if name == SDAR:  # the worker then holds the blocks of requests that are not running
             engine.llm.reset_prefix_cache(reset_running_requests=True)
             step()
-        steps_before = engine.runner.denoiser.cursors.progress["steps_taken"].max()
+        steps_before = engine.runner.denoiser.tables.progress["steps_taken"].max()
         reload(engine, b)
         core.set_weight_version("b")
         while core.has_unfinished_requests():

@@ -112,7 +112,7 @@ class Engine:
             context,
             suffix,
             grammar,
-            texts if decoding.follows_text else None,
+            texts if decoding.takes_drafts else None,
         )
 
     def references(self, cases, grammars=None):

@@ -8,8 +8,8 @@ import torch
 from vllm_dllm.decoding.defaults import DecodingDefaults
 from vllm_dllm.model_executor.step import texts
 from vllm_dllm.model_executor.step.slots import Slots
-from vllm_dllm.model_executor.step.windows import Cursors
-from vllm_dllm.scheduler.limits import AHEAD, PREDICTION_MATCH, PROMPT_MATCH
+from vllm_dllm.model_executor.step.tables import RequestTables
+from vllm_dllm.scheduler.limits import AHEAD, EXPECTED_MATCH, PROMPT_MATCH
 from vllm_dllm.testing.simulator import made_up_model
 
 CONTEXT, ANSWER, LONGEST = 256, 70, 32
@@ -32,7 +32,7 @@ def scan(text, answer, from_the_start):
 
 def scanned_continuation(prompt, prediction, answer):
     place, matched = scan(prediction, answer, True)
-    if matched >= PREDICTION_MATCH:
+    if matched >= EXPECTED_MATCH:
         return prediction[place : place + min(4 * matched, AHEAD) + 1]
     place, matched = scan(prompt, answer, False)
     return prompt[place : place + 2 * matched + 1] if matched >= PROMPT_MATCH else []
@@ -52,15 +52,15 @@ def copied_from(rng, sources, vocabulary):
 def test_the_index_matches_as_a_scan_does_in_a_used_slot_and_after_preemption(vocabulary):
     rng, slots = random.Random(vocabulary), Slots(2, torch.device("cpu"))
     defaults = DecodingDefaults(made_up_model(False, False), EXACT | {"block_length": 4})
-    values, cursors, found = defaults.resolve(EXACT), Cursors.create(slots, CONTEXT, 4, 8), 0
+    values, tables, found = defaults.resolve(EXACT), RequestTables.create(slots, CONTEXT, 4, 8), 0
     for _ in range(16):
         prompt = rng.choices(range(vocabulary), k=rng.choice([1, 4, 5, 30, 90]))
         prediction = rng.choices(range(vocabulary), k=rng.choice([0, 0, 1, 2, 3, 40, 80]))
         answer = copied_from(rng, [prompt, prediction], vocabulary)
         layout = defaults.layout(values, len(prompt), ANSWER, CONTEXT)
         slot, _ = slots.take("a")
-        cursors.add(slot, defaults.params(values, layout, prediction), 0, [])
-        cursors.start_from(slot, 0, prompt)
+        tables.add(slot, defaults.params(values, layout, prediction), 0, [])
+        tables.start_from(slot, 0, prompt)
         for length in range(ANSWER):
             known = len(prompt) + length
             if length == ANSWER // 2:  # it resumes in the other slot
@@ -68,10 +68,12 @@ def test_the_index_matches_as_a_scan_does_in_a_used_slot_and_after_preemption(vo
                 slots.take("b")
                 slot, _ = slots.take("a")
                 slots.release("b")
-                cursors.start_from(slot, 0, prompt + answer[:length])
+                tables.start_from(slot, 0, prompt + answer[:length])
             expected = scanned_continuation(prompt, prediction, answer[:length])
-            assert texts.continuation(cursors, slot, known).tolist() == expected
-            cursors.history[slot, known] = answer[length]
+            assert (
+                texts.continuation(tables, slot, tables.history[slot, :known]).tolist() == expected
+            )
+            tables.history[slot, known] = answer[length]
             found += bool(expected)
         slots.release("a")
     assert found > 100

@@ -171,7 +171,7 @@ class DecodingDefaults:
             causal_draft=passes.causal_draft,
             shadows=shadows is not None,
             shadows_together=shadows == "together" and not pattern.shifts_masks,
-            drafts=drafts,
+            drafting_masks=drafts,
         )
 
     def params(
@@ -186,7 +186,7 @@ class DecodingDefaults:
             values,
             lookahead=AUTO if values["lookahead"] == "auto" else values["lookahead"],
             prediction=prediction,
-            follows_text=is_causal and bool(prediction or from_prompt or layout.drafts),
+            takes_drafts=is_causal and bool(prediction or from_prompt or layout.drafting_masks),
             repeats_prompt=is_causal and from_prompt,
             **rest,
         )

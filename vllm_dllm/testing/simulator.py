@@ -15,7 +15,7 @@ from vllm_dllm.kernels import attention
 from vllm_dllm.model_executor.step.buckets import Buckets
 from vllm_dllm.model_executor.step.denoiser import Denoiser
 from vllm_dllm.model_executor.step.launcher import Launch, Launcher
-from vllm_dllm.model_executor.step.policy_runner import Embeddings
+from vllm_dllm.model_executor.step.policy_programs import Embeddings
 from vllm_dllm.model_executor.step.step import Outcome, Step
 
 VOCAB, CONTEXT = 32, 256
@@ -70,10 +70,10 @@ def simulate(
         for index in np.flatnonzero(outcome.taken):
             slot, window = step.slots[index], step.records[index]
             _check_step(step, outcome, index, jobs[slot].values, *bounds[slot])
-            block = outcome.blocks.tokens[index, : window["sub_end"] - window["sub_start"]]
+            block = outcome.blocks.tokens[index, : window.sub_end - window.sub_start]
             runs[slot].steps.append(block.tolist())
-            runs[slot].passes += not window["depth"]
-    for run, job, tokens in zip(runs, jobs, denoiser.cursors.history.tolist(), strict=False):
+            runs[slot].passes += not window.depth
+    for run, job, tokens in zip(runs, jobs, denoiser.tables.history.tolist(), strict=False):
         run.tokens = tokens[len(job.prompt) :][: job.max_tokens]
     for slot in reversed(range(len(jobs))):  # so that the next batch gets its slots in order
         denoiser.remove(str(slot))

@@ -13,7 +13,7 @@ from vllm_dllm.model_executor.compilation.policies import trace_launch
 from vllm_dllm.model_executor.step.buckets import Buckets
 from vllm_dllm.model_executor.step.denoiser import Denoiser
 from vllm_dllm.model_executor.step.launcher import GraphLauncher
-from vllm_dllm.model_executor.step.policy_runner import Embeddings
+from vllm_dllm.model_executor.step.policy_programs import Embeddings
 from vllm_dllm.tools.bench.generated import Generated, generate_for_a_gpu
 from vllm_dllm.tools.bench.gpu.published import Shape
 from vllm_dllm.tools.bench.gpu.suite import GUESSES
@@ -50,7 +50,7 @@ def generate_programs(shape: Shape) -> dict[str, Programs]:
     for name in ("fixed", *shape.policies):
         denoiser.add_policy(name)
         values = DecodingDefaults(model, {"decoding": name, "block_length": width}).resolve({})
-        launches = denoiser.idle_launches(name, buckets.count(1, width), width, [values])
+        launches = denoiser.runner(name).idle_launches(buckets.count(1, width), width, [values])
         programs[name] = {
             launch.name.kind: generate_for_a_gpu(trace_launch(launcher, launch))
             for launch in launches

@@ -10,7 +10,7 @@ from vllm_dllm.decoding.defaults import DecodingDefaults
 from vllm_dllm.model_executor.step.buckets import Buckets
 from vllm_dllm.model_executor.step.denoiser import Denoiser
 from vllm_dllm.model_executor.step.launcher import GraphLauncher, Launch
-from vllm_dllm.model_executor.step.policy_runner import Embeddings
+from vllm_dllm.model_executor.step.policy_programs import Embeddings
 from vllm_dllm.scheduler.params import DecodingParams
 from vllm_dllm.tools.bench import shapes
 from vllm_dllm.tools.bench.measure import peak_mib, reset_peak

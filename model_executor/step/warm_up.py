@@ -8,7 +8,6 @@ import numpy as np
 
 from vllm_dllm.config.sampling import Sampling
 from vllm_dllm.decoding.defaults import DecodingDefaults
-from vllm_dllm.model_executor.step import rows
 from vllm_dllm.model_executor.step.denoiser import Denoiser
 from vllm_dllm.model_executor.step.launcher import Launch
 from vllm_dllm.model_executor.step.step import Outcome, Step
@@ -23,7 +22,7 @@ def made_up_passes(
     most_passes: int,
 ) -> Iterator[tuple[Step, Outcome]]:
     """One request for each sampling that finds a slot. Each has these options, and a few blocks."""
-    context, defaults = denoiser.cursors.history.shape[1], DecodingDefaults(denoiser.model, {})
+    context, defaults = denoiser.tables.history.shape[1], DecodingDefaults(denoiser.model, {})
     length = min(max(2 * values["sub_block"], 32), context - 1, len(denoiser.head.hidden) // 4)
     layout = defaults.layout(values, 1, max(1, length), context)
     decoding = replace(defaults.params(values, layout), lookahead=guesses)
@@ -44,7 +43,7 @@ def made_up_passes(
         denoiser.lookahead.quotas.forget_hits()
 
 
-def rehearse(denoiser: Denoiser) -> None:
+def warm_up(denoiser: Denoiser) -> None:
     """So that no real request waits for Numba's compiler. This one samples, has a penalty and looks
     ahead, so that it reaches the compiled loops of each."""
     denoiser.add_policy("fixed")
@@ -54,9 +53,9 @@ def rehearse(denoiser: Denoiser) -> None:
     no_inputs = Launch(None, lambda plan: None, np.zeros(0, np.int64))
 
     def launch(step: Step) -> None:
-        denoiser.launch(step, no_inputs, lambda: denoiser.head.hidden[:0])
+        rows = len(step.pass_rows.input_ids)
+        denoiser.launch(step, no_inputs, lambda: denoiser.head.hidden[:rows].clone())
 
     for step, _ in made_up_passes(denoiser, values, [sampling], 1, launch, most_passes=2):
-        denoiser.lookahead.assumed_tokens(step.slots[0])
-        none = step.pass_rows.places[:0]
-        rows.predicting_rows(step.records, none, none)
+        denoiser.lookahead.to_approve(step.slots.copy())
+        denoiser.lookahead.assumable(step.slots[0])
