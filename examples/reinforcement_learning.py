@@ -16,7 +16,7 @@ from vllm_dllm.checkpoints import checkpoint_path
 
 # These two stand in for your trainer's own copy of the model, and for its `save_pretrained`.
 from vllm_dllm.model_executor.formats.weight_names import llama_as_llada
-from vllm_dllm.tools.reference.transformers_model import load_backbone
+from vllm_dllm.reference.transformers_model import load_backbone
 
 MODEL = checkpoint_path("tiny-llada")
 PROMPT = "Shuffle Ada, Ben, Cleo, Dan, Eva, Finn, Gus, Hana, Ivy, Jon."

@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from vllm_dllm.checkpoints.tasks import Problem
-from vllm_dllm.tools.reference.model import DenseModel
+from vllm_dllm.reference.model import DenseModel
 
 # End of text, end of turn and mask, spelled as each published family spells them.
 SPECIAL_TOKENS = {

@@ -9,7 +9,7 @@ from torch import Tensor
 from training.sudoku import CANVASES, draw, encode, hidden_states
 from vllm_dllm.checkpoints import checkpoint_path
 from vllm_dllm.checkpoints.sudoku import DIGITS, EMPTY, SIZE
-from vllm_dllm.tools.reference.model import DenseModel
+from vllm_dllm.reference.model import DenseModel
 
 PROMPTS, CANVAS = 500, min(CANVASES)
 

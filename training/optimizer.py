@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from vllm_dllm.tools.reference.model import DenseModel
+from vllm_dllm.reference.model import DenseModel
 
 MUON_RATE, ADAM_RATE, WARMUP_STEPS = 0.01, 0.004, 50
 

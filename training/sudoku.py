@@ -12,7 +12,7 @@ from torch import Tensor
 from training.formats import SPECIAL_TOKENS, build_config, build_tokenizer, save_checkpoint
 from training.optimizer import Optimizer
 from vllm_dllm.checkpoints.tasks import Problem, Split, draw_problem
-from vllm_dllm.tools.reference.model import DenseModel
+from vllm_dllm.reference.model import DenseModel
 
 STEPS, BATCH = 4000, 24
 CANVASES = (43, 48, 48, 64)  # the answer and its end token take 43 positions

@@ -13,7 +13,7 @@ from training.noise import Example, Noiser, collate
 from training.optimizer import Optimizer
 from vllm_dllm.checkpoints.tasks import draw_problem, draw_problems
 from vllm_dllm.config.hardware import has_native_bfloat16
-from vllm_dllm.tools.reference.model import DenseModel
+from vllm_dllm.reference.model import DenseModel
 
 STEPS = 6000
 # The harder tasks get more of each batch.

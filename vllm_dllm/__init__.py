@@ -1,11 +1,7 @@
 """Diffusion language models and their decoders, inside vLLM."""
 
 from importlib import import_module
-from pathlib import Path
 from typing import Any
-
-# So `vllm_dllm.scoring.harness` is found in `_released/scoring/harness.py`.
-__path__.append(str(Path(__file__).parent / "_released"))
 
 # Imported on first use, so that the commands start without torch and vLLM.
 _EXPORTS = {

@@ -58,7 +58,7 @@ def test_graphs_preemption_and_lookahead_change_no_step(small_copy, name):
     limits = {"num_gpu_blocks_override": 11, "block_size": 16, "max_model_len": 64}
     limits |= {"max_num_seqs": 6, "max_num_batched_tokens": 160, "disable_log_stats": False}
     with recorded_engine_on(small_copy(name), decoding, **limits) as engine:
-        assert_alike(engine.run(with_keys(cases, lookahead=2)), alone)
+        assert_alike(cases, engine.run(with_keys(cases, lookahead=2)), alone)
         assert engine.preemptions() > 0
         totals = engine.scheduler.decoding_stats.totals
         assert not any(totals[policy]["uncaptured_passes"] for policy in keys)

@@ -15,10 +15,10 @@ from training.noise import Noiser
 from training.word_tasks import summed_loss
 from vllm_dllm.checkpoints import ALL_NAMES, NAMES, checkpoint_path
 from vllm_dllm.checkpoints.tasks import Problem, draw_problem, draw_problems, tasks_of
+from vllm_dllm.frontend.settings import usable_policies
+from vllm_dllm.reference.model import DenseModel
 from vllm_dllm.tools.cli.answers import Generation
-from vllm_dllm.tools.cli.settings import usable_policies
 from vllm_dllm.tools.engine import running_engine
-from vllm_dllm.tools.reference.model import DenseModel
 
 
 @pytest.mark.no_engine

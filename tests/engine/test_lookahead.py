@@ -60,15 +60,15 @@ def steps_of(answer):
     return [(frame["start"], frame["phase"], frame["tokens"], frame["marks"]) for frame in frames]
 
 
-def assert_alike(early, plain):
-    for ours, theirs in zip(early, plain, strict=True):
+def assert_alike(cases, early, plain):
+    for case, ours, theirs in zip(cases, early, plain, strict=True):
         report, expected = ours.spec_decode_metrics, theirs.spec_decode_metrics
         assert (ours.token_ids, report.fixed_at) == (theirs.token_ids, expected.fixed_at)
         assert steps_of(ours) == steps_of(theirs)
         assert (report.drafts, report.remasks) == (expected.drafts, expected.remasks)
-        for row, other, token in zip(
-            ours.logprobs or (), theirs.logprobs or (), ours.token_ids, strict=False
-        ):
+        if "logprobs" not in case.sampling:
+            continue
+        for row, other, token in zip(ours.logprobs, theirs.logprobs, ours.token_ids, strict=True):
             assert row[token].logprob == pytest.approx(other[token].logprob, abs=2e-3)
 
 
@@ -83,9 +83,10 @@ def test_every_policy_takes_the_same_steps_on_every_kind_of_model(small_copy, na
             case.keys["lookahead"] = rng.choice([1, 2, 7, 16])
             if case.keys["lookahead"] == 16:  # or a few slow passes would outlast all the others
                 case.max_tokens = min(case.max_tokens, 18)
+        assert any("logprobs" in case.sampling for case in cases)
         early, plain = engine.run(cases), engine.run(with_keys(cases, lookahead=0))
         engine.assert_idle()
-    assert_alike(early, plain)
+    assert_alike(cases, early, plain)
     for policy in {case.keys["decoding"] for case in cases} - {"asrd"}:
         own = [a for a, case in zip(early, cases, strict=True) if case.keys["decoding"] == policy]
         reports = [answer.spec_decode_metrics for answer in own]
@@ -130,7 +131,7 @@ class Toy:
     def fewer_passes(self, engine, policy):
         cases = self.cases(engine, policy)
         early, plain = engine.run(with_keys(cases, lookahead=7)), engine.run(cases)
-        assert_alike(early, plain)
+        assert_alike(cases, early, plain)
         return passes(plain) / passes(early)
 
 
@@ -144,7 +145,7 @@ class TestTinyLlada(Toy):
     def test_it_pays_in_every_cache_mode(self, engine, cache):
         cases = with_keys(self.cases(engine, "fixed", 2), cache=cache, block_length=8)
         early, plain = engine.run(with_keys(cases, lookahead=4)), engine.run(cases)
-        assert_alike(early, plain)
+        assert_alike(cases, early, plain)
         assert passes(plain) > 2 * passes(early)
 
 
@@ -172,7 +173,7 @@ class TestTinySdar(Toy):
             own = sampling | constrained({"regex": regex})
             cases = [Case(prompt, 48, {"decoding": name}, own) for name in ("fixed", "s2d2")]
             early, plain = engine.run(with_keys(cases, lookahead=7)), engine.run(cases)
-            assert_alike(early, plain)
+            assert_alike(cases, early, plain)
             assert passes(plain) > (3 if regex == fitting else 1) * passes(early)
 
     def test_auto_guesses_only_where_rows_are_cheap_and_guesses_hit(self, engine):
@@ -218,5 +219,5 @@ def test_under_a_tight_budget_every_real_window_runs_as_it_would_alone():
             before = engine.scheduler.current_step
             answers = engine.run([*with_keys(cases[:3], lookahead=greedy), cases[3]])
             waits.append(engine.scheduler.current_step - before)
-            assert_alike(answers, plain)
+            assert_alike(cases, answers, plain)
     assert waits[1] <= waits[0] and passes(answers[:3]) < passes(plain[:3])

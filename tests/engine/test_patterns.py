@@ -11,7 +11,7 @@ from tests.support.copies import BD3LM, FIRST_PASS, IDLM, MASK, NEMOTRON
 from tests.support.engines import Case, engine_on
 from tests.support.grammars import COMPACT, PlainGrammar, constrained
 from tests.support.likelihoods import Definitions, assert_prompt_logprobs, close_to, text
-from vllm_dllm.tools.reference.transformers_model import load_backbone
+from vllm_dllm.reference.transformers_model import load_backbone
 
 ENDLESS = {"ignore_eos": True}
 FEW_TOKENS = ENDLESS | {"allowed_token_ids": [40, 50]}  # so that random weights' drafts often pass

@@ -6,7 +6,7 @@ import torch
 from examples.reinforcement_learning import one_round, replay
 from tests.support.copies import DREAM, FAST, LLADA, SDAR
 from tests.support.engines import Case, engine_on
-from vllm_dllm.tools.reference.transformers_model import load_backbone
+from vllm_dllm.reference.transformers_model import load_backbone
 
 
 def test_the_example_makes_its_best_rollout_likelier():

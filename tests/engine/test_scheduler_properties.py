@@ -6,8 +6,8 @@ import pytest
 from vllm import SamplingParams
 
 from tests.support.copies import DREAM, FAST, LLADA, SDAR
-from tests.support.engines import FEW_GUESSES, MANY_GUESSES, Case, engine_on
-from vllm_dllm.scheduler.fairness import GPU_SIZES
+from tests.support.engines import Case, engine_on
+from vllm_dllm.scheduler.fairness import CPU_SIZES, GPU_SIZES
 from vllm_dllm.scheduler.geometry import Kind
 
 
@@ -60,7 +60,7 @@ def test_no_split_window_no_leaked_page_and_no_starved_request(small_copy, seed,
     limits |= {"scheduling_policy": "priority" if seed >= 4 else "fcfs"}
     with engine_on(small_copy(name), {"trace": False}, **limits) as engine:
         core, waits = engine.llm.llm_engine, watch(engine, budget)
-        cases = engine.random_cases(24, seed, guesses=MANY_GUESSES if seed < 2 else FEW_GUESSES)
+        cases = engine.random_cases(24, seed)
         references = engine.references(cases)
         arriving, live, finished = list(enumerate(cases)), set(), {}
         while arriving or live:
@@ -120,7 +120,8 @@ def test_a_request_with_many_wide_answers_leaves_seats_and_passes_to_a_short_one
         core.add_request("short", {"type": "token", "prompt_token_ids": [2]}, short.params())
         ended = [output.request_id for _ in range(8) for output in core.step() if output.finished]
         assert ended == ["short"]  # one token a pass, and it missed none
-        assert rows["rows"] - before <= 8 * (GPU_SIZES.free + 9)
+        sizes = CPU_SIZES if engine.runner.device.type == "cpu" else GPU_SIZES
+        assert rows["rows"] - before <= 8 * (sizes.free + 9)
         ended = [output.request_id for _ in range(30) for output in core.step() if output.finished]
         assert ended == ["many"]
 

@@ -18,7 +18,7 @@ from tests.support.engines import Case, engine_on
 from tests.support.recorded import recorded_engine_on
 from tests.support.servers import SORT
 from vllm_dllm.checkpoints import checkpoint_path
-from vllm_dllm.tools.reference.transformers_model import load_backbone
+from vllm_dllm.reference.transformers_model import load_backbone
 
 CONVERTED = {"architectures": ["BlockDiffusionForCausalLM"], "mask_token_id": 16, "block_size": 8}
 

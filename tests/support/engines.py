@@ -12,15 +12,14 @@ from vllm_dllm.config.sampling import Sampling
 from vllm_dllm.decoding.defaults import decoding_defaults
 from vllm_dllm.decoding.keys import PLAIN_PASSES
 from vllm_dllm.policies.registry import BUILT_IN
+from vllm_dllm.reference.loop import generate
+from vllm_dllm.reference.s2d2 import Texts
+from vllm_dllm.reference.transformers_model import TransformersModel, load_backbone
 from vllm_dllm.testing.checks import random_options
 from vllm_dllm.tools.engine import running_engine
-from vllm_dllm.tools.reference.loop import generate
-from vllm_dllm.tools.reference.s2d2 import Texts
-from vllm_dllm.tools.reference.transformers_model import TransformersModel, load_backbone
 
 FILTERS = [{}, {}, {"top_k": 5}, {"top_p": 0.8}, {"min_p": 0.1}, {"top_k": 20, "top_p": 0.9}]
-# A pass takes as long as its longest chain of guesses, so only some tests have long chains.
-FEW_GUESSES, MANY_GUESSES = (0, 1, 3, 0, 1, "auto", 2), (0, 1, 3, 7, 16, "auto", 2)
+GUESSES = 0, 1, 3, 7, 16, "auto", 2
 REFRESHES = 0, 0.3, 0.6
 
 
@@ -142,7 +141,7 @@ class Engine:
         assert not self.scheduler.requests and not self.scheduler._demands
         assert not self.scheduler._constraints
 
-    def random_cases(self, count, seed, longest_prompt=40, guesses=FEW_GUESSES):
+    def random_cases(self, count, seed, longest_prompt=40):
         """Every policy that the model takes, with random options and sampling."""
         rng, cases = random.Random(seed), []
         policies = [p for p in BUILT_IN if p != "s2d2" or not self.defaults.model.bidirectional]
@@ -160,7 +159,7 @@ class Engine:
                 keys["refresh_below"] = REFRESHES[len(cases) % len(REFRESHES)]
                 keys["block_length"] = rng.choice([3, 8, 16, 32, "whole"])
                 keys["canvas"] = rng.choice([512, 512, 20])
-            keys["lookahead"] = guesses[len(cases) % len(guesses)]
+            keys["lookahead"] = GUESSES[len(cases) % len(GUESSES)]
             if rng.random() < 0.2:
                 keys["sub_block"] = rng.choice([1, 2, 4])
             size = self.defaults.model.tokenizer_size

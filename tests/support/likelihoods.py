@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from vllm_dllm.decoding.defaults import decoding_defaults
-from vllm_dllm.tools.reference.transformers_model import TransformersModel, load_backbone
+from vllm_dllm.reference.transformers_model import TransformersModel, load_backbone
 
 
 def text(length, seed=0):

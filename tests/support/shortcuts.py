@@ -17,8 +17,8 @@ def take_shortcuts():
     from vllm.model_executor.models import registry
     from vllm.transformers_utils import repo_utils
 
+    from vllm_dllm.checkpoints import TOY_ARGUMENTS
     from vllm_dllm.model_executor import costs
-    from vllm_dllm.tools import engine
 
     # vLLM runs ten full garbage collections for each engine.
     gc.collect = _collect_if_memory_grew
@@ -27,7 +27,7 @@ def take_shortcuts():
     # It waits two seconds before it reads a refused config again.
     repo_utils.time = SimpleNamespace(**vars(time) | {"sleep": lambda _: None})
     costs.REPEATS = 1  # an engine times its passes when it starts
-    engine.TOY_ARGUMENTS["kv_cache_memory_bytes"] = 64 << 20  # and it clears its cache
+    TOY_ARGUMENTS["kv_cache_memory_bytes"] = 64 << 20  # and it clears its cache
 
 
 def _collect_if_memory_grew(*_):

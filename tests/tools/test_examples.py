@@ -48,7 +48,7 @@ def files_under(package):
 def test_the_wheel_and_an_outside_policy_run_outside_the_checkout(tmp_path):
     ignored = shutil.ignore_patterns(".*", "build", "*.egg-info", "results", "runs", "__pycache__")
     source = shutil.copytree(ROOT, tmp_path / "source", symlinks=True, ignore=ignored)
-    site, policy = tmp_path / "site", source / "examples/entropy_bounded"
+    site, policy = tmp_path / "site", source / "examples/baselines"
     install = "uv", "pip", "install", "--python", sys.executable, "--no-deps", "--target", site
     output_of(*install, source)
     installed = {path.name for path in site.iterdir() if path.is_dir() and "." not in path.name}
@@ -91,12 +91,20 @@ print(parse_engine_flags(["--decoding-config", '{"block_length": 16}']))
 
 
 @pytest.mark.no_engine
-def test_the_import_paths_of_earlier_releases_still_work():
+def test_the_heads_benchmark_prints_a_row_for_each_kind_of_sampling(monkeypatch, capsys):
+    from vllm_dllm.bench import head
+
+    monkeypatch.setattr(head, "ROWS", {"cpu": 2, "cuda": 2})
+    head.main()
+    rows = [line.split("|")[1:-1] for line in capsys.readouterr().out.splitlines()[4:] if line]
+    assert [row[0].strip() for row in rows] == list(head.SAMPLING)
+    assert float(rows[0][2]) == 1 and all(float(row[3]) > 0 for row in rows)
+
+
+@pytest.mark.no_engine
+def test_importing_the_harness_module_registers_our_type():
     from lm_eval.api.registry import get_model
 
-    from vllm_dllm.bench.head import main as bench_head
-    from vllm_dllm.reference.transformers_model import load_backbone
     from vllm_dllm.scoring.harness import DiffusionLM
 
     assert get_model("vllm-dllm") is DiffusionLM
-    assert callable(bench_head) and load_backbone(checkpoint_path("tiny-sdar")).lm_head

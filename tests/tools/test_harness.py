@@ -14,7 +14,7 @@ from tests.support import ROOT
 from tests.support.servers import SORT
 from vllm_dllm.checkpoints import checkpoint_path
 from vllm_dllm.decoding.presets import read_preset
-from vllm_dllm.tools.cli.harness.model_args import BadModelArgs, with_setting
+from vllm_dllm.scoring.model_args import BadModelArgs, with_setting
 from vllm_dllm.tools.cli.main import main
 
 

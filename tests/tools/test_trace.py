@@ -304,9 +304,27 @@ def test_text_stays_text_in_the_page(phone, tmp_path):
     assert phone.locator("img").count() == 0
 
 
-@pytest.mark.parametrize("version", range(1, VERSION + 1))
-def test_a_stored_page_of_each_version_opens_whole(phone, version):
-    phone.goto((ROOT / f"tests/stored/trace-v{version}.html").as_uri() + "#9999")
-    assert json.loads(phone.locator("#data").text_content())["version"] == version
+def data_of(html):
+    return json.loads(re.search(r'id="data"[^>]*>(.*?)</script>', html, re.DOTALL)[1])
+
+
+def fields_of(data):
+    run = data["runs"][0]
+    return set(data), set(run), set(run["steps"][0])
+
+
+def test_the_data_has_the_fields_of_its_version_and_of_every_earlier_one():
+    """A page holds its own viewer. What can break is a program that reads the data of new pages."""
+    current = fields_of(data_of(page("m", "p", [remask()])))
+    for version in range(1, VERSION + 1):
+        stored = data_of((ROOT / f"tests/stored/trace-v{version}.html").read_text("utf-8"))
+        assert stored["version"] == version
+        assert all(old <= new for old, new in zip(fields_of(stored), current, strict=True))
+
+
+def test_the_viewer_shows_the_stored_data_of_its_version(phone, tmp_path):
+    stored = data_of((ROOT / f"tests/stored/trace-v{VERSION}.html").read_text("utf-8"))
+    viewer = (ROOT / "vllm_dllm/tools/cli/tracing/trace.html").read_text("utf-8")
+    show(phone, tmp_path, viewer.replace("TRACE_DATA", json.dumps(stored)))
     answers = [text.split("∎")[0] for text in phone.locator(".cells").all_text_contents()]
     assert answers == ["Sorted: 1, 2, 4, 5, 9, 10, 12, 13, 15, 17, 18, 21, 22, 23."] * 2

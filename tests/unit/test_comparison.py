@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from vllm_dllm.decoding.presets import read_preset
+from vllm_dllm.frontend.settings import check_names, label_of, parse_setting, parse_sweeps
 from vllm_dllm.tools.cli.answers import Answer, Score
 from vllm_dllm.tools.cli.comparison.curves import Point, curves_of
 from vllm_dllm.tools.cli.comparison.gains import Gain, gains_over, mean_of
 from vllm_dllm.tools.cli.comparison.plot import draw, save_plots
-from vllm_dllm.tools.cli.settings import check_names, label_of, parse_setting, parse_sweeps
 
 
 def point(setting, right, speed):

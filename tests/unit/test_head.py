@@ -9,8 +9,8 @@ from vllm_dllm.kernels import head, head_numpy, head_torch, switches
 from vllm_dllm.kernels.noise import Purpose
 from vllm_dllm.kernels.statistics import BANNED, Filters
 from vllm_dllm.model_executor.recorder import record
+from vllm_dllm.reference.guess import Guesser
 from vllm_dllm.tools.checks.sample_logits import SETTINGS, sample_filters, sample_logits
-from vllm_dllm.tools.reference.guess import Guesser
 
 NARROW = ModelTraits(BLOCK_CAUSAL, 17, (), vocab_size=480, tokenizer_size=470)
 WIDE = ModelTraits(BLOCK_CAUSAL, 17, (), vocab_size=9000, tokenizer_size=8990)

@@ -9,11 +9,11 @@ import pytest
 
 from tests.stored import STORED, assert_keeps_fields
 from tests.support import ROOT
+from vllm_dllm.frontend.settings import check_names, parse_setting
 from vllm_dllm.tools.cli import evaluate
 from vllm_dllm.tools.cli.comparison import plot, sources
 from vllm_dllm.tools.cli.comparison.answer_log import AnswerLog, locked
 from vllm_dllm.tools.cli.main import main
-from vllm_dllm.tools.cli.settings import check_names, parse_setting
 
 SORT_FILE = ROOT / "examples/sort.jsonl"
 SAMPLED = ["--prompts=2", "--temperature=1", "--seeds=2"]  # as version 2's sample was made

@@ -5,6 +5,7 @@ from pathlib import Path
 # One of each attention pattern, trained on the same tasks. The demo and benchmarks use these.
 NAMES = ("tiny-llada", "tiny-sdar")
 ALL_NAMES = (*NAMES, "tiny-sudoku")
+TOY_ARGUMENTS = {"dtype": "float32", "kv_cache_memory_bytes": 256 << 20}
 
 
 def checkpoint_path(name: str) -> Path:

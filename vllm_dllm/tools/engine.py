@@ -7,10 +7,8 @@ from contextlib import contextmanager
 from dataclasses import fields
 from typing import Any
 
-from vllm_dllm.checkpoints import ALL_NAMES, checkpoint_path
+from vllm_dllm.checkpoints import ALL_NAMES, TOY_ARGUMENTS, checkpoint_path
 from vllm_dllm.frontend.flags import with_decoding
-
-TOY_ARGUMENTS = {"dtype": "float32", "kv_cache_memory_bytes": 256 << 20}
 
 
 def parse_engine_flags(flags: Sequence[str]) -> dict[str, Any]:

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from vllm_dllm.config.traits import ModelTraits
+from vllm_dllm.reference.passes import Keys, joined
+from vllm_dllm.reference.transformers_model import TransformersModel
 from vllm_dllm.tools.bench.measure import Result, Workload, now, peak_mib, reset_peak
-from vllm_dllm.tools.reference.passes import Keys, joined
-from vllm_dllm.tools.reference.transformers_model import TransformersModel
 
 
 class PaddedBatch:

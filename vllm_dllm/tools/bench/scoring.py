@@ -73,7 +73,7 @@ def measure_score(folder: Path, dtype: torch.dtype) -> list[Result]:
 def measure_authors_loop(folder: Path, dtype: torch.dtype) -> list[Result]:
     import transformers
 
-    from vllm_dllm.tools.reference.transformers_model import TransformersModel, load_backbone
+    from vllm_dllm.reference.transformers_model import TransformersModel, load_backbone
 
     transformers.logging.disable_progress_bar()
     network = TransformersModel(load_backbone(folder, dtype).to(torch_device()))

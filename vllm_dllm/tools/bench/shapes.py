@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from vllm_dllm.tools.reference.model import DenseModel
+from vllm_dllm.reference.model import DenseModel
 
 HIDDEN, MLP, HEADS, KV_HEADS, VOCAB, CONTEXT = 896, 4864, 14, 2, 151936, 4096
 END, MASK = VOCAB - 2, VOCAB - 1

@@ -57,8 +57,8 @@ def _loops(
 ) -> list[Result]:
     import transformers
 
+    from vllm_dllm.reference.transformers_model import TransformersModel, load_backbone
     from vllm_dllm.tools.bench.loops import measure_loop
-    from vllm_dllm.tools.reference.transformers_model import TransformersModel, load_backbone
 
     transformers.logging.disable_progress_bar()
     network = TransformersModel(load_backbone(folder, dtype).to(torch_device()))
@@ -75,8 +75,8 @@ def _loops(
 def _reference(folder: Path, defaults: DecodingDefaults, workload: Workload) -> Result:
     """It always runs in float32, on the CPU."""
     from vllm_dllm.config.sampling import Sampling
-    from vllm_dllm.tools.reference.loop import generate
-    from vllm_dllm.tools.reference.model import DenseModel
+    from vllm_dllm.reference.loop import generate
+    from vllm_dllm.reference.model import DenseModel
 
     network, model = DenseModel.load(folder), defaults.model
     settings = defaults.resolve(workload.keys), Sampling(), workload.new_tokens, model.end_ids
@@ -124,15 +124,15 @@ class Suites:
             yield from in_own_process(_loops, folder, self.dtype, defaults, loops)
 
     def policies(self) -> Iterator[Result]:
-        """16 requests under each policy. Random weights are never confident: the quota rules."""
+        """16 requests under each policy. Random weights are never confident, so the pace is set."""
         for family, names in (("llada", "fixed threshold asrd dico"), ("sdar", "s2d2")):
-            quota = {"tokens_per_step": 4, **_DUAL} if family == "llada" else {"tokens_per_step": 2}
+            pace = {"tokens_per_step": 4, **_DUAL} if family == "llada" else {"tokens_per_step": 2}
             workloads = [
                 Workload(
                     f"{family} shape, 16 requests, {name}",
                     _random_prompts(16, 32),
                     32,
-                    {"decoding": name, **quota} | ({"max_remasks": 1} if name == "asrd" else {}),
+                    {"decoding": name, **pace} | ({"max_remasks": 1} if name == "asrd" else {}),
                 )
                 for name in names.split()
             ]

@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from vllm_dllm.checkpoints import ALL_NAMES
+from vllm_dllm.frontend.settings import Setting
 from vllm_dllm.tools.cli.adapter import Adapter
-from vllm_dllm.tools.cli.settings import Setting
 
 if TYPE_CHECKING:
     from vllm import SamplingParams

@@ -19,6 +19,7 @@ from vllm_dllm.config.traits import ModelTraits
 from vllm_dllm.decoding.defaults import decoding_defaults, defaults_of
 from vllm_dllm.decoding.keys import OPERATOR_OPTIONS
 from vllm_dllm.frontend.flags import with_decoding
+from vllm_dllm.frontend.settings import usable_policies
 from vllm_dllm.kernels import switches
 from vllm_dllm.model_executor.attention.flash import usable_version
 from vllm_dllm.model_executor.attention.paged import Shape
@@ -28,7 +29,6 @@ from vllm_dllm.tools.checks.kernels import KERNELS, Subject, check_kernel
 from vllm_dllm.tools.checks.verdicts import Verdict, isolated
 from vllm_dllm.tools.cli.answers import Generation
 from vllm_dllm.tools.cli.other_code import FirstPass, check_against_other_code, first_pass
-from vllm_dllm.tools.cli.settings import usable_policies
 from vllm_dllm.tools.engine import engine_arguments, parse_engine_flags, running_engine
 from vllm_dllm.tools.tables import print_table
 

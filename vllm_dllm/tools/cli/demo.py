@@ -7,8 +7,8 @@ from typing import Any
 from vllm_dllm.checkpoints import NAMES
 from vllm_dllm.checkpoints.tasks import TASKS, Problem, draw_problems
 from vllm_dllm.decoding.defaults import defaults_of
+from vllm_dllm.frontend.settings import usable_policies
 from vllm_dllm.tools.cli.answers import Generation, Score
-from vllm_dllm.tools.cli.settings import usable_policies
 from vllm_dllm.tools.engine import running_engine
 from vllm_dllm.tools.tables import print_table
 

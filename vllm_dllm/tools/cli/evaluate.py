@@ -8,6 +8,14 @@ from typing import Any
 
 from tqdm import tqdm
 
+from vllm_dllm.frontend.settings import (
+    Setting,
+    expand,
+    label_of,
+    parse_setting,
+    parse_sweeps,
+    usable_policies,
+)
 from vllm_dllm.tools.cli.answers import Generation
 from vllm_dllm.tools.cli.comparison.answer_log import AnswerLog, Batch, locked
 from vllm_dllm.tools.cli.comparison.output import (
@@ -19,14 +27,6 @@ from vllm_dllm.tools.cli.comparison.output import (
 from vllm_dllm.tools.cli.comparison.results import mean_gains, results_in, row_of
 from vllm_dllm.tools.cli.comparison.setup import differing, setup_of
 from vllm_dllm.tools.cli.engine_flags import decoding_config_in
-from vllm_dllm.tools.cli.settings import (
-    Setting,
-    expand,
-    label_of,
-    parse_setting,
-    parse_sweeps,
-    usable_policies,
-)
 from vllm_dllm.tools.cli.start import started_engine
 from vllm_dllm.tools.cli.tasks.questions import (
     Question,

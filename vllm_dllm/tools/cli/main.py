@@ -194,7 +194,7 @@ def build_parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     if argv and argv[0] == "lm-eval":  # all its flags are the harness's, --help too
-        return import_module("vllm_dllm.tools.cli.harness.command").run_harness(argv[1:])
+        return import_module("vllm_dllm.tools.cli.harness").run_harness(argv[1:])
     parser = build_parser()
     args, others = parser.parse_known_args(argv)
     if others and "model" not in args:

@@ -23,10 +23,10 @@ from vllm_dllm.config.hardware import torch_device
 from vllm_dllm.config.traits import ModelTraits, Pattern
 from vllm_dllm.decoding.defaults import defaults_of
 from vllm_dllm.kernels.statistics import allowed_logits
+from vllm_dllm.reference.transformers_model import load_backbone
 from vllm_dllm.tools.checks.verdicts import LOGPROB_TOLERANCE, Verdict
 from vllm_dllm.tools.cli import own_code
 from vllm_dllm.tools.cli.answers import Generation
-from vllm_dllm.tools.reference.transformers_model import load_backbone
 
 
 @dataclass(frozen=True)

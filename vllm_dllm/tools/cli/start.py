@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from vllm_dllm.checkpoints import ALL_NAMES
+from vllm_dllm.frontend.settings import Setting, check_names
 from vllm_dllm.tools.cli.answers import Generation
 from vllm_dllm.tools.cli.engine_flags import decoding_config_in
-from vllm_dllm.tools.cli.settings import Setting, check_names
 
 if TYPE_CHECKING:
     from vllm_dllm.decoding.defaults import DecodingDefaults

@@ -13,8 +13,8 @@ from rich.panel import Panel
 from rich.text import Text
 
 from vllm_dllm.decoding.defaults import defaults_of
+from vllm_dllm.frontend.settings import Setting, checked_settings, parse_setting
 from vllm_dllm.tools.cli.answers import Generation
-from vllm_dllm.tools.cli.settings import Setting, checked_settings, parse_setting
 from vllm_dllm.tools.cli.tracing.canvas import Canvas, Cell, printed, verdict
 from vllm_dllm.tools.cli.tracing.legend import MARKS
 from vllm_dllm.tools.cli.tracing.page import page

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 from tqdm import tqdm
 
 from vllm_dllm.decoding.presets import PRESET_VERSION
+from vllm_dllm.frontend.settings import BASELINE, Setting, label_of, mode_of, usable_policies
 from vllm_dllm.tools.cli.answers import Generation, Score
-from vllm_dllm.tools.cli.settings import BASELINE, Setting, label_of, mode_of, usable_policies
 from vllm_dllm.tools.cli.start import started_engine
 from vllm_dllm.tools.cli.tasks.judge import Judge
 from vllm_dllm.tools.cli.tasks.questions import Question, is_bundled, load_questions

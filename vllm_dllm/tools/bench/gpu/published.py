@@ -14,7 +14,7 @@ class Shape:
     sizes: dict[str, Any]  # under Llama's names
     block_length: int
     tokens_per_step: int
-    """Random weights are never confident, so this quota sets the tokens of a pass."""
+    """Random weights are never confident, so this sets the tokens of a pass."""
     context: int = 4096
 
     @property

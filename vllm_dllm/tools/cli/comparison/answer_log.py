@@ -9,11 +9,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from vllm_dllm.frontend.settings import Setting, canonical, policy_of
 from vllm_dllm.tools.cli.answers import Answer
 from vllm_dllm.tools.cli.comparison.setup import Setup
 from vllm_dllm.tools.cli.comparison.sources import HUB_REVISION, Digests, Sources
 from vllm_dllm.tools.cli.engine_flags import revision_in
-from vllm_dllm.tools.cli.settings import Setting, canonical, policy_of
 
 # Version 1 has one seed, and lacks `policies` and the run's `stop` and `lora`. Up to version 2,
 # a batch has only a setting, seconds and answers.

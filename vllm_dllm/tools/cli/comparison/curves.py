@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from vllm_dllm.frontend.settings import Setting, canonical, label_of, policy_of
 from vllm_dllm.tools.cli.answers import Score
 from vllm_dllm.tools.cli.comparison.gains import Gain
-from vllm_dllm.tools.cli.settings import Setting, canonical, label_of, policy_of
 
 
 class Point(NamedTuple):

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from vllm_dllm.frontend.settings import mode_of
 from vllm_dllm.tools.cli.comparison.answer_log import replacing
 from vllm_dllm.tools.cli.comparison.curves import baseline_of, curves_of
 from vllm_dllm.tools.cli.comparison.results import Result, ResultRow
-from vllm_dllm.tools.cli.settings import mode_of
 from vllm_dllm.tools.tables import print_table
 
 VERSION = 1

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from vllm_dllm.frontend.settings import Setting, label_of
 from vllm_dllm.tools.cli.answers import Score
 from vllm_dllm.tools.cli.comparison.answer_log import AnswerLog
 from vllm_dllm.tools.cli.comparison.curves import Point, baseline_of, curves_of
 from vllm_dllm.tools.cli.comparison.gains import gains_over, mean_of
 from vllm_dllm.tools.cli.comparison.setup import Setup, joined
-from vllm_dllm.tools.cli.settings import Setting, label_of
 from vllm_dllm.tools.cli.tasks.questions import Question
 from vllm_dllm.tools.cli.tasks.review import Judged, at_limit, judge_all
 

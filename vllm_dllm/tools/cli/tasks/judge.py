@@ -3,8 +3,8 @@
 from functools import partial
 from typing import Any
 
+from vllm_dllm.frontend.settings import BASELINE, Setting
 from vllm_dllm.tools.cli.answers import Answer, Generation, Score
-from vllm_dllm.tools.cli.settings import BASELINE, Setting
 from vllm_dllm.tools.cli.tasks.matching import Verdict
 from vllm_dllm.tools.cli.tasks.questions import Question, check_lengths
 from vllm_dllm.tools.cli.tasks.review import judge_all

@@ -7,8 +7,8 @@ from typing import Any
 import optuna
 from vllm.exceptions import VLLMValidationError
 
+from vllm_dllm.frontend.settings import Setting, label_of
 from vllm_dllm.tools.cli.answers import Score
-from vllm_dllm.tools.cli.settings import Setting, label_of
 from vllm_dllm.tools.cli.tasks.judge import Judge
 from vllm_dllm.tools.cli.tuning.spaces import Range, Space, Values
 from vllm_dllm.tools.cli.tuning.trials import Trial

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 from vllm_dllm.decoding.defaults import DecodingDefaults
 from vllm_dllm.decoding.keys import CANVAS_OPTIONS, WHOLE, parse_options
+from vllm_dllm.frontend.settings import Setting, declared_options, listed_values, policy_of
 from vllm_dllm.policies.options import Choice, Flag, Integer, Number, Option
 from vllm_dllm.policies.registry import policy_class
-from vllm_dllm.tools.cli.settings import Setting, declared_options, listed_values, policy_of
 
 
 class Range(NamedTuple):

@@ -5,8 +5,8 @@ import json
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
+from vllm_dllm.frontend.settings import Setting, label_of
 from vllm_dllm.tools.cli.answers import Score
-from vllm_dllm.tools.cli.settings import Setting, label_of
 
 VERSION = 1
 _FIGURES = """prompts right tokens forward_passes rows seconds accuracy tokens_per_pass

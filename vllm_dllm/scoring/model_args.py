@@ -11,7 +11,7 @@ from vllm import LLM, EngineArgs
 
 from vllm_dllm.decoding.keys import CANVAS_OPTIONS, ENGINE_OPTIONS
 from vllm_dllm.frontend.flags import with_decoding
-from vllm_dllm.tools.cli.settings import (
+from vllm_dllm.frontend.settings import (
     Setting,
     check_names,
     declared_options,

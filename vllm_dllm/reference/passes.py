@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from vllm_dllm.config.traits import ModelTraits
-from vllm_dllm.tools.reference.model import KeysValues
+from vllm_dllm.reference.model import KeysValues
 
 Keys = list[KeysValues]
 

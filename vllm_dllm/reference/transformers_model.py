@@ -16,7 +16,7 @@ from vllm_dllm.model_executor.formats.weight_names import (
     llada_as_llama,
     with_prefixes,
 )
-from vllm_dllm.tools.reference.passes import Keys
+from vllm_dllm.reference.passes import Keys
 
 # Its new name does not exist in every release that vLLM accepts.
 warnings.filterwarnings("ignore", "`past_key_values` is deprecated", FutureWarning)

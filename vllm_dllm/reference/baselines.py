@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
 
-from vllm_dllm.tools.reference.block import Block, Guesses
+from vllm_dllm.reference.block import Block, Guesses
 
 
 def by_confidence(positions: set[int], guesses: Guesses) -> list[int]:

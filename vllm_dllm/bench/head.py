@@ -11,7 +11,7 @@ from vllm_dllm.config.traits import BLOCK_CAUSAL, ModelTraits
 from vllm_dllm.kernels import head, head_torch
 from vllm_dllm.tools.tables import print_table
 
-WORDS = 151936
+WORDS, ROWS = 151936, {"cpu": 32, "cuda": 512}
 MODEL = ModelTraits(BLOCK_CAUSAL, 151669, (), vocab_size=WORDS, tokenizer_size=151670)
 # Temperature, min-p, top-k and top-p.
 SAMPLING = {
@@ -35,7 +35,7 @@ def milliseconds(predict: Callable[..., Tensor], logits: Tensor, sampling: tuple
 
 def main() -> None:
     device = torch_device()
-    rows = 32 if device.type == "cpu" else 512
+    rows = ROWS[device.type]
     random = torch.Generator().manual_seed(0)
     logits = (3 * torch.randn(rows, WORDS, generator=random)).to(device, torch.bfloat16)
     print(f"{describe_hardware()}; {rows} rows of {WORDS} logits\n")

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping
 
-from vllm_dllm.tools.reference.baselines import ReferencePolicy, by_confidence
-from vllm_dllm.tools.reference.block import Block, Guesses
+from vllm_dllm.reference.baselines import ReferencePolicy, by_confidence
+from vllm_dllm.reference.block import Block, Guesses
 
 Cluster = tuple[int, int]
 Scores = Mapping[int, float]

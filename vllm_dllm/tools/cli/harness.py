@@ -12,8 +12,8 @@ def run_harness(flags: Sequence[str]) -> int:
         return 2
     from lm_eval.__main__ import cli_evaluate
 
-    import vllm_dllm.tools.cli.harness.model  # noqa: F401
-    from vllm_dllm.tools.cli.harness.model_args import BadModelArgs
+    import vllm_dllm.scoring.harness  # noqa: F401
+    from vllm_dllm.scoring.model_args import BadModelArgs
 
     # The user's flags come last, so they win.
     flags = flags[1:] if flags and flags[0] == "run" else flags

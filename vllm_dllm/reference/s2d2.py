@@ -7,8 +7,8 @@ from itertools import takewhile
 from typing import Any, NamedTuple
 
 from vllm_dllm.kernels.noise import Purpose, uniform
-from vllm_dllm.tools.reference.baselines import Threshold
-from vllm_dllm.tools.reference.block import Block, Guesses
+from vllm_dllm.reference.baselines import Threshold
+from vllm_dllm.reference.block import Block, Guesses
 
 Context = tuple[int, ...]
 
@@ -39,7 +39,7 @@ class S2D2(Threshold):
         self.rewards: dict[tuple[Context, bool], list[float]] = defaultdict(list)
 
     def unmask(self, block: Block, guesses: Guesses) -> Iterator[None]:
-        masks, quota = set(block.masked), self.options.tokens_per_step
+        masks, fewest = set(block.masked), self.options.tokens_per_step
         span = list(takewhile(masks.__contains__, range(min(masks), block.length)))
         entropy = [guesses[i].entropy / math.log(block.model.vocab_size) for i in span]
         context = self._context(block, entropy)
@@ -49,7 +49,7 @@ class S2D2(Threshold):
             yield
             block.awaits_verification = False
             self._verify(block, span, guesses)
-        if (owed := quota - len(masks - block.masked)) > 0:
+        if (owed := fewest - len(masks - block.masked)) > 0:
             block.commit(self.pick(block.masked, guesses, owed), guesses)
         self.rewards[context, verify].append(len(masks - block.masked) / (1 + verify))
 

@@ -9,15 +9,14 @@ from lm_eval.api.registry import register_model
 from lm_eval.models.vllm_causallms import VLLM
 from tqdm import tqdm
 
-from vllm_dllm.checkpoints import ALL_NAMES, checkpoint_path
+from vllm_dllm.checkpoints import ALL_NAMES, TOY_ARGUMENTS, checkpoint_path
 from vllm_dllm.decoding.defaults import defaults_of
 from vllm_dllm.frontend.report import report_of
 from vllm_dllm.frontend.scoring.copies import Estimator, log_likelihood
 from vllm_dllm.frontend.scoring.greedy import are_greedy
 from vllm_dllm.frontend.scoring.offline import read
 from vllm_dllm.frontend.scoring.texts import BOUND, DEFAULT_SAMPLES, Pair, checked_method
-from vllm_dllm.tools.cli.harness.model_args import BadModelArgs, with_setting
-from vllm_dllm.tools.engine import TOY_ARGUMENTS
+from vllm_dllm.scoring.model_args import BadModelArgs, with_setting
 
 logger = logging.getLogger("lm_eval.vllm_dllm")
 

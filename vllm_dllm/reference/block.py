@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping
 
 from torch import Tensor
 
-from vllm_dllm.tools.reference.guess import Guess, Guesser
-from vllm_dllm.tools.reference.passes import BlockCausalPasses, Passes
+from vllm_dllm.reference.guess import Guess, Guesser
+from vllm_dllm.reference.passes import BlockCausalPasses, Passes
 
 Guesses = Mapping[int, Guess]
 

@@ -8,14 +8,14 @@ import torch
 
 from vllm_dllm.config.sampling import Sampling
 from vllm_dllm.config.traits import ModelTraits
-from vllm_dllm.tools.reference.asrd import ASRD
-from vllm_dllm.tools.reference.baselines import Fixed, ReferencePolicy, Threshold
-from vllm_dllm.tools.reference.block import Block
-from vllm_dllm.tools.reference.dico import DiCo
-from vllm_dllm.tools.reference.guess import Guesser
-from vllm_dllm.tools.reference.passes import Backbone, BidirectionalPasses, BlockCausalPasses
-from vllm_dllm.tools.reference.repair import Grammar, Repair
-from vllm_dllm.tools.reference.s2d2 import S2D2, Texts, gives_causal_output
+from vllm_dllm.reference.asrd import ASRD
+from vllm_dllm.reference.baselines import Fixed, ReferencePolicy, Threshold
+from vllm_dllm.reference.block import Block
+from vllm_dllm.reference.dico import DiCo
+from vllm_dllm.reference.guess import Guesser
+from vllm_dllm.reference.passes import Backbone, BidirectionalPasses, BlockCausalPasses
+from vllm_dllm.reference.repair import Grammar, Repair
+from vllm_dllm.reference.s2d2 import S2D2, Texts, gives_causal_output
 
 POLICIES: dict[str, type[ReferencePolicy]] = {
     "fixed": Fixed,

@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from vllm_dllm.kernels.noise import Purpose, gaussian
-from vllm_dllm.tools.reference.baselines import ReferencePolicy
-from vllm_dllm.tools.reference.block import Block
+from vllm_dllm.reference.baselines import ReferencePolicy
+from vllm_dllm.reference.block import Block
 
 
 class ASRD(ReferencePolicy):

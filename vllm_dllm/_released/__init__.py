@@ -1,1 +1,0 @@
-"""Import paths that a release documented, and whose code has since moved."""

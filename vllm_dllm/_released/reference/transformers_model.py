@@ -1,2 +1,0 @@
-from vllm_dllm.tools.reference.transformers_model import TransformersModel as TransformersModel
-from vllm_dllm.tools.reference.transformers_model import load_backbone as load_backbone

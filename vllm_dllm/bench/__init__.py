@@ -1,0 +1,1 @@
+"""Benchmarks that run as modules, with `python -m`."""

@@ -1,0 +1,1 @@
+"""Our model type for lm-evaluation-harness."""

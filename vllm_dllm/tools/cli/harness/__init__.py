@@ -1,1 +1,0 @@
-"""`vllm-dllm lm-eval`: lm-evaluation-harness, with a model type of ours."""
