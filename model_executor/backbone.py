@@ -78,9 +78,10 @@ class Backbone:
             ran, laid_out.slots, laid_out.counts, one_each
         )
         if only_drafting := runner.adapters.only_drafting:
-            ids, drafts = np.array(by_row), step.drafting_rows.nonzero()[0] if step else []
+            ids = np.array(by_row)
             left_out = np.isin(ids, list(only_drafting))
-            left_out[drafts] = False
+            if step:
+                left_out[step.drafting_rows.nonzero()] = False
             by_row = tuple(np.where(left_out, 0, ids))
         runner._set_active_loras(by_request, by_row, loras)
         return get_num_active_loras_for_dispatch(runner.lora_config, state, ran, False)

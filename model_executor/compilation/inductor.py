@@ -42,10 +42,12 @@ def compile_or_load(trace: Trace, cache: Path | None) -> Callable[..., Any]:
     path = cache / _digest(trace)
     with suppress(Exception):  # a file that is missing or damaged is made again
         return CompiledArtifact.load(path=str(path))
-    assumed = len(trace.mode.shape_env.guards)
+    shapes = trace.mode.shape_env
+    assert shapes is not None
+    assumed = len(shapes.guards)
     artifact = compile_trace(trace)
     # A later start could not tell what else the compiler had assumed of the count of windows.
-    if len(trace.mode.shape_env.guards) == assumed:
+    if len(shapes.guards) == assumed:
         with suppress(OSError, RuntimeError):  # a read-only cache only costs time
             cache.mkdir(parents=True, exist_ok=True)
             artifact.save(path=str(path))

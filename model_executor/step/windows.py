@@ -1,6 +1,6 @@
 """Which window each request runs in its next pass."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from enum import IntEnum
 from typing import Any
 
@@ -38,7 +38,7 @@ class PassWindow(Window[N]):
     lane: N = ZERO  # with guesses: the request's first lane, plus `depth`
 
 
-WINDOW = record_type(PassWindow)
+WINDOW, _FIELDS = record_type(PassWindow), len(fields(PassWindow))
 Windows = Records[PassWindow]
 
 
@@ -49,7 +49,7 @@ def for_python(windows: Windows) -> Windows:
 
 
 def by_column(windows: Windows) -> PassWindow[np.ndarray]:
-    return PassWindow(*windows.view(np.int64).reshape(-1, len(WINDOW)).T)
+    return PassWindow(*windows.view(np.int64).reshape(-1, _FIELDS).T)
 
 
 @compiled

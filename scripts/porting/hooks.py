@@ -45,8 +45,8 @@ class HookChanges:
                 dropped = [f"-{each}" for each in was if each not in now]
                 self.parameters.append(f"{label}: {', '.join(dropped + added) or 'another order'}")
             if _code(before.node) != _code(after.node):
-                files = [f"{each.file}:{each.name}" for each in (before, after)]
-                diff = list(difflib.unified_diff(before.lines, after.lines, *files))
+                old, new = (f"{each.file}:{each.name}" for each in (before, after))
+                diff = list(difflib.unified_diff(before.lines, after.lines, old, new))
                 signs = [line[0] for line in diff[2:]]
                 self.bodies.append(Body(f"{label}: +{signs.count('+')} -{signs.count('-')}", diff))
 
@@ -96,5 +96,5 @@ def _code(function: ast.FunctionDef | ast.AsyncFunctionDef) -> list[str]:
 
 
 def _likeness(one: Definition, other: Definition) -> float:
-    words = ["".join(each.lines).split() for each in (one, other)]
-    return difflib.SequenceMatcher(None, *words, autojunk=False).ratio()
+    first, second = ("".join(each.lines).split() for each in (one, other))
+    return difflib.SequenceMatcher(None, first, second, autojunk=False).ratio()

@@ -36,7 +36,7 @@ def fuse_layers(model: nn.Module, config: VllmConfig) -> None:
     # A KV connector hooks into the call of vLLM's attention.
     if enabled("layers") and not is_compiled and config.kv_transfer_config is None:
         for layer in filter(_is_known, model.modules()):
-            layer.forward = FusedLayer(layer).forward  # type: ignore[method-assign]
+            layer.forward = FusedLayer(layer).forward
 
 
 def _is_known(layer: Any) -> bool:

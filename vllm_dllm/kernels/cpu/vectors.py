@@ -147,8 +147,8 @@ def exp(_: Any, x: Any) -> Any:
     """Below 2 ** -100 it gives 0, since denormal numbers are slow. It never gives infinity."""
     add, subtract, multiply = map(_arithmetic, ("fadd", "fsub", "fmul"))
     # 2 ** fraction on [-1/2, 1/2], to within float32's rounding. These are Cephes's coefficients.
-    series = 1.535336188e-4, 1.339887440e-3, 9.618437357e-3, 5.550332471e-2, 0.2402264791
-    series += 0.6931472028, 1.0
+    series = [1.535336188e-4, 1.339887440e-3, 9.618437357e-3, 5.550332471e-2, 0.2402264791]
+    series += [0.6931472028, 1.0]
     # Adding this rounds to an integer, and leaves that integer's biased exponent in the low bits.
     rounder = _FLOATS(1.5 * 2**23 + 127)
 

@@ -46,7 +46,7 @@ def generate_programs(shape: Shape) -> dict[str, Programs]:
     launcher, buckets = GraphLauncher(inputs.device), Buckets.for_graphs(_REQUESTS, _ROWS, [width])
     denoiser = Denoiser(model, embeddings, torch.clone, launcher, buckets, _ROWS, width)
 
-    programs = {}
+    programs: dict[str, Programs] = {}
     for name in ("fixed", *shape.policies):
         denoiser.add_policy(name)
         values = DecodingDefaults(model, {"decoding": name, "block_length": width}).resolve({})

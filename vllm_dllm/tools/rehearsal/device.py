@@ -235,7 +235,7 @@ def _values(tensor: Tensor) -> Tensor:
     return torch.zeros(twin.shape, dtype=twin.dtype, device=_CPU) if twin.is_meta else twin
 
 
-def _signature(values: Any) -> tuple[Hashable, ...]:
+def _signature(values: Any) -> tuple[Any, ...]:
     return tuple(
         (value.shape, value.stride(), value.dtype)
         if isinstance(value, Tensor)

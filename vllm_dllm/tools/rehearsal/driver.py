@@ -34,7 +34,7 @@ class Generator(torch.Generator):
     """The device's values are on the CPU, and so are its random numbers."""
 
     def __new__(cls, device: Any = None) -> "Generator":
-        return super().__new__(cls)  # type: ignore[misc]
+        return super().__new__(cls)
 
     def __init__(self, device: Any = None) -> None:
         pass

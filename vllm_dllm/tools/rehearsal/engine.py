@@ -23,7 +23,7 @@ from vllm_dllm.tools.rehearsal.platform import enter_cuda_platform
 
 # All that differs from the defaults. Compiling needs a card, so the backbone calls vLLM's own
 # fused kernels, the experts are its Triton ones, and its warm-ups of other kernels are left out.
-_ARGUMENTS = {
+_ARGUMENTS: dict[str, Any] = {
     "load_format": "dummy",
     "dtype": "bfloat16",
     "use_tqdm_on_load": False,

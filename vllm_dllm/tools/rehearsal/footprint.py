@@ -41,6 +41,7 @@ def measure(model: str, rehearsal: Rehearsal) -> Footprint:
 def memory_of(rehearsal: Rehearsal) -> Memory:
     allocator, weights = rehearsal.device.allocator, rehearsal.runner.model_memory_usage
     graphs = sum(size for pool, size in allocator.pools.items() if pool is not None)
-    taken = [size // MIB for size in (weights, allocator.allocated - weights, graphs)]
-    cache = allocator.mapped // MIB
-    return Memory(*taken, (allocator.total - OUTSIDE_TORCH) // MIB - sum(taken) - cache, cache)
+    sizes = weights, allocator.allocated - weights, graphs, allocator.mapped
+    weights, tables, graphs, cache = (size // MIB for size in sizes)
+    scratch = (allocator.total - OUTSIDE_TORCH) // MIB - weights - tables - graphs - cache
+    return Memory(weights, tables, graphs, scratch, cache)

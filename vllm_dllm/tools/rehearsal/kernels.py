@@ -80,7 +80,7 @@ def kernels_on(device: Device) -> Iterator[None]:
     from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 
     kernels = Kernels(device)
-    compiled = {
+    compiled: dict[tuple[str, str], Any] = {
         (library, name): partial(kernels.launch, name)
         for library, names in _IN_PLACE.items()
         for name in names.split()

@@ -45,14 +45,14 @@ class FakeCudaTensor(Tensor):
         pass
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         raise RuntimeError(f"{func} got a fake tensor outside its rehearsal's thread.")
 
     def untyped_storage(self) -> torch.UntypedStorage:
         return self.twin.untyped_storage()
 
     def data_ptr(self) -> int:
-        return (self.buffer.number << 40) + self.twin.storage_offset() * self.element_size()
+        return (self.buffer.number << 40) + int(self.twin.storage_offset()) * self.element_size()
 
     def tolist(self) -> Any:
         return self.cpu().tolist()
