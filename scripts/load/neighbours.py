@@ -18,6 +18,9 @@ from scripts.local_server import local_server
 from vllm_dllm.checkpoints import checkpoint_path
 
 MOST_SLOWDOWN = 3
+"""On a bidirectional model a newcomer may also wait for one pass over the whole context, since such
+a pass cannot be cut."""
+_WHOLE_PASS = {"model": "model", "prompt": [20] * 1023, "max_tokens": 1}
 SAMPLES = 16
 # A grammar is watched to the end of its answer. The others are steady, and would take minutes.
 MOST_SECONDS = {"generation": 8, "scoring": 8, "grammar": 45}
@@ -45,7 +48,18 @@ async def _sample(http: aiohttp.ClientSession, samples: Samples) -> None:
         samples[name].append(await _seconds(http, "/v1/completions", json.dumps(body)))
 
 
-async def _beside(http: aiohttp.ClientSession, heavy: Heavy) -> dict[str, Any]:
+async def _seconds_of_a_whole_pass(http: aiohttp.ClientSession) -> float:
+    """What a prompt that fills the context adds to a request of one token."""
+    seconds = []
+    for body in (_WHOLE_PASS, _WHOLE_PASS | {"prompt": [20]}):
+        text = json.dumps(body)
+        seconds.append(median([await _seconds(http, "/v1/completions", text) for _ in range(7)]))
+    return seconds[0] - seconds[1]
+
+
+async def _beside(
+    http: aiohttp.ClientSession, heavy: Heavy, is_bidirectional: bool
+) -> dict[str, Any]:
     """The short requests keep coming until the heavy one has ended, or its time is up."""
     before, beside, after = ({name: list[float]() for name in SHORT} for _ in range(3))
     path = "/v1/likelihood" if heavy.kind == "scoring" else "/v1/completions"
@@ -75,7 +89,10 @@ async def _beside(http: aiohttp.ClientSession, heavy: Heavy) -> dict[str, Any]:
         await _sample(http, after)
 
     alone = {name: median(before[name] + after[name]) for name in SHORT}
+    wait = await _seconds_of_a_whole_pass(http) if is_bidirectional else 0
     return {
+        "limit": {n: round(MOST_SLOWDOWN + wait / alone[n], 2) for n in SHORT},
+        "ms of a whole pass": round(1000 * wait),
         "slowdown": {n: round(median(beside[n]) / alone[n], 2) for n in SHORT},
         "90th percentile": {n: round(quantiles(beside[n], n=10)[-1] / alone[n], 1) for n in SHORT},
         "drift of alone": {n: round(median(after[n]) / median(before[n]), 2) for n in SHORT},
@@ -86,12 +103,14 @@ async def _beside(http: aiohttp.ClientSession, heavy: Heavy) -> dict[str, Any]:
     }
 
 
-async def _measure(url: str, heavies: list[Heavy]) -> dict[str, Any]:
+async def _measure(url: str, heavies: list[Heavy], is_bidirectional: bool) -> dict[str, Any]:
     async with connect(url) as http:
         await _sample(http, {name: [] for name in SHORT})
         figures = {}
         for heavy in heavies:
-            figures[name := f"{heavy.kind}: {heavy.name}"] = await _beside(http, heavy)
+            figures[name := f"{heavy.kind}: {heavy.name}"] = await _beside(
+                http, heavy, is_bidirectional
+            )
             print(name, figures[name]["slowdown"], file=sys.stderr)
         return figures
 
@@ -101,6 +120,10 @@ def run(model: str, kinds: Collection[str] = KINDS) -> tuple[dict[str, Any], lis
     heavies = [heavy for heavy in heavy_requests(model) if heavy.kind in kinds]
     flags = "--dtype=float32", f"--kv-cache-memory-bytes={256 << 20}"
     with local_server(checkpoint_path(model), *flags) as server:
-        figures = asyncio.run(_measure(server.url, heavies))
-    slow = [name for name, f in figures.items() if max(f["slowdown"].values()) > MOST_SLOWDOWN]
+        figures = asyncio.run(_measure(server.url, heavies, model == "tiny-llada"))
+    slow = [
+        name
+        for name, own in figures.items()
+        if any(own["slowdown"][short] > own["limit"][short] for short in SHORT)
+    ]
     return figures, [f"too slow beside {name}" for name in slow]
