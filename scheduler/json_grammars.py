@@ -5,6 +5,7 @@ characters into a string whose length is bounded.
 """
 
 import json
+import re
 from typing import Any
 
 from vllm.v1.structured_output.backend_types import StructuredOutputOptions as Kind
@@ -49,7 +50,7 @@ def _for_xgrammar(kind: Kind, spec: str, is_compact: bool) -> tuple[Kind, str]:
         compact = {"any_whitespace": False, "separators": (",", ":")}
         options = compact if is_compact else {"max_whitespace_cnt": MAX_WHITESPACE}
         grammar = xgrammar.Grammar.from_json_schema(spec, **options)
-        return Kind.GRAMMAR, str(grammar).replace(_ANY_BUT_A_BREAK, _ANY_BUT_A_CONTROL)
+        return Kind.GRAMMAR, _strict_text(str(grammar))
     if kind != Kind.STRUCTURAL_TAG:
         return kind, spec
     tag = json.loads(spec)
@@ -76,7 +77,13 @@ def _strict_format(part: Any) -> Any:
     text = str(xgrammar.Grammar.from_structural_tag({"type": "structural_tag", "format": part}))
     if _ANY_BUT_A_BREAK not in text:
         return part
-    return {"type": "grammar", "grammar": text.replace(_ANY_BUT_A_BREAK, _ANY_BUT_A_CONTROL)}
+    return {"type": "grammar", "grammar": _strict_text(text)}
+
+
+def _strict_text(grammar: str) -> str:
+    """xgrammar prints "ße" as \\xdfe, and would read that back as one character."""
+    grammar = re.sub(r"\\\\|\\x", lambda found: found[0].replace("x", "u00"), grammar)
+    return grammar.replace(_ANY_BUT_A_BREAK, _ANY_BUT_A_CONTROL)
 
 
 def _for_guidance(kind: Kind, spec: str, is_compact: bool) -> tuple[Kind, str]:

@@ -201,6 +201,7 @@ class TestOneModel:
                 block.commit(block.masked, prediction.top_tokens[..., 1])
 
         monkeypatch.setitem(BUILT_IN, "contrary", Contrary)
+        engine.runner.denoiser.add_policy("contrary")
         constraint, check = CONSTRAINTS[15]
         (answer,) = engine.run([Case([5], 60, {"decoding": "contrary"}, constrained(constraint))])
         assert check(answer.text)

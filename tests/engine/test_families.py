@@ -152,8 +152,10 @@ def test_a_small_copy_gives_the_logprobs_and_tokens_of_its_authors_code(small_co
             runs = [run for run in runs if run["keys"].get("block_length", served) == served]
         assert runs or name == copies.DREAM_REASONER
         for run in runs:
-            cases = [Case(p, 32, run["keys"], {"ignore_eos": True}) for p in SAMPLERS["prompts"]]
-            assert engine.tokens(cases) == run["tokens"], run["keys"]
+            # The authors' samplers fill their last block, and only the first 32 tokens are stored.
+            count = 32 if engine.defaults.model.bidirectional else 32 + served
+            cases = [Case(p, count, run["keys"], {"ignore_eos": True}) for p in SAMPLERS["prompts"]]
+            assert [tokens[:32] for tokens in engine.tokens(cases)] == run["tokens"], run["keys"]
         if name not in (NEMOTRON, IDLM, copies.BD3LM):  # test_patterns.py has those
             engine.assert_matches_reference(engine.random_cases(5, seed=8))
 

@@ -51,7 +51,7 @@ def assert_made_by(folder, engine, case):
     """The prompt fills several pages, which an earlier run left in the prefix cache."""
     (answer,) = engine.run([case])
     model = engine.defaults.model
-    shape = model.mask_id, model.tokenizer_size, 8, True
+    shape = model.mask_id, model.tokenizer_size, 8, True, True
     expected = replay(load_backbone(folder), case.prompt, answer, *shape)
     torch.testing.assert_close(logprobs_of(answer), expected, atol=2e-3, rtol=0)
     return list(answer.token_ids)
@@ -147,7 +147,7 @@ def test_each_token_in_flight_comes_from_the_weights_of_its_time(small_copy, tmp
         engine.assert_idle()
 
     assert [len(answer.token_ids) for answer in latest.values()] == [24] * len(cases)
-    shape = model.mask_id, model.tokenizer_size, None if model.bidirectional else 8
+    shape = model.mask_id, model.tokenizer_size, 8, not model.bidirectional
     networks = load_backbone(a), load_backbone(b)
     for index, case in enumerate(cases[:3]):
         answer = latest[index]

@@ -125,7 +125,8 @@ class AnswerLog:
         return list(adopted)
 
     def _changed(self, batch: Batch) -> list[str]:
-        changed = [name for name, was in batch.sources.items() if self._digests[name] != was]
+        digests = batch.sources | self._digests  # a batch of this run can name a new source
+        changed = [name for name, was in batch.sources.items() if digests[name] != was]
         now, then = self._options.get(str(batch.setting), {}), batch.options or {}
         return changed + [f"default {key}" for key in then if now.get(key, then[key]) != then[key]]
 
