@@ -71,6 +71,6 @@ def heavy_requests(model: str) -> list[Heavy]:
         _generation("1,024 prompts of 1,000 tokens", {"tokens_per_step": 8}, 1024, max_tokens=8),
         _scoring("1,000 tokens, samples=2048", 1, 1000, method="bound", samples=2048),
         _scoring("1,024 texts of 16 tokens, samples=128", 1024, 16, method="bound"),
-        Heavy("grammar", "500 optional integers", lambda: _optional_integers(500)),
+        Heavy("grammar", "4,000 optional integers", lambda: _optional_integers(4000)),
         Heavy("grammar", "a choice of 20,000", lambda: _choices(20_000)),
     ]

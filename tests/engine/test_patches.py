@@ -97,6 +97,9 @@ model = transformers.AutoModelForCausalLM.from_pretrained({str(folder)!r}, dtype
 theirs = model.generate(torch.tensor([ours.prompt_token_ids]), max_new_tokens=8, do_sample=False)
 assert ours.prompt_token_ids + list(ours.outputs[0].token_ids) == theirs[0].tolist()
 assert len(set(ours.outputs[0].token_ids)) > 4
+narrow = vllm.SamplingParams(top_k=3, top_p=1e-6, max_tokens=8)
+(sampled,) = llm.generate("The capital of France is", narrow)
+assert sampled.outputs[0].token_ids == ours.outputs[0].token_ids
 """
     run_in_new_process(script, VLLM_ENABLE_V1_MULTIPROCESSING="1")
 

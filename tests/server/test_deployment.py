@@ -64,7 +64,7 @@ def test_two_replicas_with_restricted_policies_then_a_graceful_stop(tmp_path):
         )
         next(stream)
         os.kill(server.pid, signal.SIGTERM)
-        assert list(stream)[-1].usage.total_tokens == 96
+        assert list(stream)[-1].usage.total_tokens == 100
 
 
 def write_scripted_model(folder, pieces):
@@ -72,6 +72,7 @@ def write_scripted_model(folder, pieces):
     copies.write_small_copy(copies.FAST, folder)
     tokenizer = AutoTokenizer.from_pretrained(folder, config=Qwen2Config())
     tokenizer.add_tokens(pieces)
+    tokenizer.chat_template = "{{ tools | tojson if tools }}" + tokenizer.chat_template
     tokenizer.save_pretrained(folder)
     script = [copies.END_OF_TURN, *tokenizer.convert_tokens_to_ids(pieces), copies.END_OF_TEXT]
     config = json.loads((folder / "config.json").read_bytes())

@@ -123,7 +123,7 @@ def test_grammars_outlive_the_processes_that_try_them(server):
         return send(api, "/v1/completions", limit=16, **fields).json()["choices"][0]["text"]
 
     # A trial that is killed has met no limit, so its schema is tried again.
-    properties = {f"field{index}": {"type": "integer"} for index in range(350)}
+    properties = {f"field{index}": {"type": "integer"} for index in range(3000)}
     body = {"prompt": "Sort", "max_tokens": 1, "structured_outputs": {"json": {}}}
     body["structured_outputs"]["json"] = {"type": "object", "properties": properties}
     with ThreadPoolExecutor() as pool:

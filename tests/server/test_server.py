@@ -18,7 +18,7 @@ from vllm_dllm.checkpoints import checkpoint_path
 
 def test_the_log_says_what_is_in_force(api):
     line = {
-        "tiny-llada": r"family LLaDA \(by .+\), decoding asrd, block length 32, cache dual.",
+        "tiny-llada": r"family LLaDA \(by .+\), decoding asrd, block length 32, cache none.",
         "tiny-sdar": r"family SDAR \(by .+\), decoding asrd, block length 16, cache exact.",
     }
     assert re.search(line[api.name], api.server.log.read_text())

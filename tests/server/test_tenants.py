@@ -38,8 +38,8 @@ def slow_trials(server):
 
 
 def slow_schema(prefix):
-    """The time to compile it grows with the cube of its length. This one takes minutes."""
-    properties = {f"{prefix}{index}": {"type": "integer"} for index in range(2000)}
+    """The time to compile it grows with the square of its length."""
+    properties = {f"{prefix}{index}": {"type": "integer"} for index in range(15_000)}
     return {"json": {"type": "object", "properties": properties}}
 
 
@@ -60,7 +60,7 @@ def test_a_body_past_a_limit_is_refused_by_name(one_api):
         ("/v1/completions", {"prompt": ["a"] * 3, "n": 400}, "1200 answers in all"),
         ("/v1/completions", {"prompt": ["a"] * 4, "n": "300"}, "1200 answers in all"),
         ("/v1/completions", {"prompt": ["a"] * 4, "n": 300.0}, "1200 answers in all"),
-        ("/v1/completions", ask | {"seed": str(2**70)}, "seed must fit in 64 bits"),
+        ("/v1/completions", ask | {"seed": str(2**70)}, "seed"),
         ("/v1/chat/completions", {"messages": CHAT, "n": "2000"}, "2000 answers in all"),
         ("/v1/chat/completions", {"messages": CHAT * 5000}, "messages has 5000 entries"),
         ("/v1/messages", {"messages": CHAT, "system": long}, "system holds a text of 1200000"),

@@ -106,9 +106,9 @@ def test_the_harness_drives_the_plugin_offline(harness):
 
 
 def test_the_harness_drives_the_server(api, harness):
-    before = api.server.metric("vllm:dllm_tokens_total", alias="quick")
-    model = f"model=quick,base_url={api.server.url}/v1/chat/completions,num_concurrent=4"
+    before = api.server.metric("vllm:dllm_tokens_total", alias="careful")
+    model = f"model=careful,base_url={api.server.url}/v1/chat/completions,num_concurrent=4"
     flags = "--model", "local-chat-completions", "--apply_chat_template", "--batch_size", "1"
     written, _ = harness("sort", model, *flags)
     assert written["results"]["sort"]["exact_match,none"] > 0.9
-    assert api.server.metric("vllm:dllm_tokens_total", alias="quick") - before > 300
+    assert api.server.metric("vllm:dllm_tokens_total", alias="careful") - before > 300

@@ -125,6 +125,7 @@ ROUTE_PATCHES = {
 CPU_PATCHES = {
     "vllm.model_executor.layers.utils:check_cpu_sgl_kernel": "",
     "vllm.v1.sample.ops.topk_topp_sampler:HAS_TRITON": "",
+    "vllm.v1.sample.ops.topk_topp_sampler:apply_top_k_top_p_cpu": "logits k p",
     "vllm.v1.worker.gpu.buffer_utils:_apply_write_kernel": "",
     "vllm.v1.worker.gpu.input_batch:_prepare_prefill_inputs_kernel": "",
     "vllm.v1.worker.gpu.input_batch:_prepare_pos_seq_lens_kernel": "",

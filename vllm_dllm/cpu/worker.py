@@ -72,6 +72,7 @@ class CpuWorker(CPUWorker):
                 "VLLM_ENABLE_V1_MULTIPROCESSING=0, set TRITON_INTERPRET=1 before Python starts."
             )
         topk_topp_sampler.HAS_TRITON = False  # that kernel fails under the interpreter
+        topk_topp_sampler.apply_top_k_top_p_cpu = topk_topp_sampler.apply_top_k_top_p_pytorch
         return CPUModelRunner(self.vllm_config, self.device)
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:

@@ -80,9 +80,9 @@ class Gate:
             try:
                 body = await self._read(receive)
                 if len(body) <= _SMALL_BODY:
-                    self._check(path, body, bill, tenant)
+                    body = self._check(path, body, bill, tenant)
                 else:
-                    await asyncio.to_thread(self._check, path, body, bill, tenant)
+                    body = await asyncio.to_thread(self._check, path, body, bill, tenant)
             except (RequestError, GracefulHTTPError) as refusal:
                 await error_reply(path, refusal)(scope, receive, send_and_note)
             else:
@@ -114,15 +114,16 @@ class Gate:
             )
         return b"".join(chunks)
 
-    def _check(self, path: str, body: bytes, bill: Bill, tenant: Tenant | None) -> None:
+    def _check(self, path: str, body: bytes, bill: Bill, tenant: Tenant | None) -> bytes:
+        """Returns the body for vLLM to parse."""
         try:
             fields = json.loads(body)
         except RecursionError:
             raise RequestError("The body is nested too deeply.") from None
         except ValueError:
-            return  # vLLM says what is wrong with it
+            return body  # vLLM says what is wrong with it
         if not isinstance(fields, dict):
-            return
+            return body
         model = fields.get("model")
         alias = model if isinstance(model, str) and model in self._defaults.aliases else ""
         if tenant and alias not in tenant.aliases:  # it is refused once it has been parsed
@@ -132,6 +133,14 @@ class Gate:
             raise GracefulHTTPError("The server is stopping.", HTTPStatus.SERVICE_UNAVAILABLE)
         check_sizes(fields, self._context_chars)
         check_fields(path, fields, self._defaults.under(alias))
+        if fields.get("prompt") == "" and (fields.get("suffix") or _has_suffix_key(fields)):
+            return json.dumps(fields | {"prompt": [""]}).encode()  # vLLM refuses only the bare one
+        return body
+
+
+def _has_suffix_key(fields: dict[str, Any]) -> bool:
+    keys = fields.get("vllm_xargs")
+    return isinstance(keys, dict) and bool(keys.get("suffix"))
 
 
 def _replaying(body: bytes, receive: Receive) -> Callable[[], Awaitable[Message]]:
