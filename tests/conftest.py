@@ -26,7 +26,8 @@ policy_properties sampling_fields stored task_files worked_examples""".split()
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects, and before xdist reads the groups
 def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: "api" in item.fixturenames)  # the last server stays to the end
+    # The last server stays to the end. So does the one test that can use a second core.
+    items.sort(key=lambda item: "api" in item.fixturenames or "generated_kernels" in item.name)
     for item in items:
         file = item.path.stem.removeprefix("test_")
         if file in QUICK_FILES:

@@ -2,7 +2,8 @@
 
 import json
 import re
-from functools import cache
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
 
 import pytest
 
@@ -98,14 +99,15 @@ def test_no_generated_program_copies_a_whole_table():
             assert shapes and all("s" in shape for shape in shapes)
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_the_generated_kernels_compile(architecture):
+def test_the_generated_kernels_compile_for_each_architecture():
     sources = {
         re.sub(r"triton_\w+_fused\w+|inductor_meta=.*", "", source): source  # some differ in name
         for programs in generated().values()
         for code in programs.values()
         for source in code.kernels
     }
-    counts = in_own_process(compile_generated, list(sources.values()), architecture)
-    # With one configuration for each, no kernel is timed at its first launch.
-    assert len(counts) > 100 and set(counts) == {1}
+    compile_for = partial(in_own_process, compile_generated, list(sources.values()))
+    with ThreadPoolExecutor() as pool:  # by now the engine's tests have left the other core
+        for counts in pool.map(compile_for, ARCHITECTURES):
+            # With one configuration for each, no kernel is timed at its first launch.
+            assert len(counts) > 100 and set(counts) == {1}
