@@ -109,7 +109,8 @@ def test_a_refresh_below_one_gives_the_exact_answers_and_fast_saves_full_passes(
             answers = engine.run([Case(prompt, 43, keys) for prompt in prompts])
             return [a.token_ids for a in answers], [a.spec_decode_metrics for a in answers]
 
-        (exact, plain), (_, fast) = run(), run(**read_preset("fast"))
+        cache = {key: read_preset("fast")[key] for key in ("cache", "refresh_below")}
+        (exact, plain), (_, fast) = run(), run(**cache)
         assert all(report.refreshes == 0 for report in plain)
         refreshes = sum(report.refreshes for report in fast)
         assert 0 < refreshes < sum(report.forward_passes for report in plain)

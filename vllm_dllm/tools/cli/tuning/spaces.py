@@ -44,7 +44,7 @@ def spelled(options: Mapping[str, Values]) -> str:
 
 
 _THRESHOLD = Range(0.5, 0.99, 0.9)
-_REFRESH_BELOW = [0.0, 0.5, 0.7, 0.9]
+_REFRESH_BELOW = [0.0, 0.7, 0.9, 0.95]
 # The options that trade accuracy for speed, in the ranges where they matter.
 _BUILT_IN: dict[str, dict[str, Values]] = {
     "fixed": {"tokens_per_step": Range(1, 8, 2)},
