@@ -6,6 +6,9 @@ the lightest customer uses in a pass. The rows of a wide pass become its *debt*,
 takes one allowance off that. While it is in debt, it runs only windows within the allowance. A
 customer that stays within the allowance on average has no debt, so similar requests all run in
 every pass.
+
+A customer can end before it has paid. A wide newcomer then starts with what is left of that debt,
+or a client could avoid it all by sending one pass in each request.
 """
 
 from collections import deque
@@ -63,6 +66,7 @@ class FairShare:
         self._vacated: list[_Customer] = []  # those that may have a seat free for a parked answer
         self._allowances: dict[_Customer, int] = {}  # of those in debt
         self._taken: dict[_Customer, int] = {}  # rows in the pass being scheduled
+        self._unpaid = 0  # the largest debt of a customer that has ended
 
     @property
     def num_parked(self) -> int:
@@ -81,6 +85,8 @@ class FairShare:
             customer = self._by_name[name] = _Customer(name, priority, widest, seats)
             customer.pays_for_prefill = scores
             self._arrived.append(customer)
+            if self._unpaid and widest > self._sizes.free:
+                customer.debt, self._allowances[customer] = self._unpaid, self._sizes.free
         else:
             customer.widest, customer.pays_for_prefill = max(customer.widest, widest), True
         self._by_request[req_id] = customer
@@ -103,6 +109,7 @@ class FairShare:
         elif not customer.seated:
             del self._by_name[customer.name]
             self._allowances.pop(customer, None)
+            self._unpaid = max(self._unpaid, min(customer.debt, customer.rows))
 
     def unpark(self) -> list[str]:
         """The answers that may join the queue, now that others of their customer have ended."""
@@ -123,6 +130,7 @@ class FairShare:
     def start_pass(self, running: Iterable[str]) -> None:
         """Work out the allowance of each customer in debt, and take that much off its debt."""
         arrived, self._arrived, self._taken = self._arrived, [], {}
+        self._unpaid = max(0, self._unpaid - self._sizes.free)
         if not self._allowances:
             return
         lightest: dict[int, int] = {}  # the least mean rows of a customer, by priority

@@ -98,3 +98,25 @@ def test_only_one_prompts_prefill_is_free(prompts, scores, waits):
     share.start_pass(["long 0", "short"])
     assert share.allows("long 0", 2000) != waits
     assert share.longest_chunk("long 0", 2000) == (ROWS_FOR_A_CHUNK if waits else 2000)
+
+
+def test_wide_requests_of_one_pass_get_no_more_than_one_long_request():
+    share, wide_passes = FairShare(), 0
+    share.add("short", "short", 0, 32, room=8)
+    share.add("wide 0", "wide 0", 0, 1024, room=8)
+    for _ in range(640):
+        wide, scheduled = f"wide {wide_passes}", {"short": 32}
+        share.start_pass(["short"])
+        assert share.allows("short", 32)
+        if share.allows(wide, 1024):
+            scheduled[wide] = 1024
+        share.charge(scheduled)
+        if wide in scheduled:
+            share.remove(wide)
+            wide_passes += 1
+            share.add(f"wide {wide_passes}", f"wide {wide_passes}", 0, 1024, room=8)
+    assert wide_passes * 1024 == pytest.approx(640 * FREE_ROWS, rel=0.05)
+
+    share.remove("short")
+    share.start_pass([])
+    assert share.allows(f"wide {wide_passes}", 1024)  # alone, it waits for nobody
