@@ -1,4 +1,3 @@
-import gc
 import os
 from functools import cache
 from pathlib import Path
@@ -7,7 +6,7 @@ from unittest import mock
 import pytest
 
 from tests.support.processes import import_ahead
-from tests.support.shortcuts import take_shortcuts
+from tests.support.shortcuts import collect_less_garbage, take_shortcuts
 
 os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
 os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
@@ -16,7 +15,7 @@ os.environ["VLLM_LOGGING_LEVEL"] = "INFO"  # the commands would lower it for lat
 # In this process an engine starts in a second or two. The server's tests undo this.
 os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
 
-gc.set_threshold(100_000)  # vLLM and torch make millions of objects, which each collection visits
+collect_less_garbage()
 pytest.register_assert_rewrite("tests.support.engines")
 
 # No server and no download. The engine's own tests are among them.
@@ -26,27 +25,31 @@ policy_properties sampling_fields stored task_files worked_examples""".split()
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects, and before xdist reads the groups
 def pytest_collection_modifyitems(items):
-    # The last server stays to the end. So does the one test that can use a second core.
-    items.sort(key=lambda item: "api" in item.fixturenames or "generated_kernels" in item.name)
+    items.sort(key=lambda item: "api" in item.fixturenames)  # the last server stays to the end
     for item in items:
         file = item.path.stem.removeprefix("test_")
         if file in QUICK_FILES:
             item.add_marker("quick")
-        # One process takes every test that starts an engine, so only one engine runs at a time.
-        beside = item.path.parent.name == "unit" or item.get_closest_marker("no_engine")
-        item.add_marker(pytest.mark.xdist_group("beside" if beside else "engine"))
+        item.add_marker(pytest.mark.xdist_group(group_of(item, file)))
+
+
+def group_of(item, file):
+    """A free process takes the group with the most tests that is left."""
+    if item.path.parent.name != "unit" and not item.get_closest_marker("no_engine"):
+        return "engine"  # so only one engine runs at a time
+    if file == "compilation":
+        return item.name  # these are slow, and the processes share them out at the end
+    return file
 
 
 def pytest_runtest_setup(item):
-    prepare_process(item.get_closest_marker("xdist_group").args[0], item.session)
+    prepare_process(item.get_closest_marker("xdist_group").args[0] == "engine", item.session)
 
 
 @cache
-def prepare_process(group, session):
+def prepare_process(starts_engines, session):
     take_shortcuts()
-    if group == "beside" and "PYTEST_XDIST_WORKER" in os.environ:
-        os.nice(15)  # the engine's group takes longer, and often needs both cores
-    if group == "engine" and any(item.path.parent.name == "server" for item in session.items):
+    if starts_engines and any(item.path.parent.name == "server" for item in session.items):
         import_ahead()
 
 

@@ -8,7 +8,7 @@ from functools import cache
 from multiprocessing import forkserver
 
 from scripts.local_server import FORK_SERVER
-from tests.support.shortcuts import take_shortcuts
+from tests.support.shortcuts import collect_less_garbage, take_shortcuts
 
 FORK = multiprocessing.get_context("fork")
 
@@ -30,6 +30,13 @@ def meanwhile(function) -> Callable:
 def run_in_new_process(script, **environment):
     """It has imported vLLM, and has done nothing else."""
     assert _exit_status(script, environment, FORK_SERVER) == 0
+
+
+def call_in_bare_process(function, *args):
+    """It has imported nothing, so vLLM has chosen no platform there."""
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, context, initializer=collect_less_garbage) as pool:
+        return pool.submit(function, *args).result()
 
 
 def run_under_interpreter(script, **environment):

@@ -11,6 +11,12 @@ GARBAGE_BYTES = 1 << 30
 _collect, _resident_after_collection = gc.collect, GARBAGE_BYTES
 
 
+def collect_less_garbage():
+    """vLLM and torch make millions of objects, which each full collection visits."""
+    gc.set_threshold(100_000)
+    gc.collect = _collect_if_memory_grew  # vLLM asks for ten with each engine
+
+
 def take_shortcuts():
     if "vllm" not in sys.modules:  # no test here needs it
         return
@@ -20,8 +26,7 @@ def take_shortcuts():
     from vllm_dllm.checkpoints import TOY_ARGUMENTS
     from vllm_dllm.model_executor import costs
 
-    # vLLM runs ten full garbage collections for each engine.
-    gc.collect = _collect_if_memory_grew
+    collect_less_garbage()
     # It would import itself again, in a new process, to look at each of its own models.
     registry._run_in_subprocess = lambda look: look()
     # It waits two seconds before it reads a refused config again.

@@ -9,12 +9,12 @@ import pytest
 
 from tests.support.compile_generated import compile_generated
 from tests.support.compile_kernels import ARCHITECTURES
+from tests.support.processes import call_in_bare_process
 from tests.support.rehearsals import errors_of_planted_faults, rehearse_every_kind
 from vllm_dllm.model_executor.step.head import BITMASKED
 from vllm_dllm.policies.registry import BUILT_IN
 from vllm_dllm.tools.bench.gpu.published import REHEARSED, SHAPES
 from vllm_dllm.tools.bench.kernels import SHAPE, generate_programs
-from vllm_dllm.tools.bench.measure import in_own_process
 from vllm_dllm.tools.cli import bench_kernels
 from vllm_dllm.tools.cli.main import main
 
@@ -24,12 +24,12 @@ every_model = pytest.mark.parametrize("model", REHEARSED)
 
 @cache
 def rehearsed(model):
-    return in_own_process(rehearse_every_kind, model)
+    return call_in_bare_process(rehearse_every_kind, model)
 
 
 @cache
 def generated():
-    return in_own_process(generate_programs, SHAPES[SHAPE])
+    return call_in_bare_process(generate_programs, SHAPES[SHAPE])
 
 
 @every_model
@@ -64,7 +64,7 @@ def test_sdar_8b_has_room_for_its_whole_context_on_a_card_of_24_gib():
 
 
 def test_the_rehearsal_fails_on_each_kind_of_fault():
-    assert in_own_process(errors_of_planted_faults) == {
+    assert call_in_bare_process(errors_of_planted_faults) == {
         "mixes devices": "MixedDevices",
         "reads the device": "NotCapturable",
         "builds a table": "MovedBuffer",
@@ -106,8 +106,8 @@ def test_the_generated_kernels_compile_for_each_architecture():
         for code in programs.values()
         for source in code.kernels
     }
-    compile_for = partial(in_own_process, compile_generated, list(sources.values()))
-    with ThreadPoolExecutor() as pool:  # by now the engine's tests have left the other core
+    compile_for = partial(call_in_bare_process, compile_generated, list(sources.values()))
+    with ThreadPoolExecutor() as pool:
         for counts in pool.map(compile_for, ARCHITECTURES):
             # With one configuration for each, no kernel is timed at its first launch.
             assert len(counts) > 100 and set(counts) == {1}
