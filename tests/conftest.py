@@ -49,6 +49,8 @@ def pytest_runtest_setup(item):
 @cache
 def prepare_process(starts_engines, session):
     take_shortcuts()
+    if not starts_engines and "PYTEST_XDIST_WORKER" in os.environ:
+        os.nice(15)  # the engine's group cannot be shared out, and often needs both cores
     if starts_engines and any(item.path.parent.name == "server" for item in session.items):
         import_ahead()
 

@@ -69,4 +69,8 @@ def _exit_status(script, environment, context=FORK):
 def _execute(script, environment):
     os.environ |= environment
     take_shortcuts()
-    exec(script, {})
+    try:
+        exec(script, {})
+    finally:  # vLLM ends its engine in an exit hook, and this process runs none
+        for child in multiprocessing.active_children():
+            child.terminate()
