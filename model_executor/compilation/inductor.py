@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch._inductor import CompiledArtifact, standalone_compile
+from torch._inductor import CompiledArtifact, config, standalone_compile
 
 from vllm_dllm.config.hardware import describe_hardware
 from vllm_dllm.model_executor.compilation.tracing import Trace
@@ -28,6 +28,7 @@ OPTIONS: dict[str, Any] = {
     # These find nothing to gain in a policy, and take seconds.
     "pattern_matcher": False,
     "joint_graph_constant_folding": False,
+    "cpp.simdlen": 1,  # vector code would make a CPU's compiling half as long again
 }
 
 
@@ -40,7 +41,8 @@ def compile_or_load(trace: Trace, cache: Path | None) -> Callable[..., Any]:
     if cache is None:
         return compile_trace(trace)
     path = cache / _digest(trace)
-    with suppress(Exception):  # a file that is missing or damaged is made again
+    # A missing or damaged file is made again. Under other options, its C++ would be built again.
+    with suppress(Exception), config.patch(OPTIONS):
         return CompiledArtifact.load(path=str(path))
     shapes = trace.mode.shape_env
     assert shapes is not None

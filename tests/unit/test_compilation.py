@@ -5,6 +5,8 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch._inductor import cpp_builder
+from torch._inductor.codecache import PyCodeCache
 
 from vllm_dllm.decoding.defaults import DecodingDefaults
 from vllm_dllm.model_executor.compilation import inductor, policies
@@ -80,6 +82,8 @@ def test_compiled_programs_take_the_plain_ones_steps_for_random_options(baseline
 def test_a_second_start_compiles_only_what_has_changed(cache, monkeypatch):
     compiled_denoiser("fixed", cache)
     monkeypatch.setattr(inductor, "compile_trace", lambda _: 1 / 0)
+    monkeypatch.setattr(cpp_builder, "run_compile_cmd", lambda *_, **__: 1 / 0)
+    PyCodeCache.cache_clear()  # a new process has loaded no module
     denoiser, faults = compiled_denoiser("fixed", cache)
     jobs = random_jobs(defaults_for("fixed"), "fixed", 4, random.Random(1))
     assert faults == {} and assert_decodes_as_plain(denoiser, "fixed", jobs)
