@@ -165,7 +165,7 @@ class DiffusionModelRunner(GPUModelRunner):
         self.backbone.admit(slot, request.block_ids[0], kept)
         self.lora_state.add_request(req_id, slot, request.lora_request)
         if not resumes:
-            self._reporter.add(slot, decoding.stats_key, decoding.values["report"])
+            self._reporter.add(slot, decoding)
             self._logprobs.add(slot, params.num_logprobs, params.logprob_token_ids)
 
     @torch.inference_mode()

@@ -34,13 +34,12 @@ class Kind(IntEnum):
 
 # The traits of a segment's rows, as bits. A row with none holds its position's token, and keeps its
 # key in the cache.
-HOLDS_MASKS = 1
-IS_SCRATCH = 2  # its key is not kept
-IS_BLIND = 4
-"""It predicts its position afresh, and does not see the real row there. On a shifted model a copy
-of the row before comes with it, since that row's output is the prediction."""
-WHERE_SHADOWED = 8  # only the positions that the policy has shadowed are wanted
-TOGETHER = 16  # every position has a row all the same, and those rows see each other
+IS_SCRATCH = 1  # its key is not kept
+IS_BLIND = 2
+"""It holds a mask, to predict its position afresh, and does not see the real row there. On a
+shifted model a copy of the row before comes with it, since that row's output is the prediction."""
+WHERE_SHADOWED = 4  # only the positions that the policy has shadowed are wanted
+TOGETHER = 8  # every position has a row all the same, and those rows see each other
 
 
 class Segment(NamedTuple):
@@ -94,7 +93,7 @@ class Window(Generic[N]):
     scratch: N = ZERO  # 1 if only its stored rows write the cache
     stale: N = ZERO  # 1 if it reads a bidirectional model's keys from an earlier pass
     shift: N = ZERO  # 1 if the row before a position predicts it
-    # What its rows hold: the known tokens, the policy's sub-block, masks, and an infill's suffix.
+    # What its rows hold: the known tokens, the policy's sub-block, and masks or fixed text.
     known: N = ZERO
     block_start: N = ZERO
     sub_start: N = ZERO
@@ -108,15 +107,15 @@ def segments(window: Window) -> tuple[Segment, ...]:
     """Every kind of row, in the order of the rows. Any segment may be empty."""
     store_end, causal_end, end = window.store_end, window.causal_end, window.end
     own, peek_end = IS_SCRATCH * window.scratch, max(end, window.peek_end)
-    asks_again = HOLDS_MASKS | IS_SCRATCH | IS_BLIND
+    asks_again = IS_SCRATCH | IS_BLIND
     return (
         # Final tokens.
         _span(window.start, store_end, window.store_stride, store_end, 0),
         # An open block or a canvas: its causal part, and then the rest.
         _span(store_end, causal_end, 1, causal_end, own),
         _span(causal_end, end, 0, window.visible_end, own),
-        # Peeks: the masks of later blocks, whose predictions serve only to guess.
-        _span(end, peek_end, window.peek_stride, peek_end, HOLDS_MASKS | own),
+        # Peeks: the rows of later blocks, whose predictions serve only to guess.
+        _span(end, peek_end, window.peek_stride, peek_end, own),
         # Probes: masks that see only the positions before their own.
         _span(window.probe_start, window.probe_end, 1, end, asks_again),
         # Shadows: masks at filled positions.

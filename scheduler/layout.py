@@ -17,7 +17,9 @@ class Layout:
     cache: str | None = None  # the option `cache`. None on a block-causal model
     refresh_below: float = 0.0  # the option of that name
     canvas: int = 0  # how far a bidirectional model's masks reach from the open block's start
-    suffix_length: int = 0  # of the text that follows the answer in an infill
+    suffix_length: int = 0  # of the text that follows the answer on the canvas
+    fixed_length: int = 0  # how many of the answer's tokens `blanks` gives
+    fixed_opening: int = 0  # how many of those come before the first blank
     verifies: bool = False  # this field and the next two copy the policy's `Passes`
     causal_cache: bool = False
     causal_draft: bool = False
@@ -43,6 +45,11 @@ class Layout:
     def refreshes(self) -> bool:
         """Any step may be discarded, and run again on the whole canvas."""
         return self.keeps_prefix and self.refresh_below > 0
+
+    @property
+    def first_open(self) -> int:
+        """The first position that the model writes."""
+        return self.prompt_length + self.fixed_opening
 
     @property
     def answer_end(self) -> int:

@@ -16,6 +16,10 @@ class DecodingParams:
     values: Mapping[str, Any]
     """Every decoding option. The scheduler carries them for the worker."""
     suffix: Sequence[int] = ()
+    blanks: Sequence[int] = ()
+    """If it has the key `blanks`: each position's fixed token, or NONE where it is open."""
+    live: bool = False
+    """Its report carries the open block after every pass."""
     customer: str = ""
     """The same for all the answers of one client's request, which the scheduler treats as one."""
     alias: str = ""

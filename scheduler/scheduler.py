@@ -325,13 +325,14 @@ class WindowScheduler(Scheduler):
             notes["fixed_at"] = notes["fixed_at"][: len(valid)] + [step] * len(forced)
 
     def _send_frames(self, step: DenoisedOutput, outputs: dict[int, EngineCoreOutputs]) -> None:
-        """Send a trace's frames in an output of no tokens, if the step made no token final.
+        """Send a canvas or a trace's frames in an output of no tokens, if none became final.
 
-        Not while statistics are collected, since vLLM would time that output as the first token.
+        vLLM times that output as a token. So a trace waits while statistics are collected.
         """
         for req_id, notes in step.notes.items():
             request = self.requests.get(req_id)
-            if request and "frames" in notes and not notes["fixed_at"] and not self.collect_stats:
+            is_watched = "canvas" in notes or ("frames" in notes and not self.collect_stats)
+            if request and is_watched and not notes["fixed_at"]:
                 batch = outputs.setdefault(request.client_index, EngineCoreOutputs(outputs=[]))
                 # The front end reads the prefill's statistics only from a request's first output.
                 if prefill := request.take_prefill_stats():

@@ -1,4 +1,4 @@
-"""A token's logprobs are those of the pass that last wrote it.
+"""A token's logprobs are those of the pass that last wrote it. Fixed text is certain.
 
 That pass can be long past when the token is sent, so its hidden state is kept until then:
 on the CPU, where requests with long blocks cannot exhaust a GPU's memory.
@@ -64,15 +64,16 @@ class LogprobKeeper:
         if not (wanted := self.wanted(step)[:, None]).any():
             return None
         self._keep(step, outcome, wanted)
-        window, column = np.nonzero(outcome.emitted & wanted)
+        kept = wanted[outcome.emitted.window, 0]
+        window, position, token, is_fixed = (field[kept] for field in outcome.emitted)
         if not len(window):
             return None
         slot, device = step.slots[window], self._head.hidden.device
-        ring = (step.windows.sub_start[window] + column) % self._hidden.size(1)
+        ring = position % self._hidden.size(1)
         hidden = self._hidden[torch.from_numpy(slot), torch.from_numpy(ring)].to(device)
         likeliest = min(int(self._count[slot].max()), self._head.model.tokenizer_size - 1)
         chosen = self._chosen[slot, : (self._chosen[slot] >= 0).sum(1).max()]
-        asked = np.column_stack([outcome.blocks.tokens[window, column], chosen])
+        asked = np.column_stack([is_fixed, token, chosen])
         rank = partial(self._rank, likeliest)
         parts = self._head.sliced_logits(hidden, torch.from_numpy(asked).to(device), rank)
         ids, logprobs, ranks = (torch.cat(part).numpy() for part in zip(*parts, strict=True))
@@ -96,6 +97,9 @@ class LogprobKeeper:
         self._hidden.flatten(0, 1)[torch.from_numpy(cell)] = hidden.cpu()
 
     def _rank(self, likeliest: int, logits: Tensor, asked: Tensor) -> list[Tensor]:
-        """`asked` holds each row's token, and then the ids that it chose, or -1."""
+        """A row of `asked` has whether its token is fixed, the token, and its chosen ids or -1."""
+        is_fixed, token, chosen = asked.tensor_split([1, 2], dim=1)
         logits = statistics.allowed_logits(logits, self._head.model)
-        return [table.cpu() for table in rank_tokens(logits, asked[:, :1], likeliest, asked[:, 1:])]
+        logits.masked_fill_(is_fixed > 0, -torch.inf)
+        logits.scatter_(1, token, logits.gather(1, token).masked_fill(is_fixed > 0, 0))
+        return [table.cpu() for table in rank_tokens(logits, token, likeliest, chosen)]

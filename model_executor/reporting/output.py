@@ -69,10 +69,10 @@ class StepInFlight(AsyncModelRunnerOutput):
         if step is not None:
             outcome, request = self._outcome, step.windows.request
             rows = self._by_request(step, outcome.billed_rows)
-            emitted = self._by_request(step, outcome.emitted.sum(1))
+            emitted = np.bincount(request[outcome.emitted.window], minlength=len(self.req_ids))
             # With right guesses a request takes several steps. The last assignment wins.
             steps[request[outcome.taken]] = step.windows.step[outcome.taken]
-            tokens = outcome.tokens.tolist()
+            tokens = outcome.emitted.token.tolist()
             output.counts = self._reporter.counts(step, outcome, self._snapshot)
             output.notes = self._reporter.notes(self.req_ids, step, outcome, self._snapshot)
             output.logprobs = self._logprobs_lists(step)

@@ -1,5 +1,6 @@
 """What a settled pass adds to the metrics, and to the reports that requests asked for."""
 
+from itertools import dropwhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,19 +11,21 @@ from vllm_dllm.model_executor.step.step import Outcome, Step
 from vllm_dllm.model_executor.step.windows import (
     Source,
 )
-from vllm_dllm.scheduler.geometry import Kind
+from vllm_dllm.scheduler.geometry import NONE, Kind
 from vllm_dllm.scheduler.limits import AHEAD
+from vllm_dllm.scheduler.params import DecodingParams
 from vllm_dllm.scheduler.stats import PHASE
 
 Notes = dict[str, dict[str, list[Any]]]
 
 
 class Snapshot(NamedTuple):
-    """What a pass's reports need from tables that later passes change. All are by window."""
+    """What a pass's reports need from tables that later passes change."""
 
-    stats_keys: np.ndarray
+    stats_keys: np.ndarray  # [windows], as are the next two
     reported: np.ndarray
-    fixed_at: np.ndarray | None  # [windows, width]
+    live: np.ndarray
+    fixed_at: np.ndarray | None  # [emitted tokens]
 
 
 class Reporter:
@@ -31,24 +34,26 @@ class Reporter:
         self._key_index: dict[str, int] = {}
         self._key_of = slots.array(dtype=np.int64)
         self._reported = slots.array(dtype=np.bool_)
+        self._live = slots.array(dtype=np.bool_)
         reported = self._reported.__getitem__
         # The step that last wrote each position, in a ring that spans all that one pass writes.
         self._fixed_at = slots.array(denoiser.width + AHEAD, dtype=np.int64, used_by=reported)
 
-    def add(self, slot: int, stats_key: str, report: bool) -> None:
-        self._key_of[slot] = self._key_index.setdefault(stats_key, len(self._key_index))
-        self._reported[slot] = report
+    def add(self, slot: int, decoding: DecodingParams) -> None:
+        self._key_of[slot] = self._key_index.setdefault(decoding.stats_key, len(self._key_index))
+        self._reported[slot], self._live[slot] = decoding.values["report"], decoding.live
 
     def record(self, step: Step, outcome: Outcome) -> Snapshot:
         """Call it before the next pass. `counts` and `notes` can then run while that pass does."""
         slots, fixed_at = step.slots, None
         if (reported := self._reported[slots]).any():
-            columns = np.arange(outcome.written.shape[1])
-            ring = (step.windows.sub_start[:, None] + columns) % self._fixed_at.shape[1]
+            size, emitted = self._fixed_at.shape[1], outcome.emitted
             window, column = np.nonzero(outcome.written)
-            self._fixed_at[slots[window], ring[window, column]] = step.windows.step[window]
-            fixed_at = self._fixed_at[slots[:, None], ring]
-        return Snapshot(self._key_of[slots], reported, fixed_at)
+            position = step.windows.sub_start[window] + column
+            self._fixed_at[slots[window], position % size] = step.windows.step[window]
+            fixed_at = self._fixed_at[slots[emitted.window], emitted.position % size]
+            fixed_at[emitted.is_fixed > 0] = NONE
+        return Snapshot(self._key_of[slots], reported, self._live[slots], fixed_at)
 
     def counts(self, step: Step, outcome: Outcome, snapshot: Snapshot) -> dict[str, dict[str, int]]:
         """How often each event happened, under each request's `stats_key`."""
@@ -70,14 +75,17 @@ class Reporter:
         if snapshot.fixed_at is None:
             return notes
         events = _events(step, outcome)
+        bounds = np.searchsorted(outcome.emitted.window, np.arange(len(step.slots) + 1))
         for index in np.flatnonzero(snapshot.reported & (outcome.taken | outcome.unsure)).tolist():
             own = notes.setdefault(req_ids[step.windows.request[index]], {})
-            fixed_at = snapshot.fixed_at[index, outcome.emitted[index]].tolist()
+            fixed_at = snapshot.fixed_at[bounds[index] : bounds[index + 1]].tolist()
             own.setdefault("fixed_at", []).extend(fixed_at)
             happened = {name: int(values[index]) for name, values in events.items()}
             own.setdefault("events", []).append(happened)
             if self._denoiser.tracing and outcome.taken[index]:
                 own.setdefault("frames", []).append(self._frame(step, outcome, index))
+            if snapshot.live[index] and outcome.taken[index]:
+                own["canvas"] = _open_cells(step, outcome, index)
         return notes
 
     def _frame(self, step: Step, outcome: Outcome, index: int) -> dict[str, Any]:
@@ -122,6 +130,15 @@ class Reporter:
             "token_probability": where_read(judged, before.shadowed[own]),
             "marks": {name: np.flatnonzero(where).tolist() for name, where in flags.items()},
         }
+
+
+def _open_cells(step: Step, outcome: Outcome, index: int) -> list[tuple[int | None, bool]]:
+    """What is not final of a block after its step: each token or None, and if it is pending."""
+    length = step.windows.sub_end[index] - step.windows.sub_start[index]
+    tokens, masked, pending = (plane[index, :length].tolist() for plane in outcome.blocks[:3])
+    cells = zip(tokens, masked, pending, strict=True)
+    still_open = dropwhile(lambda cell: not (cell[1] or cell[2]), cells)
+    return [(None, False) if mask else (token, bool(held)) for token, mask, held in still_open]
 
 
 def _accepted(step: Step, outcome: Outcome) -> np.ndarray:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from vllm_dllm.model_executor.compiled import compiled, copy_row
+from vllm_dllm.model_executor.compiled import compiled, copy, copy_row
 from vllm_dllm.model_executor.step import drafts
 from vllm_dllm.model_executor.step.planes import (
     ASSUMED,
@@ -17,12 +17,14 @@ from vllm_dllm.model_executor.step.planes import (
 )
 from vllm_dllm.model_executor.step.step import (
     FIRST_READ,
+    Emitted,
     Reads,
     Step,
 )
 from vllm_dllm.model_executor.step.tables import (
     RequestProgress,
     RequestTables,
+    next_open,
 )
 from vllm_dllm.model_executor.step.windows import (
     PassWindow,
@@ -42,12 +44,13 @@ def gather(
     table: np.ndarray,
     history: np.ndarray,
     assumed: np.ndarray,
+    is_fixed: np.ndarray,
     width: int,
     mask_id: int,
 ) -> np.ndarray:
     """The blocks that the windows start from, as [planes, windows, width]. An open block comes from
-    `table`, and a new one is open past the known tokens. A guess's block also goes in the ASSUMED
-    planes of the window before it."""
+    `table`, and a new one is open past the known tokens, apart from fixed text. A guess's block
+    also goes in the ASSUMED planes of the window before it."""
     count = USUAL_PLANES
     for window in windows:
         if window.source == Source.GUESSES:
@@ -66,8 +69,11 @@ def gather(
             continue
         text = text_of(window, history, assumed)
         for column in range(length(window)):
-            if window.sub_start + column < window.known:
-                planes[BLOCK.tokens, index, column] = text[window.sub_start + column]
+            position = window.sub_start + column
+            if position < window.known:
+                planes[BLOCK.tokens, index, column] = text[position]
+            elif is_fixed[window.slot, position]:
+                planes[BLOCK.tokens, index, column] = history[window.slot, position]
             else:
                 for plane, value in enumerate(open_position(mask_id)):
                     planes[plane, index, column] = value
@@ -133,7 +139,10 @@ def follow(
             at.known += 1
             # Under overlap the scheduler grants one more pass before it hears of the end. This
             # keeps the request out of that pass.
-            at.ended |= tables.ends_at[slot, token] or at.known >= request.answer_end
+            at.ended |= tables.ends_at[slot, token]
+    written_end, at.known = at.known, next_open(tables, slot, at.known)
+    copy(tables.history[slot, written_end : at.known], text[written_end:])
+    at.ended |= at.known >= request.answer_end
     at.span_end = at.first_mask + span
     at.stepped_sub_block = NONE if window.kind == Kind.NEXT_TOKEN else window.sub_start
     at.steps_taken += 1
@@ -149,15 +158,17 @@ def take_in(
     taken: np.ndarray,
     table: np.ndarray,
     mask_id: int,
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+) -> tuple[np.ndarray, Emitted]:
     """Move each request past the windows whose assumptions held.
 
     On entry `taken` is false for the guesses that the device found wrong. Drafts are judged here,
-    and `taken` is updated in place. Returns `written`, `emitted` and `tokens` of `Outcome`.
+    and `taken` is updated in place. Returns `written` and `emitted` of `Outcome`.
     """
     written = np.zeros(before.shape[1:], np.bool_)
-    emitted, tokens, count = written.copy(), np.empty(written.size, np.int32), 0
-    draft_held = False
+    most = written.size
+    for window in windows:
+        most += 0 if window.depth else tables.requests[window.slot].fixed_length
+    emitted, count, draft_held = np.empty((4, most), np.int64), 0, False
     for index, window in enumerate(windows):
         slot, old, new = window.slot, before[:, index], after[:, index]
         at = tables.progress[slot]
@@ -184,11 +195,15 @@ def take_in(
         draft_held = new[BLOCK.tokens, 0] == tables.assumed[slot, window.sub_start]
         follow(tables, at, window, new, tables.history[slot])
         at.approved_end = at.known
-        for column in range(window.known - window.sub_start, at.known - window.sub_start):
-            emitted[index, column] = True
-            tokens[count] = new[BLOCK.tokens, column]
+        # A first step also emits the fixed text that opens the answer.
+        first = window.known if window.step else tables.requests[slot].prompt_length
+        for position in range(first, at.known):
+            emitted[0, count], emitted[1, count] = index, position
+            emitted[2, count] = tables.history[slot, position]
+            emitted[3, count] = tables.is_fixed[slot, position]
             count += 1
-    return written, emitted, tokens[:count]
+    by_field = emitted[:, :count]
+    return written, Emitted(by_field[0], by_field[1], by_field[2], by_field[3])
 
 
 def read_frontiers(

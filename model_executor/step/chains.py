@@ -13,7 +13,12 @@ from torch import Tensor
 
 from vllm_dllm.model_executor.step import policy_plans
 from vllm_dllm.model_executor.step.planes import BLOCK, BLOCK_PLANES, LINK, open_position
-from vllm_dllm.model_executor.step.policy_plans import FIRST_TOKEN_ENTRY, Header, Upcoming
+from vllm_dllm.model_executor.step.policy_plans import (
+    FIRST_FIXED_ENTRY,
+    FIRST_TOKEN_ENTRY,
+    Header,
+    Upcoming,
+)
 from vllm_dllm.model_executor.step.policy_programs import (
     Plan,
     PolicyPrograms,
@@ -101,20 +106,21 @@ class ChainPrograms:
         shape = Upcoming(*shapes[own, upcoming].unbind(2))
         columns = torch.arange(width, device=planes.device)
         in_block = columns < shape.length
-        is_open = fresh & in_block & (columns >= shape.first_mask)
-        is_kept = ~fresh | (_plane_numbers(planes) == BLOCK.tokens)
-        planes = self._open_position.where(is_open, planes * is_kept)
-
-        header = replace(header, fresh=fresh, step=header.step + depth, **shape.shape())
-        block = programs.block(planes, header, header.state_row)
         # Go by the window that ran this same step on a wrong guess, or else by the deepest. It had
         # this step's noise, and nearly its input.
         lane = header.first_lane + (depth + header.depth).minimum(header.last_depth)
         at = (shape.offset + columns).clamp(max=policy_plans.horizon(width) - 1)
         entries = self._lanes.forecasts[lane, at]
+
+        is_fixed, is_token = entries <= FIRST_FIXED_ENTRY, _plane_numbers(planes) == BLOCK.tokens
+        is_open = fresh & in_block & (columns >= shape.first_mask) & ~is_fixed
+        planes = self._open_position.where(is_open, planes * (~fresh | is_token))
+        planes = (FIRST_FIXED_ENTRY - entries).where(fresh & is_fixed & is_token, planes)
+        header = replace(header, fresh=fresh, step=header.step + depth, **shape.shape())
+        block = programs.block(planes, header, header.state_row)
         # The likeliest outcome of a verification is that every draft passes.
         entries = torch.where(block.span, FIRST_TOKEN_ENTRY - block.tokens, entries)
-        wanted = planes[BLOCK.reads] > 0
+        wanted = (planes[BLOCK.reads] > 0) & ~is_fixed
         is_blind = (wanted & (entries == UNREAD)).any(1, keepdim=True)
 
         prediction = self._forecast(entries * wanted, block)

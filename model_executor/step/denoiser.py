@@ -155,8 +155,9 @@ class Denoiser:
             self.head.adjustments.turns.join(slot)
         self.tables.start_from(slot, kept, tokens)
         if not resumes:
-            prompt = self.tables.history[slot, : len(tokens)]
-            self.tables.progress[slot].in_order = drafts.goes_in_order(self.tables, slot, prompt)
+            at = self.tables.progress[slot]
+            known = self.tables.history[slot, : at.known]
+            at.in_order = drafts.goes_in_order(self.tables, slot, known)
         self.lookahead.forget(slot)
         return slot, resumes
 
@@ -165,7 +166,7 @@ class Denoiser:
     ) -> int:
         """Returns how many hidden states the request must remember from step to step."""
         values, policy = decoding.values, self.index_of(decoding.values["decoding"])
-        self.tables.add(slot, decoding, policy, sampling.ends_at)
+        self.tables.add(slot, decoding, policy, sampling.ends_at, self.model.closing_ids)
         self.lookahead.quotas.add(slot)
         self._version_of[slot] = self.weights_version
 
@@ -219,13 +220,11 @@ class Denoiser:
         chosen = windows.for_python(self.lookahead.extend(chosen, capacities, budget))
         grouped = groups.group(chosen, tables.requests, [each.buckets for each in self.runners])
         width = max((group.width for group in grouped), default=1)
-        texts = tables.history, tables.assumed
+        texts = tables.history, tables.assumed, tables.is_fixed
         planes = blocks.gather(chosen, self._blocks, *texts, width, mask_id)
         by_window = blocks.read_frontiers(planes, chosen, bitmasks)
         laid_out = rows.lay_out(chosen, planes[BLOCK.shadowed])
-        planes[LINK.input_row] = (
-            len(self.embeddings.inputs) - 1
-        )  # the padding's row, unless set below
+        planes[LINK.input_row] = len(self.embeddings.inputs) - 1  # the padding's, unless set below
         ids = rows.input_ids(chosen, laid_out.position, laid_out.holds, planes, *texts, mask_id)
         reads = blocks.find_reads(chosen, laid_out.predicts, planes)
         self.head.memories.link(chosen, planes)
@@ -293,11 +292,11 @@ class Denoiser:
         if step.bitmasks:
             blocks.commit_frontiers(step, after, remarks.candidate)
         taken, mask_id = remarks.verdict[:, 0] == TAKEN, self.model.mask_id
-        changes = blocks.take_in(
+        written, emitted = blocks.take_in(
             self.tables, step.records, step.planes, planes, taken, self._blocks, mask_id
         )
         billed_rows = self.lookahead.billed_rows(step.records, taken)
-        outcome = Outcome(after, remarks, taken, *changes, billed_rows)
+        outcome = Outcome(after, remarks, taken, written, emitted, billed_rows)
         self.head.memories.take_in(step.records, step.planes, taken)
         self.head.adjustments.keep_previous_blocks(step, taken)
         self.lookahead.take_in(step, outcome, zip(self._guessers, results[count:], strict=True))

@@ -218,6 +218,8 @@ def _after_draft(
     drafts.move_past_one(at)
     if at.known >= request.answer_end or tables.ends_at[slot, token]:
         return False
+    if tables.is_fixed[slot, at.known]:  # the real step will go on past that text
+        return False
     place(window, tables, slot, at)
     return True
 

@@ -13,7 +13,7 @@ from vllm_dllm.model_executor.step.planes import ASSUMED, BLOCK, LINK, open_posi
 from vllm_dllm.model_executor.step.records import Records, as_records, copy_of, record_type
 from vllm_dllm.model_executor.step.slots import Slots
 from vllm_dllm.model_executor.step.step import FIRST_READ, UNREAD, Reads, Step
-from vllm_dllm.model_executor.step.tables import Request, RequestTables
+from vllm_dllm.model_executor.step.tables import Request, RequestTables, next_open
 from vllm_dllm.model_executor.step.windows import (
     PassWindow,
     Source,
@@ -27,6 +27,8 @@ from vllm_dllm.scheduler.limits import AHEAD, MAX_GUESSES
 
 FIRST_TOKEN_ENTRY = -1
 """In a forecast, this less a token stands for a prediction of that token which leaves no doubt."""
+FIRST_FIXED_ENTRY = -(1 << 32)
+"""The same for a token of fixed text."""
 
 
 @dataclass
@@ -217,6 +219,7 @@ def _forecasts(tables: RequestTables, windows: Windows, reads: Reads, size: int)
     each position's best prediction.
 
     That is the window's own, or else an earlier window's, or else a token of the expected text.
+    Fixed text stands as it is.
     """
     forecasts, read = np.full((len(windows), size), UNREAD), 0
     for index, window in enumerate(windows):
@@ -232,6 +235,12 @@ def _forecasts(tables: RequestTables, windows: Windows, reads: Reads, size: int)
             if is_chained:
                 own[window.sub_start - real.sub_start + reads.column[read]] = FIRST_READ + read
             read += 1
+        request = tables.requests[window.slot]
+        if is_chained and request.fixed_length:
+            for position in range(real.sub_start, min(real.sub_start + size, request.answer_end)):
+                if tables.is_fixed[window.slot, position]:
+                    token = tables.history[window.slot, position]
+                    own[position - real.sub_start] = FIRST_FIXED_ENTRY - token
     return forecasts
 
 
@@ -247,8 +256,8 @@ def _upcoming(tables: RequestTables, windows: Windows) -> Records[Upcoming]:
             _set_shape(block, window)
             block.first_mask = window.known - window.sub_start
             block.offset = window.sub_start - real.sub_start
-            if window.sub_end < tables.requests[real.slot].answer_end:
-                at.known, at.stepped_sub_block = window.sub_end, NONE
+            at.known, at.stepped_sub_block = next_open(tables, real.slot, window.sub_end), NONE
+            if at.known < tables.requests[real.slot].answer_end:
                 window = blank_windows(1)[0]
                 place(window, tables, real.slot, at)
     return upcoming

@@ -23,7 +23,6 @@ from vllm_dllm.model_executor.step.planes import BLOCK, LINK
 from vllm_dllm.model_executor.step.windows import PassWindow, Windows, length, text_of
 from vllm_dllm.scheduler import geometry
 from vllm_dllm.scheduler.geometry import (
-    HOLDS_MASKS,
     IS_BLIND,
     IS_SCRATCH,
     NONE,
@@ -100,7 +99,7 @@ def lay_out(windows: Windows, shadowed: np.ndarray) -> Rows:
                 first, first_row = own - copies, row
                 for position in range(first, own + 1):
                     positions[row] = position
-                    holds[row] = MASK if traits & HOLDS_MASKS else OWN_TOKEN
+                    holds[row] = MASK if traits & IS_BLIND else OWN_TOKEN
                     predicts[row] = NONE
                     sight[OWN_KEY, row] = position
                     sight[VISIBLE_END, row] = geometry.visible_end(window, segment, position)
@@ -164,6 +163,7 @@ def input_ids(
     planes: np.ndarray,
     history: np.ndarray,
     assumed: np.ndarray,
+    is_fixed: np.ndarray,
     mask_id: int,
 ) -> np.ndarray:
     """[rows]. It also fills in the plane `input_row`."""
@@ -178,6 +178,8 @@ def input_ids(
                 ids[row] = planes[BLOCK.tokens, index, column]
                 if holds[row] == OWN_TOKEN:
                     planes[LINK.input_row, index, column] = row
-            elif position < window.known or position >= window.canvas_end:
+            elif position < window.known:
                 ids[row] = text[position]
+            elif is_fixed[window.slot, position]:
+                ids[row] = history[window.slot, position]
     return ids

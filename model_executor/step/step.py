@@ -39,6 +39,15 @@ class Reads(NamedTuple):
     row: np.ndarray  # of the hidden states
 
 
+class Emitted(NamedTuple):
+    """The tokens that a pass made final, request after request. Every field is [tokens]."""
+
+    window: np.ndarray  # its index in the pass
+    position: np.ndarray  # fixed text can lie outside that window's block
+    token: np.ndarray
+    is_fixed: np.ndarray
+
+
 class Group(NamedTuple):
     """Windows whose policy runs as one program."""
 
@@ -56,8 +65,7 @@ class Outcome:
     remarks: Remarks
     taken: np.ndarray  # [windows]: its step counts. False for a wrong guess, a WRITE or DRAFTING
     written: np.ndarray  # [windows, width]: committed, or edited
-    emitted: np.ndarray  # [windows, width]: newly final
-    tokens: np.ndarray  # the emitted tokens, request after request
+    emitted: Emitted
     billed_rows: np.ndarray  # [windows]: those that its request asked for, or that gave it a step
 
     @property

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from vllm_dllm.model_executor.compiled import compiled
 from vllm_dllm.model_executor.step import text_index
 from vllm_dllm.model_executor.step.records import Records, as_records, record_type
 from vllm_dllm.model_executor.step.slots import Slots
@@ -44,7 +45,8 @@ OF_PROMPT, OF_EXPECTED = _TEXTS = range(2)
 class RequestTables(NamedTuple):
     requests: Records[Request]
     progress: Records[RequestProgress]
-    history: np.ndarray  # [slots, context]: the prompt, the emitted tokens, an infill's suffix
+    history: np.ndarray  # [slots, context]: the prompt, the emitted tokens, and the fixed text
+    is_fixed: np.ndarray  # [slots, context]: text past the prompt that the model does not write
     assumed: np.ndarray  # the same for one pass: the history's end, and what lookahead assumes next
     expected: np.ndarray  # [slots, context]: the text that the client expects as the answer
     text_indexes: np.ndarray  # [slots, texts, rows, context]: see `text_index`
@@ -59,6 +61,7 @@ class RequestTables(NamedTuple):
             requests=requests,
             progress=slots.records(_PROGRESS),
             history=slots.array(context, dtype=np.int32),
+            is_fixed=slots.array(context, dtype=np.bool_),
             assumed=slots.array(context, dtype=np.int32, used_by=_is_rebuilt),
             expected=slots.array(
                 context, dtype=np.int32, used_by=lambda slot: requests[slot].expected_length
@@ -68,7 +71,14 @@ class RequestTables(NamedTuple):
             ends_at=slots.array(vocab_size, dtype=np.bool_),
         )
 
-    def add(self, slot: int, decoding: DecodingParams, policy: int, ends: Sequence[int]) -> None:
+    def add(
+        self,
+        slot: int,
+        decoding: DecodingParams,
+        policy: int,
+        ends: Sequence[int],
+        closing: Sequence[int],
+    ) -> None:
         request = Request(
             **vars(decoding.layout),
             policy=policy,
@@ -81,15 +91,21 @@ class RequestTables(NamedTuple):
         self.requests[slot] = as_records(_REQUEST, request)[0]
         self.progress[slot] = as_records(_PROGRESS, RequestProgress())[0]
         self.expected[slot, : request.expected_length] = decoding.prediction
-        self.history[slot, request.end : request.end + len(decoding.suffix)] = decoding.suffix
+        self.is_fixed[slot] = False
+        self._fix(slot, request.prompt_length, decoding.blanks)
+        self._fix(slot, request.end, [*decoding.suffix, *closing][: request.suffix_length])
         self.ends_at[slot] = False
         self.ends_at[slot, [token for token in ends if 0 <= token < self.ends_at.shape[1]]] = True
+
+    def _fix(self, slot: int, start: int, tokens: Sequence[int]) -> None:
+        self.history[slot, start : start + len(tokens)] = tokens
+        self.is_fixed[slot, start : start + len(tokens)] = np.not_equal(tokens, NONE)
 
     def start_from(self, slot: int, kept: int, tokens: Sequence[int]) -> None:
         """The request has new pages, which hold only the keys before `kept`."""
         self.history[slot, : len(tokens)] = tokens
         at, request, indexes = self.progress[slot], self.requests[slot], self.text_indexes[slot]
-        at.kept, at.known, at.cached_block = kept, len(tokens), NONE
+        at.kept, at.known, at.cached_block = kept, max(len(tokens), request.first_open), NONE
         expected = self.expected[slot, : request.expected_length]
         text_index.build(indexes[OF_EXPECTED], expected, EXPECTED_MATCH)
         if request.repeats_prompt:
@@ -114,6 +130,14 @@ class RequestTables(NamedTuple):
         for slot in slots:
             at = self.progress[slot]
             at.begun_block = at.cached_block = NONE
+
+
+@compiled
+def next_open(tables: RequestTables, slot: int, position: int) -> int:
+    """The first position from this one on that is not fixed text, or else the answer's end."""
+    while position < tables.requests[slot].answer_end and tables.is_fixed[slot, position]:
+        position += 1
+    return position
 
 
 def _is_rebuilt(slot: int) -> bool:

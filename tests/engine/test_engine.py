@@ -24,6 +24,7 @@ def test_any_mix_of_requests_matches_the_reference(small_copy, name):
     folder, decoding = small_copy(name), decoding_for(name)
     with engine_on(folder, decoding) as engine:
         cases = engine.random_cases(20, seed=1, longest_prompt=70)
+        cases[5:5] = engine.with_blanks(engine.random_cases(10, seed=2), seed=2)
         expected = engine.assert_matches_reference(cases)
         for case, decoded in zip(cases[:5], expected, strict=False):
             engine.assert_matches_reference([case], [decoded])
@@ -32,7 +33,7 @@ def test_any_mix_of_requests_matches_the_reference(small_copy, name):
     # A tight budget chunks the prefill and makes windows take turns.
     budget = 48 if name in BLOCK_CAUSAL else 140
     with engine_on(folder, decoding, max_num_batched_tokens=budget) as engine:
-        engine.assert_matches_reference(cases[:10], expected[:10])
+        engine.assert_matches_reference(cases[:13], expected[:13])
         if name in BLOCK_CAUSAL:
             report = engine.run([Case(list(range(150)), 4, {})])[0].spec_decode_metrics
             assert report.forward_passes >= len(report.frames) + 2
@@ -54,6 +55,7 @@ def test_preemption_changes_no_step(small_copy, name):
             if name not in BLOCK_CAUSAL:  # only a sliding canvas asks for more pages as it goes
                 cache = ("dual", "prefix", "none")[index % 3]
                 case.keys |= {"block_length": 8, "canvas": 12, "cache": cache}
+        cases += engine.with_blanks(cases[3:6], seed=3)
         # The newest requests are preempted first, so shadows stand at both ends.
         expected = engine.assert_matches_reference([*cases, shadows[0]])
         assert engine.preemptions() > 5

@@ -43,6 +43,8 @@ def test_every_policy_matches_the_reference_through_preemption(engine):
     # These share their pages, and resume with a page's end inside their open block.
     twin = Case(text(21), 80, {"decoding": "fixed", "order": "left_to_right"}, ENDLESS)
     cases += [twin] * 5
+    exact = [Case(text(5), 0, S2D2, FEW_TOKENS)] * 2 * engine.defaults.model.pattern.is_causal_model
+    cases += engine.with_blanks(cases[:5] + exact, seed=4)
     engine.assert_matches_reference(cases)
     assert engine.preemptions() > 2
 

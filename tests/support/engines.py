@@ -2,7 +2,8 @@
 
 import random
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 from vllm import SamplingParams
@@ -90,6 +91,9 @@ class Engine:
         prediction = self.llm.get_tokenizer().encode(
             keys.pop("prediction", ""), add_special_tokens=False
         )
+        blanks = self.spelled_out(keys.pop("blanks", ()))
+        fixed = [index for index, token in enumerate(blanks) if token is not None]
+        params.min_tokens = max(params.min_tokens, max(fixed, default=-1) + 1)
         params.all_stop_token_ids.update(model.end_ids)
         params.update_from_tokenizer(tokenizer := self.llm.get_tokenizer())
         ends = [tokenizer.eos_token_id, *model.end_ids]
@@ -112,7 +116,24 @@ class Engine:
             suffix,
             grammar,
             texts if decoding.takes_drafts else None,
+            blanks,
         )
+
+    def spelled_out(self, blanks):
+        """Each position's fixed token, or None."""
+        encode = partial(self.llm.get_tokenizer().encode, add_special_tokens=False)
+        parts = [encode(item) if isinstance(item, str) else [None] * item for item in blanks]
+        return [token for part in parts for token in part]
+
+    def with_blanks(self, cases, seed):
+        """Texts and blanks of all lengths, some of which fill whole blocks."""
+        rng, changed = random.Random(seed), []
+        for case in cases:
+            texts = ["".join(rng.choices("ab ", k=rng.choice([0, 1, 2, 5, 19]))) for _ in range(3)]
+            blanks = [texts[0], rng.randint(1, 9), texts[1], rng.randint(0, 4), texts[2]]
+            length = len(self.spelled_out(blanks))
+            changed.append(replace(case, max_tokens=length, keys=case.keys | {"blanks": blanks}))
+        return changed
 
     def references(self, cases, grammars=None):
         """Starts on them in the background. Call the result to get them."""

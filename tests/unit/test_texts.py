@@ -59,7 +59,7 @@ def test_the_index_matches_as_a_scan_does_in_a_used_slot_and_after_preemption(vo
         answer = copied_from(rng, [prompt, prediction], vocabulary)
         layout = defaults.layout(values, len(prompt), ANSWER, CONTEXT)
         slot, _ = slots.take("a")
-        tables.add(slot, defaults.params(values, layout, prediction), 0, [])
+        tables.add(slot, defaults.params(values, layout, prediction), 0, [], [])
         tables.start_from(slot, 0, prompt)
         for length in range(ANSWER):
             known = len(prompt) + length

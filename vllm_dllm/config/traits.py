@@ -58,11 +58,20 @@ class ModelTraits:
     """Rows of the output head."""
     tokenizer_size: int
     """Ids from here up have no token, and are never drawn."""
+    closing_ids: tuple[int, ...] = ()
+    """What ended every text that it was trained on, and so follows the canvas."""
+    end_texts: tuple[str, ...] = ()
+    """What ends an answer, where that is not one token."""
 
     @property
     def bidirectional(self) -> bool:
         """Every position sees the whole canvas. Otherwise finished blocks are cached exactly."""
         return self.pattern.bidirectional
+
+    def left_open(self, prompt: list[int]) -> list[int]:
+        """`prompt`, less the closing tokens that a tokenizer has put after it."""
+        length = len(prompt) - len(self.closing_ids)
+        return prompt[:length] if length > 0 and (*prompt[length:],) == self.closing_ids else prompt
 
     @property
     def shifted(self) -> bool:

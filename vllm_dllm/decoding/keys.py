@@ -110,7 +110,7 @@ OPERATOR_OPTIONS: dict[str, Option] = {
     "trace": Flag(False),
 }
 WHOLE_SERVER_KEYS = {"aliases", "max_body_bytes", "trace"}
-_REQUEST_KEYS = {"decoding", "suffix", "prediction"}
+_REQUEST_KEYS = {"decoding", "suffix", "prediction", "blanks", "live"}
 _REQUEST_KEYS |= {*ENGINE_OPTIONS, *CANVAS_OPTIONS, *CONFIDENCE_OPTIONS}
 RESERVED_NAMES = frozenset({"family", "version", *_REQUEST_KEYS, *OPERATOR_OPTIONS})
 

@@ -9,6 +9,7 @@ from vllm_dllm.frontend.prediction import PREDICTION
 ORIGIN_KEY = "vllm_dllm_origin"
 # The names for an answer's limit. Messages sets both of the first two, and chat prefers the second.
 _LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+_VLLMS_DEFAULT = 16
 _ASKS_FOR_NOTHING = (None, "auto", "none")
 
 
@@ -30,6 +31,11 @@ class Origin:
     """Its trial showed that its grammar takes long to compile."""
     prediction: Any = None
     """OpenAI's field, which vLLM does not know."""
+
+    @property
+    def states_max_tokens(self) -> bool:
+        """Offline, a limit that equals vLLM's default cannot be told from none."""
+        return self.max_tokens_name in self.sent or self.max_tokens not in (None, _VLLMS_DEFAULT)
 
     @classmethod
     def of_http(cls, request: Any, alias: str, renamed: Mapping[str, str]) -> "Origin":

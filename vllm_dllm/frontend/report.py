@@ -2,7 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
+
+
+class Canvas(NamedTuple):
+    """What is not final of the open block. It follows the answer's final tokens."""
+
+    start: int  # how many of those there are
+    token_ids: list[int | None]  # None is a mask
+    pending: list[bool]  # the policy may still change that token
 
 
 @dataclass
@@ -12,7 +20,10 @@ class Report:
     forward_passes: int = 0
     """Every pass that had rows of this request: prefill chunks and verifications too."""
     fixed_at: list[int] = field(default_factory=list)
-    """For each token of the answer, the denoising step that last wrote it, from 0."""
+    """For each token of the answer, the denoising step that last wrote it, from 0. It is -1
+    for the fixed text of `blanks`."""
+    canvas: Canvas | None = None
+    """With `live`: the open block after the latest step."""
     frames: list[dict[str, Any]] = field(default_factory=list)
     """The block after each step, if the engine was started with `trace`."""
     drafts: int = 0
@@ -64,6 +75,8 @@ class Report:
         # A stop can fall inside a step's tokens.
         del self.fixed_at[answer_length:], self.predicted[answer_length:]
         self.frames += news.get("frames", [])
+        if (cells := news.get("canvas")) is not None:
+            self.canvas = Canvas(answer_length, [c[0] for c in cells], [c[1] for c in cells])
         for step in news.get("events", []):
             self.remasks += step["remasks"]
             self.refreshes += step["refreshes"]

@@ -22,9 +22,11 @@ class Block:
     ) -> None:
         self.passes, self.guesser, self.model = passes, guesser, passes.model
         self.start, self.length, self.canvas = span.start, len(span), canvas
-        self._before, self._after = known[: span.start], attended_end - span.stop
-        self.tokens = known[span.start :] + [self.model.mask_id] * (span.stop - len(known))
-        self.answer = set(range(len(known) - span.start, len(span)))
+        self._before, self._attended_end = known[: span.start], attended_end
+        self.tokens = passes.up_to(known, span.stop)[span.start :]
+        self.answer = {
+            at - span.start for at in span if at >= len(known) and at not in passes.fixed
+        }
         self.masked = set(self.answer)
         self.pending: set[int] = set()
         self.guesses: Guesses = {}  # of the last forward pass
@@ -53,7 +55,7 @@ class Block:
         shadowed: Iterable[int] = (),
     ) -> Guesses:
         """One forward pass, with `embeds` in place of those positions' own embeddings."""
-        tokens = self._before + self.tokens + [self.model.mask_id] * self._after
+        tokens = self.passes.up_to(self._before + self.tokens, self._attended_end)
         altered = {self.start + i: embedding for i, embedding in (embeds or {}).items()}
         first_mask = self.start + min(self.masked, default=self.length)
         hidden = self.passes.draft(tokens, altered, first_mask)[self.start - self.passes.start :]

@@ -51,11 +51,14 @@ def generate(
     suffix: Sequence[int] = (),
     grammar: Grammar | None = None,
     texts: Texts | None = None,
+    blanks: Sequence[int | None] = (),
 ) -> Decoded:
-    """`options` has a value for every option, as `DecodingDefaults.resolve` gives them."""
+    """`options` has a value for every option, as `DecodingDefaults.resolve` gives them.
+    `blanks` has each position's fixed token, or None."""
     sampling = replace(sampling, ends_at=tuple(stop_ids))
     guesser = Guesser(model, sampling, prompt, options["confidence_from"])
-    if suffix:  # the canvas is exactly the gap before it
+    suffix = [*suffix, *model.closing_ids]
+    if suffix or (blanks and model.bidirectional):  # the canvas is exactly the answer
         context, options = len(prompt) + max_tokens, {**options, "canvas": max_tokens}
     if len(prompt) + max_tokens > context:
         raise ValueError("The prompt and max_tokens do not fit the context.")
@@ -63,8 +66,15 @@ def generate(
         options = {**options, "block_length": 1, "sub_block": 1}  # drafts change no step
     repair = Repair(model, sampling, max_tokens, grammar, not options.get("causal_cache"))
     decoder = _Decoder(network, guesser, options, len(prompt) + max_tokens, context, suffix)
-    answer: list[int] = []
-    steps = []
+    fixed = {len(prompt) + i: token for i, token in enumerate(blanks) if token is not None}
+    decoder.passes.fixed, steps = fixed, []
+
+    def with_fixed_text(answer: list[int]) -> list[int]:
+        while (position := len(prompt) + len(answer)) in fixed:
+            answer = [*answer, fixed[position]]
+        return answer
+
+    answer = with_fixed_text([])
 
     def in_order() -> bool:
         return bool(texts and not repair.begun and texts.are_repeated_by(answer))
@@ -74,7 +84,7 @@ def generate(
             steps.append(snapshot)
             guesser.step += 1
             final = [t for t in snapshot.tokens[len(prompt) : snapshot.final] if t is not None]
-            answer = repair.extend(answer, final[len(answer) :])
+            answer = with_fixed_text(repair.extend(answer, final[len(answer) :]))
             if repair.has_ended(answer):
                 break
             if repair.begun:

@@ -48,12 +48,17 @@ class Passes:
         self.start = self.end = 0  # of the block, and of the canvas
         self.origin = 0  # blocks are counted from here
         self.suffix: list[int] = []
+        self.fixed: Mapping[int, int] = {}  # the tokens that `blanks` gives, by position
         self.was_stale = False  # the last draft read a bidirectional model's cache
         # The last draft's keys, and their positions.
         self._attended: tuple[Keys, list[int]] = [], []
 
     def embed(self, tokens: list[int]) -> Tensor:
         return self.network.embed_tokens(torch.tensor(tokens))
+
+    def up_to(self, tokens: list[int], end: int) -> list[int]:
+        """`tokens`, and then masks or fixed text."""
+        return tokens + [self.fixed.get(at, self.model.mask_id) for at in range(len(tokens), end)]
 
     def begin_block(self, tokens: list[int], start: int, canvas_end: int) -> None:
         self.start, self.end = start, canvas_end
@@ -99,7 +104,7 @@ class BidirectionalPasses(Passes):
         self.keys = None
 
     def draft(self, tokens: list[int], embeds: Mapping[int, Tensor], first_mask: int) -> Tensor:
-        canvas = tokens + [self.model.mask_id] * (self.end - len(tokens)) + self.suffix
+        canvas = self.up_to(tokens, self.end) + self.suffix
         first, cache = self.start - self.model.shifted, self.options["cache"]
         self.was_stale = cache != "none" and self.keys is not None
         if cache == "none" or self.keys is None:

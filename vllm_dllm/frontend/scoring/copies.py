@@ -52,8 +52,8 @@ class Estimator:
                 self._check(pair, f"Pair {index}")
 
     def _check(self, pair: Pair, name: str) -> None:
-        copy = self.copy(pair.positions, pair.continuation, pair.continuation[-1], len(pair.prompt))
-        scoring = scoring_of(copy, pair.positions.stop, self.config, self.defaults)
+        copy = self.copy(pair.positions, pair.continuation, pair.tokens[-1], len(pair.prompt))
+        scoring = scoring_of(copy, len(pair.tokens), self.config, self.defaults)
         check_room(scoring, self.config, name)
         limits, passes = (
             self.defaults.operator,
@@ -130,7 +130,7 @@ class Batch:
         self.tokens = 0  # of all its copies
 
     def add(self, pair: Pair, copies: Sequence[Mapping[int, float]]) -> None:
-        tokens = pair.prompt + pair.continuation
+        tokens = pair.tokens
         text = np.array(tokens, np.int32)
         for weights in copies:
             # The key leaves out the tokens that no logprob of this copy depends on.

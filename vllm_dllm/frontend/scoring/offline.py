@@ -27,7 +27,8 @@ def score(
 ) -> list[float]:
     """The log-likelihood of each continuation, given its prompt, in nats.
 
-    `llm` is a `vllm.LLM`. A text is a string or token ids, and one prompt may stand for all.
+    `llm` is a `vllm.LLM`. A text is a string or token ids, and a prompt may be chat messages too.
+    One prompt may stand for all.
     `method` is "bound", a lower bound estimated from at most `samples` masked copies, or
     "left_to_right", which is exact and the default on a block-causal model. `guidance` is the
     scale of classifier-free guidance, on a bidirectional model.
@@ -35,7 +36,7 @@ def score(
     defaults = defaults_of(llm)
     checked = checked_method(defaults.model, method, samples, seed, guidance)
     estimator = Estimator(llm.llm_engine.vllm_config, defaults, checked)
-    pairs = encode_pairs(prompts, continuations, llm.get_tokenizer(), defaults.model.vocab_size)
+    pairs = encode_pairs(prompts, continuations, llm.get_tokenizer(), defaults.model)
     return [log_likelihood(readings) for readings in read(llm, estimator, pairs, lora_request)]
 
 

@@ -7,6 +7,7 @@ from fastapi import APIRouter, Depends, Request
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel, ConfigDict
 from vllm import envs
+from vllm.entrypoints.serve.tokenize.protocol import TokenizeChatRequest
 from vllm.entrypoints.serve.utils.api_utils import (
     load_aware_call,
     validate_json_request,
@@ -29,8 +30,9 @@ class LikelihoodRequest(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
 
     model: str | None = None
-    prompts: Texts
-    continuations: Texts
+    prompts: Texts | None = None
+    messages: list[dict[str, Any]] | None = None
+    continuations: Texts | None = None
     samples: int = DEFAULT_SAMPLES
     seed: int = 0
     method: str | None = None
@@ -62,9 +64,10 @@ async def create_likelihood(request: LikelihoodRequest, raw_request: Request) ->
     alias = exchange.origin.alias
     await WorkerChecks.of(engine).run_async(engine, adapter)
 
+    await _render_messages(request, serving.online_renderer)
     # Tokenising and drawing masks would hold up every other client's stream.
     estimator, pairs = await asyncio.to_thread(_prepare, request, engine, alias)
-    exchange.bill.add_prompt_tokens(sum(pair.positions.stop for pair in pairs))
+    exchange.bill.add_prompt_tokens(sum(len(pair.tokens) for pair in pairs))
     batches = estimator.batches(pairs)
     totals: list[float] = []
     while batch := await asyncio.to_thread(next, batches, None):
@@ -79,6 +82,24 @@ async def create_likelihood(request: LikelihoodRequest, raw_request: Request) ->
     return JSONResponse(response.model_dump(mode="json"))
 
 
+async def _render_messages(request: LikelihoodRequest, renderer: Any) -> None:
+    """They become the prompt, as on the chat route. A last one from the assistant is the
+    continuation, unless the request has others."""
+    if (request.prompts is None) == (request.messages is None):
+        raise ValueError("Send either prompts or messages.")
+    messages = request.messages or []
+    if request.continuations is None and messages and messages[-1].get("role") == "assistant":
+        request.continuations = messages.pop().get("content")
+    if request.continuations is None:
+        raise ValueError("Send continuations, or messages that end with the assistant's text.")
+    if request.messages is not None:
+        if not messages:
+            raise ValueError("messages has no turn for the continuation to follow.")
+        chat = TokenizeChatRequest(messages=messages)
+        _, (rendered,) = await renderer.preprocess_chat(chat, chat.messages)
+        request.prompts = rendered["prompt_token_ids"]
+
+
 def _prepare(request: LikelihoodRequest, engine: Any, alias: str) -> tuple[Estimator, list[Pair]]:
     defaults = decoding_defaults(engine.vllm_config)
     assert defaults is not None
@@ -89,7 +110,7 @@ def _prepare(request: LikelihoodRequest, engine: Any, alias: str) -> tuple[Estim
     for texts in (request.prompts, request.continuations):
         if isinstance(texts, list) and len(texts) > most and not isinstance(texts[0], int):
             raise ValueError(f"A request may hold {most} pairs, and this one has {len(texts)}.")
-    pairs = encode_pairs(request.prompts, request.continuations, tokenizer, model.vocab_size)
+    pairs = encode_pairs(request.prompts, request.continuations, tokenizer, model)
     estimator = Estimator(engine.vllm_config, defaults, method)
     estimator.check(pairs)
     return estimator, pairs

@@ -1,6 +1,6 @@
 """What a user asks to have scored, checked and tokenised."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from vllm_dllm.config.traits import ModelTraits
 
-Text = str | Sequence[int]
+Text = str | Sequence[int] | Sequence[Mapping[str, Any]]
 BOUND, LEFT_TO_RIGHT = "bound", "left_to_right"
 DEFAULT_SAMPLES, MAX_SAMPLES, MAX_GUIDANCE = 128, 4096, 100
 
@@ -23,6 +23,11 @@ class Method(NamedTuple):
 class Pair(NamedTuple):
     prompt: list[int]
     continuation: list[int]
+    closing: Sequence[int] = ()  # the model's `closing_ids`
+
+    @property
+    def tokens(self) -> list[int]:
+        return [*self.prompt, *self.continuation, *self.closing]
 
     @property
     def positions(self) -> range:
@@ -54,11 +59,19 @@ def checked_method(model: ModelTraits, name: Any, samples: Any, seed: Any, guida
     return Method(name, int(samples), int(seed) % 2**64, float(guidance))
 
 
-def encode_pairs(prompts: Any, continuations: Any, tokenizer: Any, vocab_size: int) -> list[Pair]:
-    """One prompt may stand for all. An empty one becomes the token that starts or ends a text."""
-    opening = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
-    heads = _encode(prompts, "prompts", tokenizer, vocab_size)
-    tails = _encode(continuations, "continuations", tokenizer, vocab_size)
+def start_token(tokenizer: Any) -> int | None:
+    """What stands for an empty prompt: the token that starts a text, or else one that ends it."""
+    known = (getattr(tokenizer, f"{role}_token_id", None) for role in ("bos", "cls", "eos"))
+    return next((token for token in known if token is not None), None)
+
+
+def encode_pairs(
+    prompts: Any, continuations: Any, tokenizer: Any, model: ModelTraits
+) -> list[Pair]:
+    """One prompt may stand for all."""
+    opening = start_token(tokenizer)
+    heads = [*map(model.left_open, _encode(prompts, "prompts", tokenizer, model.vocab_size))]
+    tails = _encode(continuations, "continuations", tokenizer, model.vocab_size)
     if len(heads) == 1:
         heads *= len(tails)
     if len(heads) != len(tails):
@@ -66,19 +79,24 @@ def encode_pairs(prompts: Any, continuations: Any, tokenizer: Any, vocab_size: i
             f"There are {len(heads)} prompts and {len(tails)} continuations. "
             "Give one prompt for each continuation, or one for all."
         )
-    if opening is None and not all(heads):
+    if opening is not None:
+        heads = [head or [opening] for head in heads]
+    if not all(heads):
         raise ValueError("A prompt is empty, and this tokenizer has no token to start a text with.")
-    return [Pair(head or [opening], tail) for head, tail in zip(heads, tails, strict=True)]
+    return [Pair(*texts, model.closing_ids) for texts in zip(heads, tails, strict=True)]
 
 
 def _encode(texts: Any, name: str, tokenizer: Any, vocab_size: int) -> list[list[int]]:
     texts = _as_list(texts)
-    if not isinstance(texts, list) or (texts and _is_integer(texts[0])):
+    if not isinstance(texts, list) or (texts and _is_part_of_one(texts[0])):
         texts = [texts]
     encoded = []
     for index, text in enumerate(map(_as_list, texts)):
         if isinstance(text, str):
             text = tokenizer.encode(text, add_special_tokens=name == "prompts")
+        elif name == "prompts" and isinstance(text, list) and text and isinstance(text[0], Mapping):
+            chat = tokenizer.apply_chat_template(text, tokenize=False, add_generation_prompt=True)
+            text = tokenizer.encode(chat, add_special_tokens=False)
         if not isinstance(text, list) or not all(map(_is_integer, text)):
             raise ValueError(f"{name}[{index}] must be text or token ids, not {text!r:.80}.")
         if strays := [token for token in text if not 0 <= token < vocab_size]:
@@ -97,6 +115,11 @@ def _as_list(value: Any) -> Any:
     return (
         list(value) if isinstance(value, Sequence) and not isinstance(value, str | bytes) else value
     )
+
+
+def _is_part_of_one(item: Any) -> bool:
+    """A token or a message, and so no whole text."""
+    return _is_integer(item) or isinstance(item, Mapping)
 
 
 def _is_integer(value: Any) -> bool:

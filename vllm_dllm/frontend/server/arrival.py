@@ -36,6 +36,9 @@ async def note_arrival(serving: Any, request: Any, defaults: DecodingDefaults) -
     origin = Origin.of_http(request, alias, renamed)
     exchange.origin = replace(origin, customer=random_uuid(), tenant=tenant.tag if tenant else "")
 
+    if hasattr(serving, "models"):
+        exchange.model_name = request.model or serving.models.model_name()
+
     fields = vars(request)
     check_numbers(fields)
     _check_greedy_n(serving, fields)

@@ -6,6 +6,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
+from starlette.types import Send
+
 from vllm_dllm.frontend.origin import Origin
 from vllm_dllm.frontend.report import Report
 from vllm_dllm.frontend.server.metrics import Bill
@@ -24,6 +26,11 @@ class Exchange:
     """None where there is no HTTP server, as in `vllm run-batch`."""
     tenant: Any = None
     """A `Tenant`, if an alias lists the request's key."""
+    path: str = ""
+    send: Send | None = None
+    """It writes to the reply."""
+    model_name: str = ""
+    """As the reply gives it."""
     only_scores: bool = False
     """It reads logprobs, so an answer that is aborted leaves it with nothing to reply."""
 
@@ -36,6 +43,8 @@ class Exchange:
 
     reports: dict[int, Report] = field(default_factory=dict)
     """Of the finished answers, by the index of their choice."""
+    canvases: dict[int, dict[str, Any]] = field(default_factory=dict)
+    """Those that no chunk has carried yet, by the index of their choice."""
     prediction_usage: Counter[str] = field(default_factory=Counter)
     prompt_lengths: list[int] = field(default_factory=list)
     suffix_length: int = 0

@@ -12,7 +12,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from vllm.exceptions import GracefulHTTPError
 
 from vllm_dllm.decoding.defaults import decoding_defaults
+from vllm_dllm.decoding.presets import normalise
 from vllm_dllm.frontend.admission import RequestError
+from vllm_dllm.frontend.blanks import BLANKS
 from vllm_dllm.frontend.capacity import characters_in_the_context
 from vllm_dllm.frontend.server.access import TENANT, Tenant
 from vllm_dllm.frontend.server.bodies import check_sizes
@@ -65,7 +67,7 @@ class Gate:
         self, app: ASGIApp, path: str, scope: Scope, receive: Receive, send: Send
     ) -> None:
         bill, tenant = Bill(self._metrics), scope.get(TENANT)
-        exchange = Exchange(bill=bill, tenant=tenant)
+        exchange = Exchange(bill=bill, tenant=tenant, path=path, send=send)
         bill.set_alias(tenant.aliases[0] if tenant else "")
         status: int | None = None
 
@@ -133,14 +135,16 @@ class Gate:
             raise GracefulHTTPError("The server is stopping.", HTTPStatus.SERVICE_UNAVAILABLE)
         check_sizes(fields, self._context_chars)
         check_fields(path, fields, self._defaults.under(alias))
-        if fields.get("prompt") == "" and (fields.get("suffix") or _has_suffix_key(fields)):
+        if fields.get("prompt") == "" and _gives_text(fields):
             return json.dumps(fields | {"prompt": [""]}).encode()  # vLLM refuses only the bare one
         return body
 
 
-def _has_suffix_key(fields: dict[str, Any]) -> bool:
+def _gives_text(fields: dict[str, Any]) -> bool:
+    """Beside its prompt, which may then be empty."""
     keys = fields.get("vllm_xargs")
-    return isinstance(keys, dict) and bool(keys.get("suffix"))
+    keys = normalise(keys) if isinstance(keys, dict) else {}
+    return bool(fields.get("suffix") or keys.get("suffix") or keys.get(BLANKS))
 
 
 def _replaying(body: bytes, receive: Receive) -> Callable[[], Awaitable[Message]]:

@@ -1,4 +1,4 @@
-"""What we add to vLLM's replies: reports, an alias's name, and our part of the usage."""
+"""What we add to vLLM's replies: reports, canvases, an alias's name, and our part of the usage."""
 
 from typing import Any
 
@@ -9,6 +9,7 @@ from vllm.entrypoints.openai.responses.protocol import ResponsesResponse, Respon
 from vllm.entrypoints.serve.engine.protocol import CompletionTokenUsageInfo, UsageInfo
 
 from vllm_dllm.frontend.server.exchange import Exchange
+from vllm_dllm.frontend.server.live import add_canvas
 
 REPORT_FIELD = "decoding_report"
 _CHOICES = {
@@ -32,6 +33,7 @@ def amend(kind: type, fields: Fields, exchange: Exchange) -> None:
     """`fields` are those from which vLLM is about to build a part of a reply, of this `kind`."""
     if kind in _CHOICES:
         add_report(fields, exchange)
+        add_canvas(fields, exchange)
     elif kind in _REPLIES:
         name_the_alias(fields, exchange)
         if kind is ResponsesResponse and exchange.reports:  # it is one answer, with no choices

@@ -12,10 +12,12 @@ from vllm.sampling_params import RequestOutputKind
 
 from vllm_dllm.config.vllm_hooks import ROUTING
 from vllm_dllm.decoding.defaults import decoding_defaults
-from vllm_dllm.frontend.report import find_report
+from vllm_dllm.frontend.admission import RequestError
+from vllm_dllm.frontend.report import Canvas, find_report
 from vllm_dllm.frontend.scored_requests import is_copy
 from vllm_dllm.frontend.server.exchange import Exchange
 from vllm_dllm.frontend.server.grammar_trials import GrammarTrials
+from vllm_dllm.frontend.server.live import CHUNK_KINDS, canvas_json, send_leftover_canvases
 from vllm_dllm.frontend.worker_checks import WorkerChecks
 from vllm_dllm.scheduler.params import DecodingParams
 
@@ -52,7 +54,10 @@ async def _admit(
         process = engine.input_processor.process_inputs
         request = await asyncio.to_thread(process, "", prompt, params, ("generate",), **routing)
     exchange.prompt_lengths.append(len(request.prompt_token_ids))
-    exchange.suffix_length = len(DecodingParams.of(request.sampling_params).suffix)
+    decoding = DecodingParams.of(request.sampling_params)
+    exchange.suffix_length = len(decoding.suffix)
+    if decoding.live and exchange.path not in CHUNK_KINDS:
+        raise RequestError(f"live needs a stream of {' or '.join(CHUNK_KINDS)}.", "live")
     return request
 
 
@@ -87,7 +92,11 @@ def submit(
                         exchange.bill.add_prompt_tokens(billed)
                     started = True
                     _note(exchange, output, first_choice, counted, params.output_kind)
+                    _note_canvases(exchange, output, first_choice, engine)
                     yield output
+                    if exchange.canvases:
+                        choices = range(first_choice, first_choice + params.n)
+                        await send_leftover_canvases(exchange, options["request_id"], choices)
         except VLLMError as error:
             exchange.failure = _status_of(error)
             raise
@@ -108,6 +117,15 @@ def _note(
         if answer.finish_reason is not None and (report := find_report(answer)):
             exchange.reports[first_choice + answer.index] = report
             exchange.prediction_usage.update(report.prediction_usage)
+
+
+def _note_canvases(exchange: Exchange, output: Any, first_choice: int, engine: Any) -> None:
+    for answer in output.outputs:
+        if (report := find_report(answer)) and (canvas := report.canvas):
+            if answer.finish_reason is not None:  # nothing that was still open is part of it
+                canvas = Canvas(canvas.start, [], [])
+            shown = canvas_json(canvas, engine.get_tokenizer())
+            exchange.canvases[first_choice + answer.index] = shown
 
 
 async def _checked_by_workers(
