@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -11,7 +11,8 @@ from vllm.forward_context import BatchDescriptor, set_forward_context
 from vllm.v1.worker.gpu.dp_utils import dispatch_cg_and_sync_dp
 from vllm.v1.worker.gpu.lora_utils import get_num_active_loras_for_dispatch
 
-from vllm_dllm.kernels.attention import Batch
+from vllm_dllm.kernels.attention import Batch, Radius
+from vllm_dllm.model_executor.attention.backend import SlidingAttentionBackend
 from vllm_dllm.model_executor.attention.interface import WindowAttentionBuilder
 from vllm_dllm.model_executor.step.launcher import Launch
 from vllm_dllm.model_executor.step.rows import PassRows
@@ -20,24 +21,38 @@ from vllm_dllm.model_executor.step.step import Step
 _ROW_FIELDS = 3  # token ids, positions, and whether the row is padding
 
 
+class LayerKind(NamedTuple):
+    """Layers that share a plan for their attention. All kinds share a request's pages."""
+
+    names: list[str]
+    attention: WindowAttentionBuilder
+    radius: Radius | None
+
+
 class Backbone:
     """`runner` is vLLM's model runner, which builds a new `Backbone` with each KV cache."""
 
     def __init__(self, runner: Any) -> None:
         self._runner = runner
-        ((group,),) = runner.attn_groups
-        self._layers: list[str] = group.layer_names
-        self.attention: WindowAttentionBuilder = group.get_metadata_builder(0)
-        self._page_size = self.attention.kv_cache_spec.block_size
-        most = -(-runner.max_model_len // self._page_size)
+        (groups,), self.config = runner.attn_groups, runner.vllm_config
+        self.kinds = [
+            LayerKind(
+                group.layer_names,
+                group.get_metadata_builder(0),
+                runner.model.radius if group.backend is SlidingAttentionBackend else None,
+            )
+            for group in groups
+        ]
+        self.page_size = groups[0].kv_cache_spec.block_size
+        most = -(-runner.max_model_len // self.page_size)
         self._pages = np.zeros((runner.max_num_reqs, most), np.int32)
         self._page_counts = np.zeros(runner.max_num_reqs, np.int64)
 
     def admit(self, slot: int, pages: Sequence[int], kept: int) -> None:
         self._page_counts[slot] = 0
         self.add_pages(slot, pages)
-        if kept:
-            self.attention.admit(slot, self._pages[slot, : -(-kept // self._page_size)].copy())
+        for kind in self.kinds if kept else ():
+            kind.attention.admit(slot, self._pages[slot, : -(-kept // self.page_size)].copy())
 
     def add_pages(self, slot: int, pages: Sequence[int]) -> None:
         count = self._page_counts[slot]
@@ -46,7 +61,7 @@ class Backbone:
 
     def capacities(self, slots: np.ndarray) -> np.ndarray:
         """The positions of KV cache that each slot's pages hold."""
-        return self._page_counts[slots] * self._page_size
+        return self._page_counts[slots] * self.page_size
 
     def plan(
         self, laid_out: PassRows, req_ids: list[str], step: Step | None = None
@@ -93,18 +108,26 @@ class Backbone:
     def _inputs(
         self, rows: int, batch: Batch, slots: np.ndarray, ids: np.ndarray, positions: np.ndarray
     ) -> Launch:
-        plan = self.attention.plan(batch, slots, self._pages, rows, room=_ROW_FIELDS * rows)
-        by_row = plan[: _ROW_FIELDS * rows].reshape(_ROW_FIELDS, rows)
+        by_row, plans = np.zeros((_ROW_FIELDS, rows), np.int64), []
         by_row[0, : len(ids)], by_row[1, : len(ids)], by_row[2, len(ids) :] = ids, positions, 1
-        return Launch(("inputs", rows), partial(self._load, rows), plan)
+        for _, attention, radius in self.kinds:
+            own = batch
+            if radius:
+                own = batch.within(
+                    positions - radius.before, positions + radius.after + 1, positions
+                )
+            plans.append(attention.plan(own, slots, self._pages, rows))
+        load = partial(self._load, rows, [by_row.size, *map(len, plans)])
+        return Launch(("inputs", rows), load, np.concatenate([by_row.ravel(), *plans]))
 
-    def _load(self, rows: int, plan: Tensor) -> None:
-        runner = self._runner
-        ids, positions, is_padding = plan[: _ROW_FIELDS * rows].view(_ROW_FIELDS, rows)
+    def _load(self, rows: int, sizes: list[int], plan: Tensor) -> None:
+        runner, (by_row, *plans) = self._runner, plan.split(sizes)
+        ids, positions, is_padding = by_row.view(_ROW_FIELDS, rows)
         runner.model_state.inputs_embeds[:rows] = runner.model.embed_input_ids(ids)
         runner.input_buffers.positions[:rows] = positions
         runner.input_buffers.is_padding[:rows] = is_padding
-        self.attention.load(plan[_ROW_FIELDS * rows :], rows)
+        for kind, own in zip(self.kinds, plans, strict=True):
+            kind.attention.load(own, rows)
 
     def run(self, shape: Any, rows_across_dp: Tensor | None) -> Tensor:
         """`shape` is one of vLLM's BatchExecutionDescriptors."""
@@ -119,15 +142,17 @@ class Backbone:
 
     def forward_context(self, shape: Any, rows_across_dp: Tensor | None = None) -> Any:
         runner, rows = self._runner, shape.num_tokens
-        metadata = self.attention.metadata(rows)
+        metadata = {}
+        for kind in self.kinds:
+            metadata |= dict.fromkeys(kind.names, kind.attention.metadata(rows))
         return set_forward_context(
-            dict.fromkeys(self._layers, metadata),
+            metadata,
             runner.vllm_config,
             num_tokens=rows,
             cudagraph_runtime_mode=shape.cg_mode,
             num_tokens_across_dp=rows_across_dp,
             batch_descriptor=BatchDescriptor(rows, num_active_loras=shape.num_active_loras),
-            slot_mapping=dict.fromkeys(self._layers, metadata.slot_mapping),
+            slot_mapping={name: own.slot_mapping for name, own in metadata.items()},
             is_padding=runner.input_buffers.is_padding[:rows],
         )
 

@@ -62,7 +62,7 @@ def _seconds_of_step(denoiser: Denoiser, values: Mapping[str, Any], guesses: int
 
 def _lend_pages(backbone: Backbone) -> int:
     """Let the first slot read pages that no request has yet. Returns how many keys they hold."""
-    config, size = backbone.attention.vllm_config, backbone.attention.kv_cache_spec.block_size
+    config, size = backbone.config, backbone.page_size
     most = (config.cache_config.num_gpu_blocks - 1) * size
     keys = min(_KEYS, config.model_config.max_model_len, most)
     backbone.admit(0, range(1, 1 + -(-keys // size)), kept=keys)
@@ -71,7 +71,7 @@ def _lend_pages(backbone: Backbone) -> int:
 
 def _time_sizes(denoiser: Denoiser, backbone: Backbone, keys: int) -> Iterator[tuple[float, ...]]:
     """For each size: a pass with no cached key, with `keys`, and with those after its block."""
-    has_experts, quickest = backbone.attention.vllm_config.model_config.is_moe, np.inf
+    has_experts, quickest = backbone.config.model_config.is_moe, np.inf
     for rows in sorted({min(size, len(denoiser.head.hidden)) for size in SIZES}):
         bare = _seconds_of_pass(denoiser, backbone, _made_up_rows(denoiser, rows, 0, 0))
         cached = later = _seconds_of_pass(

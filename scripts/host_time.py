@@ -67,7 +67,7 @@ def run_passes(llm: Any, workload: Workload, seconds: dict[str, float]) -> None:
 
 
 def without_a_device(runner: Any) -> GraphLauncher:
-    device, attention = torch.device("cpu"), runner.backbone.attention
+    device, attention = torch.device("cpu"), runner.backbone.kinds[0].attention
     shape = Shape(2, 2, 64, attention.kv_cache_spec.block_size, runner.dtype)
     pages = -(-runner.max_model_len // shape.page_size)
     paged = PagedAttention(shape, ROWS, REQUESTS, pages, device, 3, 32, splits_keys=True)

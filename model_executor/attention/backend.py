@@ -85,3 +85,8 @@ class WindowAttentionBackend(AttentionBackend):
     @classmethod
     def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:
         return (KVCacheLayout.LBNHC,)  # so one index, a *cell*, addresses a position's keys
+
+
+class SlidingAttentionBackend(WindowAttentionBackend):
+    """That of the layers which see only within the model's `Radius`. vLLM groups layers by their
+    backend, so these get a plan of their own."""

@@ -24,13 +24,11 @@ class KernelMetadata(WindowAttentionMetadata):
 class CpuAttentionBuilder(WindowAttentionBuilder):
     """The host is the device, so a plan needs no upload and stays here."""
 
-    def plan(
-        self, batch: Batch, slots: np.ndarray, pages: np.ndarray, rows: int, room: int = 0
-    ) -> np.ndarray:
+    def plan(self, batch: Batch, slots: np.ndarray, pages: np.ndarray, rows: int) -> np.ndarray:
         page_size = self.kv_cache_spec.block_size
         cells = batch.cells(slots, pages, page_size)
         self._planned = self._prepare(batch, pages[slots], torch.from_numpy(cells))
-        return np.zeros(room, np.int64)
+        return np.zeros(0, np.int64)
 
     def metadata(self, rows: int) -> WindowAttentionMetadata:
         return self._planned

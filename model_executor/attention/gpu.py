@@ -47,10 +47,8 @@ class GpuAttentionBuilder(WindowAttentionBuilder):
         if len(pages):
             async_tensor_h2d(pages.astype(np.int32), out=self.attention.pages[slot, : len(pages)])
 
-    def plan(
-        self, batch: Batch, slots: np.ndarray, pages: np.ndarray, rows: int, room: int = 0
-    ) -> np.ndarray:
-        return self.attention.plan(batch, slots, pages, rows, room)
+    def plan(self, batch: Batch, slots: np.ndarray, pages: np.ndarray, rows: int) -> np.ndarray:
+        return self.attention.plan(batch, slots, pages, rows)
 
     def load(self, plan: Tensor, rows: int) -> None:
         self.attention.load(plan, rows)

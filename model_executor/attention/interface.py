@@ -41,14 +41,11 @@ class WindowAttentionBuilder(AttentionMetadataBuilder):
         pages from the rows that write them."""
 
     @abstractmethod
-    def plan(
-        self, batch: Batch, slots: np.ndarray, pages: np.ndarray, rows: int, room: int = 0
-    ) -> np.ndarray:
+    def plan(self, batch: Batch, slots: np.ndarray, pages: np.ndarray, rows: int) -> np.ndarray:
         """What `load` needs, as flat int64 whose length depends on `rows` alone. No torch call.
 
         `slots` is [requests], `pages` is [slots, pages], and `rows` is the padded row count.
         A batch of no request gives a plan that touches only the null page.
-        The plan comes after `room` zeros, for the caller to fill.
         """
 
     def load(self, plan: Tensor, rows: int) -> None:

@@ -58,9 +58,10 @@ class PagedAttention:
         # The last slot is the padding's, and all its pages are the null page.
         self._table_shape = max_requests + 1, max_pages
         self.pages = zeros(*self._table_shape)
+        self._page_numbers = torch.arange(max_pages, device=device)
         self.cells = zeros(max_rows).long()
         self._loaded = zeros(self._sections(max_rows)[-1].stop + 1)
-        self._block_table = zeros(self._sizes(max_rows).sequence_slot, max_pages)
+        self._block_table = zeros(self._sizes(max_rows).seqused_k, max_pages)
 
     def _sizes(self, rows: int) -> Plan[int]:
         # Each request, and the padding, can end in a tile that is not full.
@@ -78,15 +79,14 @@ class PagedAttention:
             start += size + -size % 4
         return Plan(*sections)
 
-    def plan(
-        self, batch: Batch, slots: np.ndarray, pages: np.ndarray, rows: int, room: int = 0
-    ) -> np.ndarray:
+    def plan(self, batch: Batch, slots: np.ndarray, pages: np.ndarray, rows: int) -> np.ndarray:
         sections = self._sections(rows)
-        flat = np.zeros(room + -(-sections[-1].stop // 2), np.int64)
-        own = flat[room:].view(np.int32)
+        flat = np.zeros(-(-sections[-1].stop // 2), np.int64)
+        own = flat.view(np.int32)
         plan = Plan(*(own[section] for section in sections))
-        tiling.place_keys(plan, *batch, slots, pages, self.shape.page_size, self._table_shape)
-        tiling.share_out(plan, batch.row_counts, slots, self.max_requests, self._tile_rows)
+        table = self.shape.page_size, self._table_shape
+        tiling.place_keys(plan, *batch, slots, pages, *table)
+        tiling.share_out(plan, batch.row_counts, slots, *table, self._tile_rows)
         return flat
 
     def _on_device(self, rows: int) -> tuple[Plan[Tensor], Sequences]:
@@ -101,7 +101,8 @@ class PagedAttention:
         # Each row enters the page that it writes in the page table, so that needs no upload.
         self.pages.view(-1).scatter_(0, loaded.entry.long(), loaded.page)
         if self.flash:
-            torch.index_select(self.pages, 0, loaded.sequence_slot, out=sequences.block_table)
+            entries = loaded.sequence_entry[:, None] + self._page_numbers
+            torch.take(self.pages, entries, out=sequences.block_table)
             self.flash.schedule(sequences, rows)
 
     def layer(self, rows: int) -> "Layer":

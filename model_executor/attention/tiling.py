@@ -14,12 +14,14 @@ from vllm_dllm.kernels.attention import (
     RUN_START,
     SCRATCH,
     VISIBLE_END,
+    VISIBLE_START,
 )
 from vllm_dllm.kernels.attention_triton import TILE_FIELDS
 from vllm_dllm.model_executor.attention.flash import SEQUENCE_ROWS
 from vllm_dllm.model_executor.compiled import compiled, copy
 
 T = TypeVar("T")
+_NO_KEY = 1 << 31
 
 
 class Plan(NamedTuple, Generic[T]):
@@ -33,7 +35,7 @@ class Plan(NamedTuple, Generic[T]):
     tiles: T  # [tiles, TILE_FIELDS]
     cu_seqlens_q: T  # [sequences + 1]
     seqused_k: T  # [sequences]
-    sequence_slot: T  # [sequences]
+    sequence_entry: T  # [sequences]: where in the page table its first page is
 
 
 @compiled
@@ -70,7 +72,12 @@ def place_keys(
 
 @compiled
 def share_out(
-    plan: Plan[np.ndarray], row_counts: np.ndarray, slots: np.ndarray, spare: int, tile_rows: int
+    plan: Plan[np.ndarray],
+    row_counts: np.ndarray,
+    slots: np.ndarray,
+    page_size: int,
+    table_shape: tuple[int, int],
+    tile_rows: int,
 ) -> None:
     """Fill in FlashAttention's sequences and our kernel's tiles.
 
@@ -81,18 +88,20 @@ def share_out(
     rows, most = len(plan.cell), len(plan.seqused_k)
     sight, tiles, count = plan.sight.reshape(-1, rows), plan.tiles.reshape(-1, TILE_FIELDS), 0
     plan.cu_seqlens_q.fill(rows)
-    plan.sequence_slot.fill(spare)
+    spare, table_width = table_shape[0] - 1, table_shape[1]
+    plan.sequence_entry.fill(spare * table_width)
     first = covered = sequences = 0
     for request, slot in enumerate(slots):
         end = first + row_counts[request]
         needed = _runs(end - first) + _runs(rows - end)
         for start in range(first, end, SEQUENCE_ROWS):
-            stop, shared = min(start + SEQUENCE_ROWS, end), 0
+            stop, shared = min(start + SEQUENCE_ROWS, end), (0, 0)
             if covered == start and (start > first or sequences + needed <= most):
-                shared = _shared_keys(sight, start, stop)
-                plan.cu_seqlens_q[sequences], plan.sequence_slot[sequences] = start, slot
+                shared = _shared_keys(sight, start, stop, page_size)
+                plan.cu_seqlens_q[sequences] = start
+                plan.sequence_entry[sequences] = slot * table_width + shared[0] // page_size
                 # Rows that share no key are given one, and our kernel ignores what comes of it.
-                plan.seqused_k[sequences] = max(shared, 1)
+                plan.seqused_k[sequences] = max(shared[1] - shared[0], 1)
                 sequences, covered = sequences + 1, stop
             for tile in range(start, stop, tile_rows):
                 count += _add_tile(
@@ -100,7 +109,7 @@ def share_out(
                 )
         first = end
     for tile in range(first, rows, tile_rows):
-        count += _add_tile(tiles, count, sight, tile, min(tile + tile_rows, rows), spare, 0)
+        count += _add_tile(tiles, count, sight, tile, min(tile + tile_rows, rows), spare, (0, 0))
     plan.tile_count[0] = count
     for start in range(covered, rows if most else 0, SEQUENCE_ROWS):
         plan.cu_seqlens_q[sequences], plan.seqused_k[sequences] = start, 1
@@ -113,24 +122,32 @@ def _runs(rows: int) -> int:
 
 
 @compiled
-def _shared_keys(sight: np.ndarray, first: int, end: int) -> int:
-    """How many leading keys every row from `first` to `end` sees."""
-    shared = sight[VISIBLE_END, first]
+def _shared_keys(sight: np.ndarray, first: int, end: int, page_size: int) -> tuple[int, int]:
+    """The bounds of some keys that every row from `first` to `end` sees. They start with a page."""
+    start, stop = 0, _NO_KEY
     for row in range(first, end):
-        has_hole = sight[HOLE_START, row] < sight[HOLE_END, row]
-        shared = min(
-            shared, sight[VISIBLE_END, row], sight[HOLE_START, row] if has_hole else shared
-        )
-    return shared
+        start, stop = max(start, sight[VISIBLE_START, row]), min(stop, sight[VISIBLE_END, row])
+        if sight[HOLE_START, row] < sight[HOLE_END, row]:
+            stop = min(stop, sight[HOLE_START, row])
+    start += -start % page_size
+    return (start, stop) if start < stop else (0, 0)
 
 
 @compiled
 def _add_tile(
-    tiles: np.ndarray, at: int, sight: np.ndarray, first: int, end: int, slot: int, first_key: int
+    tiles: np.ndarray,
+    at: int,
+    sight: np.ndarray,
+    first: int,
+    end: int,
+    slot: int,
+    taken: tuple[int, int],
 ) -> bool:
-    """Returns False if FlashAttention has left these rows nothing to attend to."""
-    last_key, first_scratch, last_scratch = 0, sight.shape[1], 0
+    """Returns False if FlashAttention has `taken` all that these rows have to attend to."""
+    first_key, last_key = _NO_KEY, 0
+    first_scratch, last_scratch = sight.shape[1], 0
     for row in range(first, end):
+        first_key = min(first_key, sight[VISIBLE_START, row])
         last_key = max(last_key, sight[VISIBLE_END, row])
         if sight[OWN_KEY, row] == SCRATCH:
             first_scratch = min(first_scratch, sight[GROUP_START, row])
@@ -138,9 +155,9 @@ def _add_tile(
             if sight[RUN_START, row] < sight[RUN_END, row]:
                 first_scratch = min(first_scratch, sight[RUN_START, row])
                 last_scratch = max(last_scratch, sight[RUN_END, row])
-    if 0 < last_key <= first_key and not last_scratch:
+    if last_key and (first_key, last_key) == taken and not last_scratch:
         return False
-    tile = first, end - first, slot, first_key, last_key, first_scratch, last_scratch
+    tile = first, end - first, slot, first_key, last_key, *taken, first_scratch, last_scratch
     for field, value in enumerate(tile):
         tiles[at, field] = value
     return True

@@ -14,6 +14,7 @@ class Signs:
     name: str | None = None  # a regular expression, for a part of the checkpoint's name or path
     config: Mapping[str, Any] = field(default_factory=dict)
     token: str | None = None
+    template: str | None = None  # a part of its chat template
     is_assumed: bool = True
     """Whether it is taken when nothing points to any family. Only an architecture's first is."""
 
@@ -37,6 +38,8 @@ class Family:
     """The keys under which a config may state another block length."""
     block_in_name: bool = False
     """If the config states no block length, a name such as `-b16` does."""
+    closing_tokens: tuple[str, ...] = ()  # this field and the next are those of `ModelTraits`
+    end_texts: tuple[str, ...] = ()
     signs: Signs = Signs()
     drafting_adapter: Signs | None = None
     """What tells the authors' LoRA adapter that must act only on the rows that draft."""
@@ -130,7 +133,17 @@ _MDLM = Family(
     decoding={"decoding": "fixed"},
     signs=Signs("mdlm", is_assumed=False),
 )
-NEMOTRON = Family(
+_MODERNBERT = Family(
+    "ModernBERT",
+    {"ModernBertForDenoising": "modernbert:ModernBertForDenoising"},  # see startup/takeover.py
+    _CANVAS,
+    block_length=32,
+    mask_token="[MASK]",
+    end_tokens=("[SEP]",),
+    decoding={"decoding": "fixed", "block_length": "whole"},
+    closing_tokens=("[SEP]",),
+)
+_NEMOTRON = Family(
     "Nemotron-Labs-Diffusion",
     # Our name, since vLLM has the published one.
     {"NemotronLabsDiffusionForDenoising": "nemotron:NemotronLabsDiffusionForDenoising"},
@@ -263,7 +276,17 @@ FAMILIES = {
         refusal="it moves the filled tokens of its window before the masks",
     ),
     "fast-dllm-v2": _FAST_DLLM,
-    "nemotron": NEMOTRON,
+    "nemotron": _NEMOTRON,
+    "modernbert": _MODERNBERT,
+    "modernbert-chat": replace(
+        _MODERNBERT,
+        name="dllm-hub ModernBERT chat",
+        decoding={"decoding": "fixed"},
+        closing_tokens=(),
+        end_tokens=("[PAD]",),
+        end_texts=("\n[/Answer]", "[/Answer]"),
+        signs=Signs("ModernBERT-(base|large)-chat", template="[/Answer]"),
+    ),
     "converted": replace(
         _FAST_DLLM,
         name="converted causal model",

@@ -1,5 +1,6 @@
 """Config classes for the published model types, so that no checkpoint's own code runs."""
 
+from collections.abc import Mapping
 from contextvars import ContextVar
 from typing import Any
 
@@ -47,13 +48,12 @@ _EVERY_FAMILY_EXPECTS = {
     "self_conditioning_prob": 0,
 }
 _ILLADA_EXPECTS = {"layer_norm_eps": None}  # a value selects LayerNorm
-NEMOTRON_EXPECTS = {"dlm_paradigm": "bidirectional", "sliding_window": None}
 
 # Where a config states none, Llama's ids 1 and 2 would be ordinary text in these vocabularies.
 _NO_SPECIAL_IDS = {"bos_token_id": None, "eos_token_id": None}
 
 
-def expect(config: dict[str, Any], expected: dict[str, Any]) -> None:
+def expect(config: Mapping[str, Any], expected: Mapping[str, Any]) -> None:
     for key, value in expected.items():
         if config.get(key, value) != value:
             raise ValueError(f"config.json has {key}={config[key]!r}; only {value!r} is supported.")

@@ -21,7 +21,8 @@ class Identity(NamedTuple):
 def identify(
     architecture: str, config: Mapping[str, Any], vocab: Container[str], name: str, said: Any = None
 ) -> Identity:
-    """`name` is a hub name or a path. `said` is the user's key `family`, which decides if given."""
+    """`name` is a hub name or a path. `said` is the user's key `family`, which decides if given.
+    `config` also holds the tokenizer's `chat_template`."""
     candidates = {key: one for key, one in FAMILIES.items() if architecture in one.architectures}
     if not candidates:
         raise ValueError(
@@ -63,6 +64,8 @@ def _signs(
     for family in families:
         if family.signs.token and family.signs.token in vocab:
             yield Identity(family, f"the token {family.signs.token} in its tokenizer")
+        if family.signs.template and family.signs.template in str(config.get("chat_template")):
+            yield Identity(family, f"{family.signs.template} in its chat template")
     first, *variants = candidates.values()
     for part in parts if variants else ():
         for family in (*variants, first):

@@ -7,6 +7,8 @@ from typing import Any
 from torch import Tensor, nn
 from vllm.config import VllmConfig
 
+from vllm_dllm.kernels.attention import Radius
+
 Weights = Iterable[tuple[str, Tensor]]
 _EXPERT_PARTS = {"w13": ("gate_proj", "up_proj"), "w2_": ("down_proj",)}
 _STACKED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_proj|up_proj|down_proj)")
@@ -17,6 +19,7 @@ class DiffusionModel(nn.Module):
     # logits for each request.
     embedding_modules: dict[str, str] = {}
     packed_modules_mapping: dict[str, list[str]]
+    radius: Radius | None = None  # of its sliding layers
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         backbone: Any = super()

@@ -291,7 +291,7 @@ attention.CpuAttentionBuilder = attention.GpuAttentionBuilder
 with engine_on({str(small_copy(SDAR))!r}, max_num_seqs=2, max_num_batched_tokens=32) as engine:
     keys = [{{"decoding": "s2d2"}}, {{"decoding": "asrd"}}]
     engine.assert_matches_reference([Case(list(range(18)), 4, k) for k in keys])
-    assert isinstance(engine.runner.backbone.attention, attention.GpuAttentionBuilder)
+    assert isinstance(engine.runner.backbone.kinds[0].attention, attention.GpuAttentionBuilder)
 """
     # vLLM's kernel for that write is compiled, not Triton's.
     run_under_interpreter(script, VLLM_DLLM_DISABLE="fused_write")
@@ -335,7 +335,7 @@ def test_bfloat16_through_flash_attention_answers_as_our_kernel_does(small_copy,
         args = {"dtype": "bfloat16", "enforce_eager": not card or bool(disabled)}
         attention = nullcontext() if card else gpu_attention()
         with attention, engine_on(small_copy(name), {"block_length": 4}, **args) as own:
-            uses_flash = own.runner.backbone.attention.attention.flash is not None
+            uses_flash = own.runner.backbone.kinds[0].attention.attention.flash is not None
             if not (disabled or uses_flash):
                 pytest.skip("this card has no FlashAttention 3 or 4")
             assert uses_flash != bool(disabled)

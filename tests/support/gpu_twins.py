@@ -132,9 +132,12 @@ def attend_in_tiles(query, key, value, cache, tiles, page_size, scale, output, s
     if lse is None:
         output.fill_(torch.nan)
     entries = torch.cat([key, value], -1)
-    for first, height, slot, first_key, last_key, *scratch in tiles.table[: tiles.used].tolist():
-        assert 0 < height <= most_rows and (lse is not None or first_key == 0)
-        rows, at = slice(first, first + height), torch.arange(first_key, max(first_key, last_key))
+    for first, height, slot, *bounds in tiles.table[: tiles.used].tolist():
+        cached, taken, scratch = range(*bounds[:2]), range(*bounds[2:4]), bounds[4:]
+        assert 0 < height <= most_rows and (lse is not None or not taken)
+        assert not taken or (taken[0] in cached and taken[-1] in cached)
+        rows, at = slice(first, first + height), torch.arange(cached.start, cached.stop)
+        at = at[(at < taken.start) | (at >= taken.stop)]
         other = torch.arange(scratch[0], max(scratch))
         if not len(at) + len(other):
             output[rows] = 0
@@ -142,13 +145,14 @@ def attend_in_tiles(query, key, value, cache, tiles, page_size, scale, output, s
         cells = tiles.pages[slot, at // page_size] * page_size + at % page_size
         keys, values = torch.cat([cache[cells], entries[other]]).chunk(2, -1)
         own = Sight(*tiles.sight[:, rows, None])
-        in_cache = (at < own.visible_end) & ((at < own.hole_start) | (at >= own.hole_end))
+        in_cache = (at >= own.visible_start) & (at < own.visible_end)
+        in_cache &= (at < own.hole_start) | (at >= own.hole_end)
         in_pass = (other >= own.run_start) & (other < own.run_end)
         in_pass &= (other < own.gap_start) | (other >= own.gap_end)
         in_pass |= (other >= own.group_start) & (other < own.group_end)
         sees = torch.cat([in_cache, in_pass], 1)
         scores = _scores(query[rows], keys, scale).masked_fill(~sees, -torch.inf)
-        if first_key == 0:
+        if not taken:
             output[rows] = _mix(scores.softmax(-1), values)
             continue
         earlier = lse[:, rows].unflatten(0, (cache.size(1), -1))[..., None]

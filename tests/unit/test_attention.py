@@ -6,6 +6,7 @@ import runpy
 from importlib.util import find_spec
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -22,6 +23,7 @@ from vllm_dllm.tools.checks.sample_pass import (
     cached,
     paged_attention,
     scratch,
+    sliding,
 )
 
 SHAPE, CPU = Shape(6, 2, 16, 16, torch.float32), torch.device("cpu")
@@ -47,7 +49,9 @@ def random_windows(rng, rows):
             hole = sorted(rng.choices(range(start + count), k=2))
             run, gap = (sorted(rng.choices(range(kept, count + 1), k=2)) for _ in range(2))
             (window[row],) = scratch((row, row + 1), rng.randint(0, start + count), hole, run, gap)
-        windows.append(window)
+        highest = [row[2] if row[0] == SCRATCH else row[0] for row in window]
+        starts = [rng.randint(0, most) for most in highest]
+        windows.append(rng.choice([window, sliding(window, starts)]))
         rows -= count
     return windows
 
@@ -62,7 +66,8 @@ def test_the_cpus_attention_is_dense_attention_row_by_row():
         (writing,) = ((batch.request == request) & (sight.own_key != SCRATCH)).nonzero()
         stored[sight.own_key[writing]] = entries[writing]
         own = Sight(*batch.sight[:, row])
-        in_cache = {*range(own.visible_end)} - {*range(own.hole_start, own.hole_end)}
+        in_cache = {*range(own.visible_start, own.visible_end)}
+        in_cache -= {*range(own.hole_start, own.hole_end)}
         in_pass = {*range(own.run_start, own.run_end)} - {*range(own.gap_start, own.gap_end)}
         in_pass |= {*range(own.group_start, own.group_end)}
         seen = torch.cat([stored[list(in_cache)], entries[list(in_pass)]])
@@ -72,7 +77,7 @@ def test_the_cpus_attention_is_dense_attention_row_by_row():
 
 
 @every_kernel
-@pytest.mark.parametrize("rows", [1, 8, 512])
+@pytest.mark.parametrize("rows", [1, 8, 544])
 def test_one_recording_serves_every_batch_of_its_size(flash_version, rows):
     paged, write = paged_attention(SHAPE, CPU, flash_version), FusedWrite(16, CPU)
     empty = SamplePass([], SHAPE, rows)
@@ -89,7 +94,7 @@ def test_one_recording_serves_every_batch_of_its_size(flash_version, rows):
     assert not output.any() and cache[16:].isnan().all()  # only the null page was touched
     rng = random.Random(rows)
     batches = [random_windows(rng, rows) for _ in range(8)]
-    batches += [[cached(7, [8])] * min(rows, MAX_REQUESTS), EVERY_WINDOW if rows == 512 else []]
+    batches += [[cached(7, [8])] * min(rows, MAX_REQUESTS), EVERY_WINDOW if rows == 544 else []]
     for windows in batches:
         SamplePass(EVERY_WINDOW[1:3], SHAPE, 32).run(paged)  # a pass of another size
         sample = SamplePass(windows, SHAPE, rows)
@@ -115,7 +120,7 @@ def test_each_twin_takes_what_vllms_function_takes(name):
 
 
 def test_flash_attention_takes_a_lone_kv_head_and_wider_pages():
-    sample = SamplePass(EVERY_WINDOW, shape := Shape(4, 1, 8, 48, torch.float32), 512)
+    sample = SamplePass(EVERY_WINDOW, shape := Shape(4, 1, 8, 48, torch.float32), 544)
     torch.testing.assert_close(sample.run(paged_attention(shape, CPU, 3)), sample.expected())
 
 
@@ -125,13 +130,25 @@ def test_our_kernel_gets_only_the_keys_that_flash_attention_cannot_take():
         rows = sum(map(len, windows))
         SamplePass(windows, SHAPE, rows).run(paged)
         tiles = paged.layer(rows).tiles
-        return tiles.table[: int(tiles.used), 3:5].tolist()
+        bounds = tiles.table[: int(tiles.used), [3, 5, 6, 4]].view(-1, 2)
+        return [[start, end] for start, end in bounds.tolist() if start < end]
 
     plain = "a canvas", "a block inside a canvas", "a long context"
     assert keys_left(*plain) == []
     assert keys_left(*plain, "drafts and their probes") == [[17, 18]]
     assert keys_left(*plain, "causal rows") == [[6, 21], [6, 25]]
     assert keys_left("a finished block and the next") == [[36, 40]]
+    assert keys_left("a block and a guess in a sliding layer") == [[37, 48], [200, 204]]
+
+
+def test_a_sliding_layer_hides_far_positions_in_the_cache_and_in_the_pass():
+    # Positions 8 to 15 are scratch, and see the whole canvas of 30.
+    window = scratch((0, 1), 30, hole=(8, 16), run=(0, 8)) * 8
+    batch, positions = SamplePass([window], SHAPE, 8).batch, np.arange(8, 16)
+    near = Sight(*batch.within(positions - 3, positions + 3, positions).sight)
+    assert (near.visible_start == positions - 3).all() and (near.visible_end == positions + 3).all()
+    assert near.run_start.tolist() == [0, 0, 0, 0, 1, 2, 3, 4]
+    assert near.run_end.tolist() == [3, 4, 5, 6, 7, 8, 8, 8]
 
 
 def test_a_crowd_gets_few_sequences_and_our_kernel_takes_those_left_over():

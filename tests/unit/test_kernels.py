@@ -48,7 +48,10 @@ def test_the_attention_kernel_equals_its_twin(
     windows = list(WINDOWS.values())
     lone = scratch((0, 1), 0) + scratch((1, 2), 150, hole=(20, 140), run=(0, 1))
     # The second pass must leave no tile behind. Its first row sees only its own key.
-    passes = [(windows[1:6] + windows[7:9], 80), ([lone, windows[5]], 8)]
+    passes = [
+        (windows[1:6] + windows[7:9] + windows[10:], 104),
+        ([lone, windows[5], windows[11]], 16),
+    ]
     if splits_keys and device == "cpu":
         del passes[0]  # too many rows for so few programs to split
     for windows, rows in passes:

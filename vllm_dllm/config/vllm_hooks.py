@@ -122,6 +122,10 @@ ROUTE_PATCHES = {
     f"{_TOKENS}.serving:ServingTokens.serve_tokens": "self",
     "vllm.v1.engine.async_llm:AsyncLLM.shutdown": "self timeout",
 }
+# A model applies its own while it is built.
+MODEL_PATCHES = {
+    "vllm.model_executor.models.modernbert:EncoderOnlyAttention": "num_heads head_size scale",
+}
 CPU_PATCHES = {
     "vllm.model_executor.layers.utils:check_cpu_sgl_kernel": "",
     "vllm.v1.sample.ops.topk_topp_sampler:HAS_TRITON": "",
@@ -137,4 +141,4 @@ CPU_PATCHES = {
 
 ALL_OVERRIDES = ENGINE_OVERRIDES | WORKER_OVERRIDES | CPU_OVERRIDES
 PLUGIN_PATCHES = {name: read for each in PATCHES.values() for name, read in each.items()}
-ALL_PATCHES = PLUGIN_PATCHES | ROUTE_PATCHES | CPU_PATCHES
+ALL_PATCHES = PLUGIN_PATCHES | ROUTE_PATCHES | MODEL_PATCHES | CPU_PATCHES

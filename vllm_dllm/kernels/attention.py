@@ -1,8 +1,9 @@
 """Attention over a paged cache, where each row has its own `Sight`.
 
-A row sees its request's cached keys before `visible_end`, except one hole. A *scratch* row, whose
-key never enters the cache, also sees rows of this pass: one run of them except a gap, and its own
-group. That one rule covers every kind of attention, verification, guesses and shadows.
+A row sees its request's cached keys from `visible_start` to `visible_end`, except one hole. A
+*scratch* row, whose key never enters the cache, also sees rows of this pass: one run of them except
+a gap, and its own group. That one rule covers every kind of attention, sliding layers,
+verification, guesses and shadows.
 """
 
 from typing import NamedTuple
@@ -20,11 +21,12 @@ BUCKET_KEYS = 1 << 13  # keys gathered at once: bounds the scratch memory, and s
 class Sight(NamedTuple):
     """What each row attends to. Every field is [rows].
 
-    The first four are indices among its request's cached keys, and the rest are rows of the pass.
-    Only a scratch row uses more than the first two.
+    The first five are indices among its request's cached keys, and the rest are rows of the pass.
+    Only a scratch row uses more than the first three.
     """
 
-    own_key: np.ndarray  # where its key is stored, which is before `visible_end`, or SCRATCH
+    own_key: np.ndarray  # where its key is stored, which it can see, or SCRATCH
+    visible_start: np.ndarray  # 0, except in a sliding layer
     visible_end: np.ndarray
     hole_start: np.ndarray
     hole_end: np.ndarray
@@ -36,8 +38,15 @@ class Sight(NamedTuple):
     group_end: np.ndarray
 
 
-OWN_KEY, VISIBLE_END, HOLE_START, HOLE_END = range(4)
-RUN_START, RUN_END, GAP_START, GAP_END, GROUP_START, GROUP_END = range(4, len(Sight._fields))
+OWN_KEY, VISIBLE_START, VISIBLE_END, HOLE_START, HOLE_END = range(5)
+RUN_START, RUN_END, GAP_START, GAP_END, GROUP_START, GROUP_END = range(5, len(Sight._fields))
+
+
+class Radius(NamedTuple):
+    """How many positions to each side a row can see in a sliding layer."""
+
+    before: int
+    after: int
 
 
 class Batch(NamedTuple):
@@ -58,6 +67,18 @@ class Batch(NamedTuple):
     @classmethod
     def empty(cls) -> "Batch":
         return cls.causal(*np.zeros((2, 0), np.int64))
+
+    def within(self, start: np.ndarray, end: np.ndarray, positions: np.ndarray) -> "Batch":
+        """Each row then sees only the positions from its `start` to its `end`. All three are
+        [rows]. It relies on a run or a group of rows having consecutive positions."""
+        sight = self.sight.copy()
+        np.minimum(sight[VISIBLE_END], end, out=sight[VISIBLE_END], casting="unsafe")
+        sight[VISIBLE_START] = start.clip(0, sight[VISIBLE_END])
+        for first, stop in (sight[RUN_START : RUN_END + 1], sight[GROUP_START : GROUP_END + 1]):
+            offset = first - positions.take(first, mode="clip")  # from a position to its row
+            first[:] = (start + offset).clip(first, stop)
+            stop[:] = (end + offset).clip(first, stop)
+        return Batch(self.row_counts, sight)
 
     @property
     def request(self) -> np.ndarray:
@@ -94,7 +115,8 @@ def plan_buckets(
     offset = np.arange(len(request)) - (batch.row_counts.cumsum() - batch.row_counts)[request]
     first = np.flatnonzero(offset % TILE_ROWS == 0)
     heights = np.diff(first, append=len(request))
-    widths = np.maximum.reduceat(sight.visible_end, first)
+    lowest = np.minimum.reduceat(sight.visible_start, first)
+    widths = np.maximum.reduceat(sight.visible_end, first) - lowest
     has_scratch = np.minimum.reduceat(sight.own_key, first) == SCRATCH
     # Tiles share a class if their rows are within 1.4 times of each other, and their keys within 2
     # times.
@@ -108,21 +130,22 @@ def plan_buckets(
         for tiles in np.array_split(similar, parts):
             height, width = heights[tiles, None], widths[tiles, None]
             rows = first[tiles, None] + np.minimum(np.arange(height.max()), height - 1)
-            cells = _cells(pages[request[first[tiles]]], width, page_size)
+            cells = _cells(pages[request[first[tiles]]], lowest[tiles, None], width, page_size)
+            own = batch.sight[:, rows]  # a copy, whose keys then count from its tile's lowest
+            own[VISIBLE_START : HOLE_END + 1] -= lowest[tiles, None]
             if has_scratch[tiles[0]]:
-                scratch, by_row = _with_scratch(Sight(*batch.sight[:, rows]), rows, cells.size(1))
+                scratch, by_row = _with_scratch(Sight(*own), rows, cells.size(1))
                 bias: Tensor | None = by_row.to(dtype).repeat(1, 1, group, 1)
             else:
-                scratch, bias = None, _bias(sight.visible_end[rows], cells.size(1), dtype, group)
+                scratch, bias = None, _bias(Sight(*own), cells.size(1), dtype, group)
             buckets.append(Bucket(_as_index(rows.ravel()), cells, scratch, bias))
     return buckets
 
 
-def _cells(pages: np.ndarray, width: np.ndarray, page_size: int) -> Tensor:
+def _cells(pages: np.ndarray, lowest: np.ndarray, width: np.ndarray, page_size: int) -> Tensor:
     keys = np.arange(width.max())
-    every_cell = pages[:, : -(-len(keys) // page_size), None].astype(np.int64) * page_size
-    cells = (every_cell + np.arange(page_size)).reshape(len(pages), -1)[:, : len(keys)]
-    return torch.from_numpy(np.where(keys < width, cells, cells[:, :1]))
+    page, place = np.divmod((lowest + keys * (keys < width)) * (width > 0), page_size)
+    return torch.from_numpy(np.take_along_axis(pages, page, 1).astype(np.int64) * page_size + place)
 
 
 def _as_index(rows: np.ndarray) -> Tensor | slice:
@@ -130,16 +153,20 @@ def _as_index(rows: np.ndarray) -> Tensor | slice:
     return slice(rows[0], rows[-1] + 1) if (np.diff(rows) == 1).all() else torch.from_numpy(rows)
 
 
-def _bias(visible_end: np.ndarray, keys: int, dtype: torch.dtype, group: int) -> Tensor | None:
-    """For tiles with no scratch row, and so no hole. `visible_end` is [tiles, rows]."""
-    if (visible_end >= keys).all():
+def _bias(sight: Sight, keys: int, dtype: torch.dtype, group: int) -> Tensor | None:
+    """For tiles with no scratch row, and so no hole. Each field of `sight` is [tiles, rows]."""
+    start, end, slides = sight.visible_start, sight.visible_end, sight.visible_start.any()
+    if not slides and (end >= keys).all():
         return None
-    if alike := (visible_end == visible_end[:, :1]).all():
-        visible_end = visible_end[:, :1]
-    # Every row of the bias is a slice of this ramp: `keys` zeros, and then minus infinity.
-    ramp = torch.tensor([0.0, -torch.inf], dtype=dtype).repeat_interleave(keys)
-    bias = ramp.unfold(0, keys, 1).index_select(0, torch.from_numpy(keys - visible_end.ravel()))
-    bias = bias.view(len(visible_end), 1, -1, keys)
+    if alike := not slides and (end == end[:, :1]).all():
+        end = end[:, :1]
+    # Every row of the bias is a slice of this ramp: minus infinity, zeros, and minus infinity.
+    ramp = torch.tensor([-torch.inf, 0.0, -torch.inf], dtype=dtype).repeat_interleave(keys)
+    slices = ramp.unfold(0, keys, 1)
+    bias = slices.index_select(0, torch.from_numpy(2 * keys - end.ravel()))
+    if slides:
+        bias += slices.index_select(0, torch.from_numpy(keys - start.ravel()))
+    bias = bias.view(len(end), 1, -1, keys)
     return bias if alike or group == 1 else bias.repeat(1, 1, group, 1)
 
 
@@ -153,7 +180,8 @@ def _with_scratch(sight: Sight, rows: np.ndarray, cached: int) -> tuple[Tensor, 
 
     own = Sight(*(field[..., None] for field in sight))
     key, row = np.arange(cached), scratch[:, None]
-    in_cache = (key < own.visible_end) & ((key < own.hole_start) | (key >= own.hole_end))
+    in_cache = (key >= own.visible_start) & (key < own.visible_end)
+    in_cache &= (key < own.hole_start) | (key >= own.hole_end)
     in_run = (row >= own.run_start) & (row < own.run_end)
     in_run &= (row < own.gap_start) | (row >= own.gap_end)
     in_pass = in_run | ((row >= own.group_start) & (row < own.group_end))

@@ -22,7 +22,7 @@ MIN_SPLIT_KEYS = 128
 PROGRAMS = 1024
 # After FlashAttention a pass has little left to do, or nothing, so one wave of programs does it.
 RESUMING_PROGRAMS = 128
-TILE_FIELDS = 7
+TILE_FIELDS = 9
 _TILE_FIELDS = tl.constexpr(TILE_FIELDS)
 _LOG2_E = tl.constexpr(math.log2(math.e))
 
@@ -32,7 +32,7 @@ class Tiles(NamedTuple):
 
     used: Tensor  # [1]: how many of the tiles in the table
     # [tiles, TILE_FIELDS]: the first row, the rows and the request's slot. Then the start and the
-    # end of the cached keys that are left to attend to, and those of the scratch rows.
+    # end of its cached keys, of those among them that FlashAttention took, and of its scratch rows.
     table: Tensor
     sight: Tensor  # [fields of Sight, rows]. A row that sees no key comes out as zeros.
     pages: Tensor  # [slots, pages]
@@ -100,15 +100,19 @@ def attend_kernel(
         used = live[:, None] & (dims < HEAD)
         pages = page_table + tl.load(tile + 2).to(tl.int64) * table_stride
         first, last = tl.load(tile + 3), tl.load(tile + 4)
-        end = tl.load(sight + rows + row, live, 0)[:, None]
-        hole_start = tl.load(sight + 2 * rows + row, live, 0)[:, None]
-        hole_end = tl.load(sight + 3 * rows + row, live, 0)[:, None]
-        run_start = tl.load(sight + 4 * rows + row, live, 0)[:, None]
-        run_end = tl.load(sight + 5 * rows + row, live, 0)[:, None]
-        gap_start = tl.load(sight + 6 * rows + row, live, 0)[:, None]
-        gap_end = tl.load(sight + 7 * rows + row, live, 0)[:, None]
-        group_start = tl.load(sight + 8 * rows + row, live, 0)[:, None]
-        group_end = tl.load(sight + 9 * rows + row, live, 0)[:, None]
+        taken_start = tl.load(tile + 5)
+        taken = tl.load(tile + 6) - taken_start
+        last -= taken  # the loop counts only the keys that are left
+        visible_start = tl.load(sight + rows + row, live, 0)[:, None]
+        visible_end = tl.load(sight + 2 * rows + row, live, 0)[:, None]
+        hole_start = tl.load(sight + 3 * rows + row, live, 0)[:, None]
+        hole_end = tl.load(sight + 4 * rows + row, live, 0)[:, None]
+        run_start = tl.load(sight + 5 * rows + row, live, 0)[:, None]
+        run_end = tl.load(sight + 6 * rows + row, live, 0)[:, None]
+        gap_start = tl.load(sight + 7 * rows + row, live, 0)[:, None]
+        gap_end = tl.load(sight + 8 * rows + row, live, 0)[:, None]
+        group_start = tl.load(sight + 9 * rows + row, live, 0)[:, None]
+        group_end = tl.load(sight + 10 * rows + row, live, 0)[:, None]
         q = tl.load(
             query + (row * query_stride + head * query_head_stride)[:, None] + dims, used, 0.0
         )
@@ -118,29 +122,31 @@ def attend_kernel(
         total = tl.zeros((QUERIES,), tl.float32)
         mixed = tl.zeros((QUERIES, HEAD_PADDED), tl.float32)
         if RESUME:
-            begun = live & (first > 0)
+            begun = live & (taken > 0)
             earlier = tl.load(lse + head * lse_head_stride + row, begun, 0.0)
             largest = tl.where(begun, earlier * _LOG2_E, largest)
             total = tl.where(begun, 1.0, total)
             stored = output + place[:, None] * HEAD + dims
             mixed = tl.load(stored, used & begun[:, None], 0.0).to(tl.float32)
         if SPLIT:
-            share = tl.maximum(tl.cdiv(last, splits * KEYS) * KEYS, MIN_SPLIT_KEYS)
-            first = split * share
+            share = tl.maximum(tl.cdiv(last - first, splits * KEYS) * KEYS, MIN_SPLIT_KEYS)
+            first += split * share
             last = tl.minimum(last, first + share)
 
         for start in range(first, last, KEYS):
-            key = start + tl.arange(0, KEYS)
-            cell = tl.load(pages + key // PAGE, key < last, 0).to(tl.int64) * PAGE + key % PAGE
+            counted = start + tl.arange(0, KEYS)
+            key, is_left = tl.where(counted < taken_start, counted, counted + taken), counted < last
+            cell = tl.load(pages + key // PAGE, is_left, 0).to(tl.int64) * PAGE + key % PAGE
             pair = cache + (cell[:, None] * KV_HEADS + kv_head) * (2 * HEAD) + dims
-            present = (key < last)[:, None] & (dims < HEAD)
+            present = is_left[:, None] & (dims < HEAD)
             k, v = tl.load(pair, present, 0.0), tl.load(pair + HEAD, present, 0.0)
             at = key[None, :]
-            sees = (at < last) & (at < end) & ((at < hole_start) | (at >= hole_end))
+            sees = is_left[None, :] & (at >= visible_start) & (at < visible_end)
+            sees &= (at < hole_start) | (at >= hole_end)
             largest, total, mixed = _accumulate(q, k, v, sees, scale, largest, total, mixed)
 
-        last = tl.where(split == 0, tl.load(tile + 6), 0)  # one split takes the scratch rows
-        for start in range(tl.load(tile + 5), last, KEYS):
+        last = tl.where(split == 0, tl.load(tile + 8), 0)  # one split takes the scratch rows
+        for start in range(tl.load(tile + 7), last, KEYS):
             other = (start + tl.arange(0, KEYS)).to(tl.int64)
             present, within = (other < last)[:, None] & (dims < HEAD), kv_head * HEAD + dims
             k = tl.load(keys + other[:, None] * key_stride + within, present, 0.0)
@@ -204,7 +210,7 @@ def attend(
     splits: int = 1,
     lse: Tensor | None = None,  # [heads, rows]
 ) -> None:
-    """With `lse`, `output` already holds the attention to the keys before each tile's first."""
+    """With `lse`, `output` already holds the attention to the keys that FlashAttention took."""
     assert query.stride(2) == 1 and cache.is_contiguous() and output.is_contiguous()
     assert key[0].is_contiguous() and value[0].is_contiguous()
     assert lse is None or (splits == 1 and (lse.stride(1) == 1 or lse.size(1) == 1))

@@ -117,7 +117,9 @@ class DiffusionLM(VLLM):
 
     def _fitted(self, prompt: list[int], continuation: list[int]) -> Pair:
         """As the harness's own types do, cut a long prompt from the left."""
-        prompt = prompt or [self.prefix_token_id]
-        if len(prompt) > (room := max(1, self.max_length - len(continuation))):
+        model = defaults_of(self.model).model
+        prompt = model.left_open(prompt) or [self.prefix_token_id]
+        room = max(1, self.max_length - len(continuation) - len(model.closing_ids))
+        if len(prompt) > room:
             logger.warning("A prompt of %d tokens is cut to its last %d.", len(prompt), room)
-        return Pair(prompt[-room:], continuation)
+        return Pair(prompt[-room:], continuation, model.closing_ids)

@@ -11,8 +11,9 @@ from vllm.entrypoints.common import startup
 from vllm_dllm.decoding.api_keys import hide_keys
 from vllm_dllm.decoding.defaults import decoding_defaults
 from vllm_dllm.frontend import flags
-from vllm_dllm.frontend.startup.checkpoint import identity_of, is_ours, takeover_overrides
+from vllm_dllm.frontend.startup.checkpoint import identity_of, is_ours
 from vllm_dllm.frontend.startup.config_hook import check_cache_dtype, split_decoding
+from vllm_dllm.frontend.startup.takeover import takeover_overrides
 from vllm_dllm.model_executor import graph_mode
 from vllm_dllm.model_executor.formats.hf_configs import file_edits
 
@@ -78,7 +79,7 @@ def _identify_the_checkpoint() -> None:
         finally:
             file_edits.reset(edits)
         asked = isinstance(self.additional_config, dict) and "decoding" in self.additional_config
-        if asked and (overrides := takeover_overrides(model_config)):
+        if overrides := takeover_overrides(model_config, asked):
             taken = copy.copy(self)
             taken.hf_overrides = overrides
             model_config = create(taken)

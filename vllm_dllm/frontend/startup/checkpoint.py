@@ -1,8 +1,6 @@
 """Learn what a checkpoint is, as soon as vLLM has read its config."""
 
 import os
-from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +10,9 @@ from vllm.tokenizers import cached_tokenizer_from_config
 
 from vllm_dllm.config.traits import ModelTraits
 from vllm_dllm.model_executor.formats import folder
-from vllm_dllm.model_executor.formats.families import MODEL_CLASSES, NEMOTRON, Family
-from vllm_dllm.model_executor.formats.hf_configs import CONFIG_CLASSES, NEMOTRON_EXPECTS, expect
+from vllm_dllm.model_executor.formats.families import MODEL_CLASSES, Family
+from vllm_dllm.model_executor.formats.hf_configs import CONFIG_CLASSES
 from vllm_dllm.model_executor.formats.identify import Identity, identify
-
-# vLLM serves this model itself, unless the user asks for our decoding. `ar_mode` keeps its own
-# diffusion scheduler out.
-_VLLMS_MODEL_TYPE = "nemotron_labs_diffusion"
-_TAKEOVER = {"architectures": list(NEMOTRON.architectures), "ar_mode": True}
 
 
 def is_ours(model_config: ModelConfig) -> bool:
@@ -30,43 +23,38 @@ def is_ours(model_config: ModelConfig) -> bool:
     return architecture in MODEL_CLASSES or (is_unknown and has_our_type)
 
 
-def takeover_overrides(model_config: ModelConfig) -> Any:
-    """The `hf_overrides` that make one of vLLM's own diffusion models ours, or None."""
-    if model_config.hf_config.model_type != _VLLMS_MODEL_TYPE:
-        return None
-    expect(model_config.hf_config.to_dict(), NEMOTRON_EXPECTS)
-    given = model_config.hf_overrides
-    return partial(_take_over_after, given) if callable(given) else {**given, **_TAKEOVER}
-
-
-def _take_over_after(overrides: Any, hf_config: Any) -> Any:
-    hf_config = overrides(hf_config)
-    hf_config.update(_TAKEOVER)
-    return hf_config
-
-
 def identity_of(model_config: ModelConfig, said: Any = None) -> Identity:
     """The first call also gives `model_config` the family's context and sampling defaults."""
     if not hasattr(model_config, "diffusion_identity"):
-        name = model_config.model
-        name = os.path.abspath(name) if Path(name).is_dir() else name
-        config, vocab = model_config.hf_config.to_dict(), _vocab(model_config)
-        identity = identify(model_config.architecture, config, vocab, name, said)
+        _prepare_the_tokenizer(model_config)
+        identity = identity_as(model_config.architecture, model_config, said)
         _apply_defaults(identity.family, model_config)
         model_config.diffusion_identity = identity
     return model_config.diffusion_identity
 
 
-def _vocab(model_config: ModelConfig) -> Mapping[str, int]:
-    if model_config.skip_tokenizer_init:  # it is refused later, by name
-        return {}
+def identity_as(architecture: str, model_config: ModelConfig, said: Any = None) -> Identity:
+    name = model_config.model
+    name = os.path.abspath(name) if Path(name).is_dir() else name
+    config, vocab = model_config.hf_config.to_dict(), {}
+    if not model_config.skip_tokenizer_init:  # that is refused later, by name
+        tokenizer = cached_tokenizer_from_config(model_config)
+        vocab, config["chat_template"] = (
+            tokenizer.get_vocab(),
+            getattr(tokenizer, "chat_template", None),
+        )
+    return identify(architecture, config, vocab, name, said)
+
+
+def _prepare_the_tokenizer(model_config: ModelConfig) -> None:
+    if model_config.skip_tokenizer_init:
+        return
     if Path(model_config.tokenizer).is_dir():
         folder.check_tokenizer(Path(model_config.tokenizer))
     is_converted = model_config.architecture == "BlockDiffusionForCausalLM"
     if model_config.tokenizer == model_config.model and not is_converted:
         # Or the tokenizer would be the checkpoint's slow copy of one in transformers.
         model_config.trust_remote_code = False
-    return cached_tokenizer_from_config(model_config).get_vocab()
 
 
 def _apply_defaults(family: Family, model_config: ModelConfig) -> None:
@@ -91,6 +79,8 @@ def traits_of(family: Family, model_config: ModelConfig) -> ModelTraits:
             f"has no {family.mask_token or 'mask token'}. Give an id below {vocab_size} with "
             "--hf-overrides '{\"mask_token_id\": N}'."
         )
+    if missing := [token for token in family.closing_tokens if token not in vocab]:
+        raise ValueError(f"The tokenizer lacks {missing[0]}, which ends a text of {family.name}.")
     declared = model_config.try_get_generation_config().get("eos_token_id")
     ends = {tokenizer.eos_token_id, *map(vocab.get, family.end_tokens)}
     ends |= set(declared if isinstance(declared, list) else [declared])
@@ -100,4 +90,6 @@ def traits_of(family: Family, model_config: ModelConfig) -> ModelTraits:
         end_ids=tuple(sorted(end for end in ends if end is not None and end < vocab_size)),
         vocab_size=vocab_size,
         tokenizer_size=min(max(vocab.values()) + 1, vocab_size),
+        closing_ids=tuple(vocab[token] for token in family.closing_tokens),
+        end_texts=family.end_texts,
     )

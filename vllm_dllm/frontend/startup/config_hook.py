@@ -48,7 +48,7 @@ class DiffusionConfigHook(VerifyAndUpdateConfig):
         server.pop("family", None)
         block = parse_options({"block_length": family.block_length}, ENGINE_OPTIONS, "the config")
         traits = traits_of(family, model_config)
-        defaults = DecodingDefaults(traits, {**family.decoding, **block}, server)
+        defaults = DecodingDefaults(traits, {**block, **family.decoding}, server)
         values = defaults.resolve({})
         aliases = list(defaults.aliases)
         # Not a field of the config, so vLLM sends it to its processes and does not hash it.

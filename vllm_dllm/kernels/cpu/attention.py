@@ -23,6 +23,7 @@ from vllm_dllm.kernels.attention import (
     RUN_END,
     RUN_START,
     VISIBLE_END,
+    VISIBLE_START,
     Batch,
     Sight,
 )
@@ -210,9 +211,9 @@ def _attend(
         for i in range(0, blocks * room, LANES):
             transpose(at(queries, i))
 
-        cached, first_row, end_row = _reach(sight, first // group, (first + count - 1) // group + 1)
-        for in_cache, start, end in ((True, 0, cached), (False, first_row, end_row)):
-            for chunk in range(start, end, CHUNK):
+        for in_cache, start, end in _reach(sight, first // group, (first + count - 1) // group + 1):
+            # Chunks lie on one grid, so that no query's rounding depends on its tile.
+            for chunk in range(start - in_cache * (start % CHUNK), end, CHUNK):
                 keys = min(CHUNK, end - chunk)
                 for index in range(keys):
                     if in_cache:
@@ -244,16 +245,16 @@ def _attend(
 
 
 @inlined
-def _reach(sight: Ints, first: int, end: int) -> tuple[int, int, int]:
-    """Of these rows together: how many cached keys they see, and which rows of the pass."""
-    cached, first_row, end_row = 0, 1 << 31, 0
+def _reach(sight: Ints, first: int, end: int) -> tuple[tuple[bool, int, int], ...]:
+    """Of these rows together: which cached keys they see, and then which rows of the pass."""
+    first_key, end_key, first_row, end_row = 1 << 31, 0, 1 << 31, 0
     for row in range(first, end):
         own = at(sight, row * _FIELDS)
-        cached = max(cached, own[VISIBLE_END])
+        first_key, end_key = min(first_key, own[VISIBLE_START]), max(end_key, own[VISIBLE_END])
         for start, stop in ((own[RUN_START], own[RUN_END]), (own[GROUP_START], own[GROUP_END])):
             if start < stop:
                 first_row, end_row = min(first_row, start), max(end_row, stop)
-    return cached, first_row, end_row
+    return (True, first_key, end_key), (False, first_row, end_row)
 
 
 @inlined
@@ -276,7 +277,7 @@ def _hide(scores: Vectors, sight: Vectors, in_cache: bool, first: int, keys: int
     for index in range(keys):
         if in_cache:
             seen = (key < sight[HOLE_START]) | (key >= sight[HOLE_END])
-            seen = seen & (key < sight[VISIBLE_END])
+            seen = seen & (key >= sight[VISIBLE_START]) & (key < sight[VISIBLE_END])
         else:
             seen = (key < sight[GAP_START]) | (key >= sight[GAP_END])
             seen = seen & (key >= sight[RUN_START]) & (key < sight[RUN_END])

@@ -16,14 +16,18 @@ NOTHING = 0, 0
 
 
 def cached(start: int, visible_ends: Iterable[int]) -> list[Row]:
-    return [(key, end, *[0] * 8) for key, end in enumerate(visible_ends, start)]
+    return [(key, 0, end, *[0] * 8) for key, end in enumerate(visible_ends, start)]
+
+
+def sliding(window: Window, visible_starts: Iterable[int]) -> Window:
+    return [(row[0], first, *row[2:]) for row, first in zip(window, visible_starts, strict=True)]
 
 
 def scratch(
     group: Span, visible_end: int, hole: Span = NOTHING, run: Span = NOTHING, gap: Span = NOTHING
 ) -> list[Row]:
     """The rows of `group`."""
-    return [(attention.SCRATCH, visible_end, *hole, *run, *gap, *group)] * (group[1] - group[0])
+    return [(attention.SCRATCH, 0, visible_end, *hole, *run, *gap, *group)] * (group[1] - group[0])
 
 
 WINDOWS: dict[str, Window] = {
@@ -42,8 +46,12 @@ WINDOWS: dict[str, Window] = {
         + scratch((12, 14), 12, run=(8, 12), gap=(9, 11))
     ),
     "a guess of a whole canvas": cached(0, [20] * 20) + scratch((20, 40), 0),
+    "a sliding canvas": sliding(cached(0, [*range(7, 21), *[20] * 6]), [*[0] * 6, *range(14)]),
+    "a block and a guess in a sliding layer": sliding(
+        cached(200, [204] * 4) + scratch((4, 8), 200), [37] * 4 + [41] * 4
+    ),
 }
-MAX_REQUESTS, MAX_KEYS, MAX_ROWS = 10, 512, 512
+MAX_REQUESTS, MAX_KEYS, MAX_ROWS = 12, 512, 544
 
 
 def paged_attention(
@@ -75,7 +83,7 @@ class SamplePass:
         self.batch, self.used = _batch_of(windows), sum(map(len, windows))
         seats = max(MAX_REQUESTS, len(windows))
         self.slots = torch.randperm(seats, generator=random)[: len(windows)].numpy()
-        needed = [-(-max(row[1] for row in window) // shape.page_size) for window in windows]
+        needed = [-(-max(row[2] for row in window) // shape.page_size) for window in windows]
         page_count = max(sum(needed) + 1, MAX_REQUESTS * -(-MAX_KEYS // shape.page_size))
         free = iter((1 + torch.randperm(page_count, generator=random)).tolist())
         self.pages = np.full((seats, -(-MAX_KEYS // shape.page_size)), next(free), np.int32)
