@@ -15,9 +15,14 @@ from tokenizers import Tokenizer, decoders, models
 from tests.support import ROOT
 from vllm_dllm.checkpoints import checkpoint_path
 from vllm_dllm.checkpoints.tasks import draw_problems
+from vllm_dllm.frontend.report import Report
+from vllm_dllm.tools.cli import trace
+from vllm_dllm.tools.cli.answers import Generation
 from vllm_dllm.tools.cli.main import main
 from vllm_dllm.tools.cli.tracing.canvas import Canvas, Cell, Reading, token_texts
 from vllm_dllm.tools.cli.tracing.page import VERSION, page
+from vllm_dllm.tools.cli.tracing.summary import cost, verdict
+from vllm_dllm.tools.engine import running_engine
 
 TOKENIZER = Tokenizer.from_file(str(checkpoint_path("tiny-sdar") / "tokenizer.json"))
 END = TOKENIZER.token_to_id("<|im_end|>")
@@ -47,7 +52,7 @@ def frame(tokens, confidence=None, start=0, phase="", guesses=None, shadow=None,
 
 
 def canvas_of(*frames, label="fixed", max_tokens=1000):
-    canvas = Canvas(label, 0, max_tokens, [END], decode, passes=len(frames))
+    canvas = Canvas(label, 0, max_tokens, [END], decode, report=Report(len(frames)))
     for added in frames:
         canvas.add(added)
     return canvas
@@ -110,15 +115,62 @@ def test_a_sentencepiece_tokenizer_keeps_its_spaces():
     assert "".join(token_texts([*range(7), 0], tokenizer.decode)) == "a b谢é a"
 
 
+def finished(label, passes, rows, cut_off=False):
+    canvas = canvas_of(frame(ids("xy")), label=label)
+    canvas.report, canvas.cut_off = Report(passes, rows=rows), cut_off
+    return canvas
+
+
+def test_the_verdict_weighs_rows_too_and_only_whole_answers():
+    slow, fast, cut = finished("a", 9, 100), finished("b", 4, 2000), finished("c", 1, 9, True)
+    loses = "c was cut off by the length limit, and cannot win."
+    assert verdict([slow, fast, cut]) == (
+        "b needed the fewest forward passes: 4. a needed the fewest rows: 100. "
+        f"All that finished gave the same answer. {loses}"
+    )
+    assert verdict([slow, cut]) == f"a needed 9 forward passes. {loses}"
+    assert verdict([cut]).startswith("c was cut off")
+    assert "It also needed the fewest rows: 50." in verdict([slow, finished("d", 2, 50)])
+
+
+def test_the_totals_admit_to_rows_that_they_leave_out():
+    canvas = Canvas("auto", 0, 9, [], decode, True, report=Report(guesses=5, accepted_guesses=2))
+    assert "2 of 5 guesses, and under auto the rows of its misses are not counted." in cost(canvas)
+
+
 @pytest.fixture(scope="module")
-def traced(tmp_path_factory):
-    """One run of the command: its page, the page's data, and what it printed."""
-    html = tmp_path_factory.mktemp("trace") / "trace.html"
-    flags = [f"--decoding={setting}" for setting in SETTINGS]
-    with contextlib.redirect_stdout(io.StringIO()) as printed:
-        assert main(["trace", "tiny-sdar", SHUFFLE.prompt, f"--html={html}", *flags]) == 0
-    data = re.search(r'type="application/json">(.*?)</script>', html.read_text("utf-8"))[1]
-    return html, json.loads(data), printed.getvalue()
+def command(tmp_path_factory):
+    """Runs the command, and returns its page, the page's data, and what it printed."""
+
+    def run(prompt, settings, *flags):
+        html = tmp_path_factory.mktemp("trace") / "trace.html"
+        flags += tuple(f"--decoding={setting}" for setting in settings)
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            assert main(["trace", "tiny-sdar", prompt, f"--html={html}", *flags]) == 0
+        return html, data_of(html.read_text("utf-8")), printed.getvalue()
+
+    with contextlib.ExitStack() as stack, pytest.MonkeyPatch.context() as patch:
+        engines = []
+
+        def shared_engine(*args, **kwargs):
+            """The first run starts the real engine as it likes, and the others use it too."""
+            if not engines:
+                engines.append(stack.enter_context(running_engine(*args, **kwargs)))
+            return contextlib.nullcontext(engines[0])
+
+        patch.setattr(trace, "running_engine", shared_engine)
+        yield run
+
+
+@pytest.fixture(scope="module")
+def traced(command):
+    return command(SHUFFLE.prompt, SETTINGS)
+
+
+@pytest.fixture(scope="module")
+def sampled_and_cut(command):
+    flags = "--temperature=1", "--seed=6", "--max-tokens=22"
+    return command(SHUFFLE.prompt, ["s2d2:router=always", "threshold:threshold=0.01"], *flags)
 
 
 @pytest.fixture(scope="module")
@@ -165,6 +217,101 @@ def test_the_last_picture_is_the_engines_answer(traced):
     best = min(data["runs"], key=lambda run: run["passes"])
     assert f"{best['label']} needed the fewest forward passes: {best['passes']}." in printed
     assert data["verdict"] in printed and "dico: step" in printed
+
+
+def test_a_run_shows_what_its_guesses_and_shadows_cost(traced, phone):
+    html, data, printed = traced
+    plain, shadows, ahead = (data["runs"][index] for index in (1, 3, 4))
+    totals, hits = ahead["totals"], sum(step["shares_pass"] for step in ahead["steps"])
+    assert totals["guesses"] > totals["accepted_guesses"] == hits
+    assert totals["rows"] > plain["totals"]["rows"] and ahead["passes"] < plain["passes"]
+    phone.goto(html.as_uri())
+    for shown in (phone.locator("#runs").text_content(), " ".join(re.findall(r"[^\s│]+", printed))):
+        assert f"{ahead['passes']} passes and {totals['rows']:,} rows" in shown
+        assert f"Lookahead hit {hits} of {totals['guesses']} guesses." in shown
+        assert f"Shadow rows made {shadows['totals']['shadow_checks']} checks." in shown
+    assert f"{totals['rows']:,} rows" in phone.locator("#tracks").text_content()
+
+
+def test_no_run_gets_the_prompts_rows_from_another(command):
+    _, data, _ = command(SHUFFLE.prompt * 12, ["fixed", "fixed:lookahead=0"], "--max-tokens=2")
+    first, second = (run["totals"]["rows"] for run in data["runs"])
+    assert first == second
+
+
+def test_an_answer_that_is_cut_off_says_so_and_the_sampling_is_stated(sampled_and_cut, phone):
+    html, data, printed = sampled_and_cut
+    assert data["sampling"] == {"temperature": 1, "seed": 6, "max_tokens": 22, "chat": True}
+    phone.goto(html.as_uri() + "#9999")
+    for shown in (phone.locator("body").inner_text(), printed):
+        assert "temperature 1, seed 6 and at most 22 tokens" in shown
+        assert shown.count("Cut off at 22 tokens") == 2 and "Every answer was cut off" in shown
+        assert not re.search("done in|finished|fewest", shown)
+
+
+def test_the_timeline_crowns_no_answer_that_is_cut_off(phone, tmp_path):
+    runs = [finished("a", 9, 100), finished("b", 4, 2000), finished("c", 1, 9, True)]
+    show(phone, tmp_path, page("m", "p", Generation(), runs))
+    assert phone.locator("#tracks .note").all_text_contents() == [
+        "a: 9 passes, 100 rows",
+        "b: 4 passes, the fewest, 2,000 rows",
+        "c: cut off after 1 pass, 9 rows",
+    ]
+
+
+def test_a_drawn_replacement_has_its_own_confidence(sampled_and_cut):
+    steps, drawn = sampled_and_cut[1]["runs"][0]["steps"], 0
+    for step in steps:
+        for position, (text, confidence, marks, *_) in enumerate(step["cells"]):
+            assert text is None or confidence is not None
+            if "replacement" in marks and text != (reading := step["readings"][str(position)])[0]:
+                assert 0 < confidence <= min(reading[1], 1.001 - reading[1])
+                assert steps[-1]["cells"][position][1] == confidence
+                drawn += 1
+    assert drawn
+
+
+def test_a_click_during_play_counts_however_long_it_takes(traced, phone):
+    phone.clock.install()
+    phone.goto(traced[0].as_uri())
+    phone.get_by_text("Play").click()
+    phone.locator(".cells .cell").first.hover()
+    phone.mouse.down()
+    phone.clock.run_for(1200)
+    phone.mouse.up()
+    assert detail(phone).startswith(f"{SETTINGS[0]}. Position 1: ")
+    paused_at = int(phone.locator("#step").input_value())
+    phone.clock.run_for(1200)
+    assert int(phone.locator("#step").input_value()) > paused_at
+
+
+def test_the_chosen_token_stays_in_view_unless_the_reader_leaves_it(traced, phone):
+    phone.goto(traced[0].as_uri() + "#3")
+    phone.locator("section").last.locator(".cell").first.tap()
+    assert detail(phone).startswith("fixed:lookahead=7. Position 1: ")
+    hidden_at = phone.evaluate("""() => [next, back].flatMap(button =>
+        Array.from({length: step.max}).flatMap(() => {
+            button.click();
+            const chosen = runs.querySelector('.chosen');
+            const {left, right, top, bottom} = chosen.getBoundingClientRect();
+            const at = y => document.elementFromPoint((left + right) / 2, y);
+            return [top + 1, bottom - 1].every(y => chosen.contains(at(y))) ? [] : [step.value];
+        }))""")
+    assert hidden_at == []
+    assert phone.evaluate("() => { scrollTo(0, 0); next.click(); return scrollY; }") == 0
+
+
+def test_a_timeline_that_is_cut_says_how_much_lies_beyond(traced, phone):
+    phone.goto(traced[0].as_uri())
+    earlier, later = phone.locator("#earlier"), phone.locator("#later")
+    expect(later).to_have_text(re.compile(r"[1-9]\d* later steps"))
+    expect(earlier).to_be_hidden()
+    later.tap()
+    expect(earlier).to_be_visible()
+    phone.locator("#step").press("End")
+    expect(later).to_be_hidden()
+    phone.set_viewport_size({"width": 1600, "height": 900})
+    expect(phone.locator("#beyond")).to_be_hidden()
 
 
 def test_the_page_steps_through_every_policy_and_explains_what_it_shows(traced, phone):
@@ -231,7 +378,7 @@ def test_the_page_shows_real_shadow_verdicts_and_shared_passes(traced, phone):
 
 
 def test_a_choice_is_made_by_keyboard_and_outlasts_steps_and_history(phone, tmp_path):
-    show(phone, tmp_path, page("m", "p", [remask(), rejection("q"), rejection("k")]))
+    show(phone, tmp_path, page("m", "p", Generation(), [remask(), rejection("q"), rejection("k")]))
     phone.get_by_label("Confidence as numbers").check()
     phone.locator(".event").last.focus()
     for key in ("Tab", "ArrowRight"):
@@ -239,10 +386,12 @@ def test_a_choice_is_made_by_keyboard_and_outlasts_steps_and_history(phone, tmp_
     assert 'took away "y", written with confidence 0.200. Its shadow gave "y"' in detail(phone)
     assert 'guessed "k", with confidence 0.600. The token goes.' in detail(phone)
     phone.keyboard.press("PageUp")
-    assert detail(phone).startswith('Position 2: "y". Written with confidence 0.200.')
+    assert detail(phone).startswith('asrd. Position 2: "y". Written with confidence 0.200.')
     for key in ("PageDown", "Tab", "Tab", "End", "ArrowLeft"):
         phone.keyboard.press(key)
-    assert 'likeliest token is "k"' in detail(phone) and "no confidence of its" in detail(phone)
+    assert 'likeliest token is "k"' in detail(phone) and "did not report its confidence" in detail(
+        phone
+    )
     phone.locator(".cells .replacement").first.click()
     replaced = detail(phone)
     assert '"q". Written with confidence 0.600. This step took away "y", drafted' in replaced
@@ -277,7 +426,7 @@ def test_a_long_answer_in_many_scripts_reads_whole_on_a_phone(phone, tmp_path):
         frames.append(frame(block, start=start, written=masks))
     canvas = canvas_of(*frames)
     canvas.answer = text
-    html = page("/models/" + "m" * 200, "Read /srv/" + "folder_" * 40, [canvas])
+    html = page("/models/" + "m" * 200, "Read /srv/" + "folder_" * 40, Generation(), [canvas])
     assert "\\ufffd" not in html
     show(phone, tmp_path, html)
 
@@ -298,7 +447,7 @@ def test_text_stays_text_in_the_page(phone, tmp_path):
     markup = "</script><!--<img src=x onerror=alert(1)> TRACE_DATA &amp;"
     canvas = Canvas(markup, 0, 1, [], lambda _: markup, answer=markup)
     canvas.add(frame([0], phase=markup, **{markup: [0]}))
-    show(phone, tmp_path, page(markup, markup, [canvas]))
+    show(phone, tmp_path, page(markup, markup, Generation(), [canvas]))
     for selector in ("#model", "#prompt", ".cells", ".answer", "#legend .own", "#legend b"):
         assert phone.locator(selector).text_content() == markup
     assert phone.locator("img").count() == 0
@@ -315,7 +464,7 @@ def fields_of(data):
 
 def test_the_data_has_the_fields_of_its_version_and_of_every_earlier_one():
     """A page holds its own viewer. What can break is a program that reads the data of new pages."""
-    current = fields_of(data_of(page("m", "p", [remask()])))
+    current = fields_of(data_of(page("m", "p", Generation(), [remask()])))
     for version in range(1, VERSION + 1):
         stored = data_of((ROOT / f"tests/stored/trace-v{version}.html").read_text("utf-8"))
         assert stored["version"] == version

@@ -15,9 +15,10 @@ from rich.text import Text
 from vllm_dllm.decoding.defaults import defaults_of
 from vllm_dllm.frontend.settings import Setting, checked_settings, parse_setting
 from vllm_dllm.tools.cli.answers import Generation
-from vllm_dllm.tools.cli.tracing.canvas import Canvas, Cell, printed, verdict
+from vllm_dllm.tools.cli.tracing.canvas import Canvas, Cell, printed
 from vllm_dllm.tools.cli.tracing.legend import MARKS
 from vllm_dllm.tools.cli.tracing.page import page
+from vllm_dllm.tools.cli.tracing.summary import conditions, cost, counted, verdict
 from vllm_dllm.tools.engine import parse_engine_flags, running_engine
 
 _SHADES = "·░▒▓"  # a mask, by its confidence
@@ -46,22 +47,18 @@ def _steps(
     engine, encoded = llm.llm_engine, generation.encode(llm, prompt)
     length, tokenizer = len(encoded["prompt_token_ids"]), llm.get_tokenizer()
     decode = cache(lambda tokens: tokenizer.decode(list(tokens)))
-    end_ids = defaults_of(llm).model.end_ids
-    canvases = [Canvas(name, length, generation.max_tokens, end_ids, decode) for name in settings]
-    for index, setting in enumerate(settings.values()):
-        engine.add_request(
-            str(index),
-            dict(encoded),
-            generation.params(defaults_of(llm).with_plain_passes(setting)),
-        )
+    defaults, limit, canvases = defaults_of(llm), generation.max_tokens, []
+    for index, (label, setting) in enumerate(settings.items()):
+        keys = defaults.with_plain_passes(setting)
+        is_auto = defaults.resolve(keys, limit)["lookahead"] == "auto"
+        canvases.append(Canvas(label, length, limit, defaults.model.end_ids, decode, is_auto))
+        params = generation.params(keys)
+        params.logprobs = 0  # for the confidences that frames lack
+        # Without a salt, later settings would get the prompt's rows from the first for nothing.
+        engine.add_request(str(index), {**encoded, "cache_salt": str(index)}, params)
     while engine.has_unfinished_requests():
         for output in engine.step():
-            canvas, answer = canvases[int(output.request_id)], output.outputs[0]
-            report = answer.spec_decode_metrics
-            for frame in report.frames[len(canvas.steps) :]:
-                canvas.add(frame)
-            canvas.passes, canvas.answer = report.forward_passes, answer.text
-            canvas.finished = output.finished
+            canvases[int(output.request_id)].follow(output.outputs[0])
         yield canvases
 
 
@@ -87,9 +84,12 @@ def _picture(canvases: list[Canvas]) -> Group:
     for canvas in (canvas for canvas in canvases if canvas.steps):
         phase, cells, _ = canvas.steps[-1]  # with lookahead, a pass can take several steps
         title = Text(f"{canvas.label}: step {len(canvas.steps)} {phase}".strip())
+        body = Text().join(map(_styled, cells))
         if canvas.finished:
-            title += f", done in {canvas.passes} passes"
-        panels.append(Panel(Text().join(map(_styled, cells)), title=title, title_align="left"))
+            ending = "cut off after" if canvas.cut_off else "done in"
+            title += f", {ending} {counted(canvas.passes, 'pass', 'passes')}"
+            body.append(f"\n{cost(canvas)}", "bold red" if canvas.cut_off else "dim")
+        panels.append(Panel(body, title=title, title_align="left"))
     legend = Text("  ").join(Text(MARKS[mark][0], style) for mark, style in _STYLES.items())
     return Group(*panels, legend + f"  {_SHADES} mask, by confidence  ∎ end token")
 
@@ -106,8 +106,8 @@ def run(args: argparse.Namespace) -> int:
             for canvases in _steps(llm, args.prompt, generation, settings):
                 live.update(_picture(canvases), refresh=True)
                 time.sleep(args.delay if console.is_terminal else 0)
-    print(f"\n{verdict(canvases)}")
+    print(f"\n{conditions(generation)}\n{verdict(canvases)}")
     if args.html:
-        args.html.write_text(page(args.model, args.prompt, canvases), "utf-8")
+        args.html.write_text(page(args.model, args.prompt, generation, canvases), "utf-8")
         print(f"Wrote {args.html}.")
     return 0

@@ -1,8 +1,11 @@
 """Turn a request's frames into pictures of its whole answer, one for each step."""
 
+import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+from vllm_dllm.frontend.report import Report, report_of
 
 Decode = Callable[[tuple[int, ...]], str]
 _BROKEN = "\N{REPLACEMENT CHARACTER}"
@@ -96,12 +99,42 @@ class Canvas:
     max_tokens: int
     end_ids: Collection[int]
     decode: Decode
+    guesses_unasked: bool = False  # with lookahead=auto, a report leaves out the rows of misses
     steps: list[Picture] = field(default_factory=list)
     # As the engine last reported them.
-    passes: int = 0
+    report: Report = field(default_factory=Report)
     answer: str = ""
+    tokens: int = 0
     finished: bool = False
+    cut_off: bool = False
     _positions: list[_Position] = field(default_factory=list)
+
+    @property
+    def passes(self) -> int:
+        return self.report.forward_passes
+
+    def follow(self, output: Any) -> None:
+        """Catch up with the request's `CompletionOutput`, which must have logprobs."""
+        self.report, self.answer = report_of(output), output.text
+        self.tokens = len(output.token_ids)
+        self.finished, self.cut_off = output.finished(), output.finish_reason == "length"
+        for frame in self.report.frames[len(self.steps) :]:
+            self.add(frame)
+        if self.finished:
+            for index, token in enumerate(output.token_ids):
+                self._supply_confidence(index, math.exp(output.logprobs[index][token].logprob))
+
+    def _supply_confidence(self, index: int, probability: float) -> None:
+        """No frame has that of a drawn replacement. A logprob has that of a token's last write."""
+        for step in reversed(self.steps):
+            if index >= len(step.cells):
+                return
+            cell = step.cells[index]
+            if cell.text is None or cell.confidence is not None:
+                return
+            step.cells[index] = cell._replace(confidence=probability)
+            if cell.undone is not None:
+                return
 
     def add(self, frame: dict[str, Any]) -> None:
         start = frame["start"] - self.prompt_length
@@ -154,19 +187,3 @@ def marks_used(canvases: Sequence[Canvas]) -> set[str]:
     cells = (cell for canvas in canvases for step in canvas.steps for cell in step.cells)
     used = {mark for cell in cells for mark in cell.marks}
     return used | {"rejected"} if "replacement" in used else used
-
-
-def verdict(canvases: Sequence[Canvas]) -> str:
-    """Who needed the fewest passes, in a sentence or two."""
-    fewest = min(canvas.passes for canvas in canvases)
-    winners = [canvas.label for canvas in canvases if canvas.passes == fewest]
-    if len(winners) == len(canvases):
-        subject = winners[0] if len(winners) == 1 else "Every setting"
-        sentence = f"{subject} needed {fewest} forward {'pass' if fewest == 1 else 'passes'}."
-    else:
-        sentence = f"{' and '.join(winners)} needed the fewest forward passes: {fewest}."
-    if len(canvases) == 1:
-        return sentence
-    if len({canvas.answer for canvas in canvases}) == 1:
-        return f"{sentence} All gave the same answer."
-    return f"{sentence} The answers differ, so compare them too."

@@ -4,10 +4,12 @@ import json
 from importlib.resources import files
 from typing import Any
 
-from vllm_dllm.tools.cli.tracing.canvas import Canvas, Cell, Picture, marks_used, verdict
+from vllm_dllm.tools.cli.answers import Generation
+from vllm_dllm.tools.cli.tracing.canvas import Canvas, Cell, Picture, marks_used
 from vllm_dllm.tools.cli.tracing.legend import MARKS, OWN_PHASE, PHASES, POLICIES, explain_mark
+from vllm_dllm.tools.cli.tracing.summary import conditions, cost, totals, verdict, winners
 
-VERSION = 3
+VERSION = 4
 
 
 def _rounded(probability: float | None) -> float | None:
@@ -32,29 +34,41 @@ def _step(picture: Picture) -> dict[str, Any]:
     }
 
 
-def _run(canvas: Canvas) -> dict[str, Any]:
+def _run(canvas: Canvas, wins: bool) -> dict[str, Any]:
     return {
         "label": canvas.label,
         "about": POLICIES.get(canvas.label.partition(":")[0].lower(), ""),
         "passes": canvas.passes,
+        "totals": totals(canvas),
+        "cost": cost(canvas),
+        "cut_off": canvas.cut_off,
+        "wins": wins,
         "answer": canvas.answer,
         "steps": list(map(_step, canvas.steps)),
     }
 
 
-def page(model: str, prompt: str, canvases: list[Canvas]) -> str:
+def page(model: str, prompt: str, generation: Generation, canvases: list[Canvas]) -> str:
     used = marks_used(canvases)
     marks = [mark for mark in MARKS if mark in used] + sorted(used - MARKS.keys())
     phases = (step.phase for canvas in canvases for step in canvas.steps if step.phase)
+    best = {canvas.label for canvas in winners(canvases)}
     trace = {
         "version": VERSION,
         "model": model,
         "prompt": prompt,
+        "sampling": {
+            "temperature": generation.temperature,
+            "seed": generation.seed,
+            "max_tokens": generation.max_tokens,
+            "chat": generation.chat,
+        },
+        "conditions": conditions(generation),
         "verdict": verdict(canvases),
         "marks": {mark: explain_mark(mark)[0] for mark in marks},
         "meanings": {mark: explain_mark(mark)[1] for mark in marks},
         "phases": {phase: PHASES.get(phase, OWN_PHASE) for phase in phases},
-        "runs": list(map(_run, canvases)),
+        "runs": [_run(canvas, canvas.label in best) for canvas in canvases],
     }
     # With no "<" in it, no text can close the script element.
     data = json.dumps(trace, separators=(",", ":")).replace("<", "\\u003c")
