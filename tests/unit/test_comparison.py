@@ -12,6 +12,7 @@ from vllm_dllm.tools.cli.answers import Answer, Score
 from vllm_dllm.tools.cli.comparison.curves import Point, curves_of
 from vllm_dllm.tools.cli.comparison.gains import Gain, gains_over, mean_of
 from vllm_dllm.tools.cli.comparison.plot import draw, save_plots
+from vllm_dllm.tools.cli.measures import LIKELIHOOD_RATIO
 
 
 def point(setting, right, speed):
@@ -19,23 +20,23 @@ def point(setting, right, speed):
 
 
 def test_wilsons_interval():
-    assert Score(100, 90, 1, 1, 1).interval == pytest.approx((0.8256, 0.9448), abs=1e-4)
+    assert Score(100, 90, 1, 1, 1).value_interval == pytest.approx((0.8256, 0.9448), abs=1e-4)
 
 
 def test_seeds_narrow_the_interval_only_as_far_as_their_answers_differ():
     def interval(right):
-        return Score.over_seeds([Answer("", 1, 1)] * 200, right, 1, prompts=100).interval
+        return Score.over_seeds([Answer("", 1, 1)] * 200, right, 1, prompts=100).value_interval
 
     first = [True, False] * 50
-    assert interval(first + first) == pytest.approx(Score(100, 50, 1, 1, 1).interval)
+    assert interval(first + first) == pytest.approx(Score(100, 50, 1, 1, 1).value_interval)
     unrelated = [True, True, False, False] * 25
-    assert interval(first + unrelated) == pytest.approx(Score(200, 100, 1, 1, 1).interval)
+    assert interval(first + unrelated) == pytest.approx(Score(200, 100, 1, 1, 1).value_interval)
 
 
 def test_a_sweep_is_every_combination_after_the_baseline():
     labels = list(map(label_of, parse_sweeps(["asrd:probe=0, 1,verify=true,window=2,3"], True)))
-    assert labels[:2] == ["threshold:threshold=0.3", "threshold:threshold=0.5"]
-    assert labels[8:] == [f"asrd:probe={p},verify=true,window={w}" for p in "01" for w in "23"]
+    assert labels[:2] == ["threshold:threshold=0.1", "threshold:threshold=0.2"]
+    assert labels[11:] == [f"asrd:probe={p},verify=true,window={w}" for p in "01" for w in "23"]
     assert len(parse_sweeps(["asrd:probe=0,1"], False)) == 2
     assert len(parse_sweeps(["dico", "threshold:threshold=0.5,0.9"], True)) == 3
     assert parse_setting("asrd:window=2,window=3") == {"decoding": "asrd", "window": "3"}
@@ -118,3 +119,17 @@ def test_each_of_many_curves_gets_a_panel_of_its_gains():
     for panel in panels:
         assert [tag.get_text() for tag in panel.texts] == ["2", "3"]
         assert panel.lines[0].get_xydata().tolist() == [[2, 3], [3, 3]]
+
+
+def test_a_gain_does_not_depend_on_the_sign_of_the_values():
+    rows = np.array([counts(*row) for row in [(88, 2), (50, 8), (90, 4), (80, 6), (89, 1)]])
+    rows[:, 0] -= 7
+    *_, better, worse = gains_over([0, 1, 2], rows)
+    assert (better.value, worse.value) == pytest.approx((0.1, -0.01))
+
+
+def test_the_interval_of_nats_and_the_share_of_repeated_words():
+    answers = [Answer("The cat, the hat.", 1, 1)] * 100
+    score = Score.over_seeds(answers, [-5, -1] * 50, 1, 100, LIKELIHOOD_RATIO)
+    assert score.value_interval == pytest.approx((-3.394, -2.606), abs=1e-3)
+    assert score.repetition == 0.25

@@ -14,7 +14,7 @@ if TYPE_CHECKING:  # the policies import torch, which takes seconds
 
 Setting = dict[str, Any]
 BASELINE: Setting = {"decoding": "fixed", "tokens_per_step": 1}
-THRESHOLD_CURVE = "threshold:threshold=0.3,0.5,0.6,0.7,0.8,0.9,0.95,0.99"
+THRESHOLD_CURVE = "threshold:threshold=0.1,0.2,0.3,0.4,0.5,0.6,0.7,0.8,0.9,0.95,0.99"
 
 
 def parse_setting(text: str) -> Setting:

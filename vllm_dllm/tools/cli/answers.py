@@ -1,7 +1,7 @@
 """Run prompts under one setting, and score what comes back."""
 
 import argparse
-import math
+import re
 import statistics
 import time
 from collections.abc import Sequence
@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from vllm_dllm.checkpoints import ALL_NAMES
 from vllm_dllm.frontend.settings import Setting
 from vllm_dllm.tools.cli.adapter import Adapter
+from vllm_dllm.tools.cli.measures import ACCURACY, Measure
 
 if TYPE_CHECKING:
     from vllm import SamplingParams
@@ -19,6 +20,23 @@ Messages = list[dict[str, str]]
 Prompt = str | Messages
 # A GPU computes about this many rows in the time that it takes to read the weights once.
 ROWS_WORTH_A_PASS = 256
+PASSAGE_TOKENS = 64
+# What the stored results say of a score.
+FIGURES = """prompts seeds right tokens forward_passes rows seconds accuracy interval
+passes_per_answer tokens_per_pass rows_per_token tokens_per_second value value_interval
+repetition""".split()
+
+
+class Passage(NamedTuple):
+    """A text with blanks to fill. It stands in a prompt's place."""
+
+    text: str  # the original
+    parts: list[str | int]  # as the decoding key `blanks` takes them
+    tokens: int
+
+    @property
+    def open_tokens(self) -> int:
+        return sum(part for part in self.parts if isinstance(part, int))
 
 
 def as_messages(prompt: Prompt) -> Messages:
@@ -37,9 +55,29 @@ def as_plain_text(prompt: Prompt) -> str:
     return text
 
 
+def prompt_tokens(tokenizer: Any, prompt: Prompt, chat: bool) -> list[int]:
+    from jinja2 import TemplateError
+
+    if not chat or tokenizer.chat_template is None:
+        return list(tokenizer.encode(as_plain_text(prompt)))
+    try:
+        text = tokenizer.apply_chat_template(
+            as_messages(prompt), tokenize=False, add_generation_prompt=True
+        )
+    except TemplateError as error:
+        raise ValueError(f"The model's chat template refuses the prompt: {error}") from None
+    return list(tokenizer.encode(text, add_special_tokens=False))
+
+
+def repetition_of(text: str) -> float:
+    """The share of its words that have come before in it."""
+    words = re.findall(r"\w+", text.casefold())
+    return 1 - len(set(words)) / len(words) if words else 0.0
+
+
 class Answer(NamedTuple):
     text: str
-    tokens: int  # as the user receives them, the end token included
+    tokens: int  # as the user receives them, the end token included; of a passage, its blanks
     forward_passes: int
     cut_off: bool | None = None  # by max_tokens; None in files that did not record it
     rows: int | None = None  # that the network computed for it; None in files before version 3
@@ -57,29 +95,20 @@ class Generation:
     @classmethod
     def from_args(cls, args: argparse.Namespace) -> "Generation":
         max_tokens = args.max_tokens or (64 if args.model in ALL_NAMES else 256)
+        if getattr(args, "blanks", None):
+            max_tokens = args.passage_tokens or PASSAGE_TOKENS
         stop, lora = getattr(args, "stop", None) or (), getattr(args, "lora", None)
         adapter = Adapter.read(lora) if lora else None
         return cls(max_tokens, args.temperature, args.seed, not args.no_chat, tuple(stop), adapter)
 
     def encode(self, llm: Any, prompt: Prompt) -> dict[str, list[int]]:
-        from jinja2 import TemplateError
-
-        tokenizer = llm.get_tokenizer()
-        if not self.chat or tokenizer.chat_template is None:
-            return {"prompt_token_ids": tokenizer.encode(as_plain_text(prompt))}
-        try:
-            text = tokenizer.apply_chat_template(
-                as_messages(prompt), tokenize=False, add_generation_prompt=True
-            )
-        except TemplateError as error:
-            raise ValueError(f"The model's chat template refuses the prompt: {error}") from None
-        return {"prompt_token_ids": tokenizer.encode(text, add_special_tokens=False)}
+        return {"prompt_token_ids": prompt_tokens(llm.get_tokenizer(), prompt, self.chat)}
 
     def params(self, setting: Setting, index: int = 0) -> "SamplingParams":
         from vllm import SamplingParams
 
         return SamplingParams(
-            max_tokens=self.max_tokens,
+            max_tokens=None if "blanks" in setting else self.max_tokens,
             temperature=self.temperature,
             seed=(self.seed + index) % 2**63,
             stop=list(self.stop),
@@ -87,64 +116,78 @@ class Generation:
         )
 
     def answer(
-        self, llm: Any, prompts: Sequence[Prompt], setting: Setting, first_index: int = 0
+        self, llm: Any, prompts: Sequence[Prompt | Passage], setting: Setting, first_index: int = 0
     ) -> tuple[list[Answer], float]:
         """Returns the answers, and the seconds that they took."""
         from vllm_dllm.decoding.defaults import defaults_of
 
-        encoded = [self.encode(llm, prompt) for prompt in prompts]
+        encoded = ["" if isinstance(p, Passage) else self.encode(llm, p) for p in prompts]
         setting = defaults_of(llm).with_plain_passes(setting)
-        params = [self.params(setting, first_index + i) for i in range(len(prompts))]
+        keys = [
+            setting | {"blanks": p.parts} if isinstance(p, Passage) else setting for p in prompts
+        ]
+        params = [self.params(own, index) for index, own in enumerate(keys, first_index)]
         lora = self.adapter.request() if self.adapter else None
         llm.reset_prefix_cache()  # or a later setting would get the prompts' rows for nothing
         started = time.perf_counter()
         requests = llm.generate(encoded, params, use_tqdm=False, lora_request=lora)
         seconds = time.perf_counter() - started
         outputs = [request.outputs[0] for request in requests]
-        return list(map(_answer_of, outputs)), seconds
+        return list(map(_answer_of, prompts, outputs)), seconds
 
 
-def _answer_of(output: Any) -> Answer:
+def _answer_of(prompt: Prompt | Passage, output: Any) -> Answer:
     report, cut_off = output.spec_decode_metrics, output.finish_reason == "length"
+    if isinstance(prompt, Passage):  # fixed text costs no step
+        return Answer(output.text, prompt.open_tokens, report.forward_passes, False, report.rows)
     return Answer(output.text, len(output.token_ids), report.forward_passes, cut_off, report.rows)
 
 
 @dataclass(frozen=True)
 class Score:
     prompts: int
-    right: int
+    total: float  # of the answers' values
     tokens: int
     forward_passes: int
     seconds: float
     seeds: int = 1
     """Each prompt has this many answers, and the counts above are sums over all of them."""
     prompt_variance: float = 0.0
-    """With several seeds: the variance, among the prompts, of the share that is right."""
+    """The variance, among the prompts, of their mean values."""
     rows: int | None = None
+    measure: Measure = ACCURACY
+    repetition: float = 0.0
 
     @classmethod
-    def of(cls, answers: Sequence[Answer], right: int, seconds: float) -> "Score":
+    def of(cls, answers: Sequence[Answer], total: float, seconds: float) -> "Score":
         tokens, passes = sum(a.tokens for a in answers), sum(a.forward_passes for a in answers)
         known = [answer.rows for answer in answers if answer.rows is not None]
         rows = sum(known) if len(known) == len(answers) else None
-        return cls(len(answers), right, tokens, passes, seconds, rows=rows)
+        repetition = statistics.fmean(repetition_of(answer.text) for answer in answers)
+        return cls(len(answers), total, tokens, passes, seconds, rows=rows, repetition=repetition)
 
     @classmethod
     def over_seeds(
-        cls, answers: Sequence[Answer], right: Sequence[bool], seconds: float, prompts: int
+        cls,
+        answers: Sequence[Answer],
+        values: Sequence[float],
+        seconds: float,
+        prompts: int,
+        measure: Measure = ACCURACY,
     ) -> "Score":
         """The answers go through the prompts once for each seed."""
-        shares = [statistics.fmean(right[index::prompts]) for index in range(prompts)]
+        means = [statistics.fmean(values[index::prompts]) for index in range(prompts)]
         return replace(
-            cls.of(answers, sum(right), seconds),
+            cls.of(answers, sum(values), seconds),
             prompts=prompts,
             seeds=len(answers) // prompts,
-            prompt_variance=statistics.pvariance(shares),
+            prompt_variance=statistics.pvariance(means),
+            measure=measure,
         )
 
     @property
-    def accuracy(self) -> float:
-        return self.right / (self.prompts * self.seeds)
+    def value(self) -> float:
+        return self.total / (self.prompts * self.seeds)
 
     @property
     def tokens_per_pass(self) -> float:
@@ -168,17 +211,12 @@ class Score:
         return self.tokens / self.seconds
 
     @property
-    def _independent_answers(self) -> float:
-        """Answers to one prompt tend to agree, so more seeds are worth less than more prompts."""
-        if self.seeds == 1 or self.right in (0, self.prompts * self.seeds):
-            return self.prompts
-        variance = self.accuracy * (1 - self.accuracy)
-        return self.prompts * variance / max(self.prompt_variance, variance / self.seeds)
+    def value_interval(self) -> tuple[float, float]:
+        return self.measure.interval(self.value, self.prompt_variance, self.prompts, self.seeds)
 
     @property
-    def interval(self) -> tuple[float, float]:
-        """Wilson's 95% interval for the accuracy."""
-        p, spread = self.accuracy, 1.959964**2 / self._independent_answers
-        radius = math.sqrt(spread * (p * (1 - p) + spread / 4))
-        low, high = ((p + spread / 2 + side * radius) / (1 + spread) for side in (-1, 1))
-        return min(p, max(0.0, low)), max(p, min(1.0, high))
+    def figures(self) -> dict[str, Any]:
+        """Those of accuracy are None where answers are neither right nor wrong."""
+        shares = {"right": self.total, "accuracy": self.value, "interval": self.value_interval}
+        own = shares if self.measure.is_share else dict.fromkeys(shares)
+        return {name: own[name] if name in own else getattr(self, name) for name in FIGURES}

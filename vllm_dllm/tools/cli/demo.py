@@ -47,10 +47,10 @@ def run(args: argparse.Namespace) -> int:
             names = {"model": model, "decoding": policy}
             counts = {"forward_passes": score.forward_passes, "tokens": score.tokens}
             counts["forward_passes_with_lookahead"] = with_lookahead
-            rows.append({**names, "accuracy": score.accuracy, **counts})
+            rows.append({**names, "accuracy": score.value, **counts})
             fewer = scores["fixed"][0].forward_passes / score.forward_passes
             figures = {
-                "accuracy": f"{score.accuracy:.1%}",
+                "accuracy": f"{score.value:.1%}",
                 "tokens per pass": f"{score.tokens_per_pass:.2f}",
                 "fewer passes than fixed": f"{fewer:.2f}x",
                 "passes": str(score.forward_passes),

@@ -1,4 +1,4 @@
-"""`vllm-dllm eval`: accuracy and speed of several settings, in one engine."""
+"""`vllm-dllm eval`: quality and speed of several settings, in one engine."""
 
 import argparse
 import hashlib
@@ -28,14 +28,14 @@ from vllm_dllm.tools.cli.comparison.results import mean_gains, results_in, row_o
 from vllm_dllm.tools.cli.comparison.setup import differing, setup_of
 from vllm_dllm.tools.cli.engine_flags import decoding_config_in
 from vllm_dllm.tools.cli.start import started_engine
-from vllm_dllm.tools.cli.tasks.questions import (
-    Question,
-    check_lengths,
-    is_bundled,
-    load_questions,
-    warn,
+from vllm_dllm.tools.cli.task import grader_of, questions_of
+from vllm_dllm.tools.cli.tasks.questions import Question, check_lengths, is_bundled, warn
+from vllm_dllm.tools.cli.tasks.review import (
+    Grader,
+    original_repetition,
+    print_samples,
+    warn_of_doubts,
 )
-from vllm_dllm.tools.cli.tasks.review import print_samples, warn_of_doubts
 
 BATCH = 128  # prompts between two saves
 
@@ -47,26 +47,27 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError("--split is for the bundled tasks. A file is used whole.")
     given = [parse_setting(text) for text in args.decoding or ()]
     given += parse_sweeps(args.sweep + args.mean, not args.no_baseline)
-    questions = load_questions(args, args.split or "test", answers_needed=True)
+    questions = questions_of(args, args.split or "test", answers_needed=True)
     generation = Generation.from_args(args)
     identity = _identity(args, questions, generation)
 
     with locked(args.out):
         log = AnswerLog(args.out / "answers.jsonl", identity)
+        grader = grader_of(args, questions, args.out / "likelihoods.jsonl")
         _tell_of_changes(log)
         wanted = _wanted(given, log)
         if wanted and not any(_lacking(log, s, args.seeds * len(questions)) for s in wanted):
             print(f"Every answer is saved in {args.out}, so no engine starts.")
         else:
             _answer(args, given, questions, generation, log)
-        _report(args, _wanted(given, log)[0], questions, identity, log)
+        _report(args, _wanted(given, log)[0], questions, identity, log, grader)
     return 0
 
 
 def _identity(
     args: argparse.Namespace, questions: list[Question], generation: Generation
 ) -> dict[str, Any]:
-    """All that an answer depends on, beside its setting. Labels and `--match` are not part."""
+    """All that an answer depends on, beside its setting. How it is scored is not part."""
     digest = hashlib.sha256(json.dumps([question.prompt for question in questions]).encode())
     return {
         "model": args.model,
@@ -140,27 +141,31 @@ def _report(
     questions: list[Question],
     identity: dict[str, Any],
     log: AnswerLog,
+    grader: Grader,
 ) -> None:
     from vllm_dllm.tools.cli.comparison.plot import save_plots  # matplotlib is slow to import
 
-    results = results_in(log, questions)
+    results, measure = results_in(log, questions, grader), grader.measure
     points = [result.point for result in results]
     rows = [row_of(result, identity["max_tokens"]) for result in results]
     means = mean_gains(points, {text: list(map(log.as_stored, expand(text))) for text in args.mean})
     about = {"run": identity, "task": args.task, "match": args.match, "mean_gains": means}
+    about |= {"measure": measure.name, "unit": measure.unit, "judge": args.judge}
+    about |= {"blanks": args.blanks, "original_repetition": original_repetition(questions)}
     write_results(args.out, about, rows)
     write_verdicts(args.out, results)
     model = f"{args.model} with {args.lora.resolve().name}" if args.lora else args.model
     task = "" if args.task == "all" else f" on {Path(args.task).name}"
-    title = f"{model}{task}: {len(questions)} prompts"
+    title = f"{model}{task}: {len(questions)} {'passages' if args.blanks else 'prompts'}"
     title += f" at temperature {args.temperature:g}" if args.temperature else ", greedy"
+    title += f", judged by {args.judge}" if args.judge else ""
     save_plots(points, title, args.out)
 
     shown = next(result for result in results if result.point.setting == sampled)
     print()
-    print_samples(shown.label, shown.judged, args.show)
-    print_rows(results, rows)
-    print_means(means)
+    print_samples(shown.label, shown.judged, args.show, measure)
+    print_rows(results, rows, measure)
+    print_means(means, measure)
     print(f"Wrote results.json, results.csv, plot.png, plot.svg and judged.jsonl to {args.out}.")
     warn_of_doubts([(result.label, result.judged) for result in results], identity["max_tokens"])
     if fields := differing([result.setup for result in results]):

@@ -48,6 +48,12 @@ def _not_empty(text: str) -> str:
     return text
 
 
+def _share(text: str) -> float:
+    if not 0 < (share := float(text)) <= 1:
+        raise argparse.ArgumentTypeError(f"must be above 0 and at most 1, such as 0.4, not {text}")
+    return share
+
+
 COUNT = _within(int, 1)
 
 
@@ -77,8 +83,8 @@ def _add_task(parser: argparse.ArgumentParser) -> None:
     task.add_argument(
         "--task",
         default="all",
-        help="a JSON Lines, JSON, CSV, TSV or Parquet file, a bundled task's name, or all (the "
-        "default), which is the bundled model's own tasks",
+        help="a JSON Lines, JSON, CSV, TSV or Parquet file, a text file for --blanks, a bundled "
+        "task's name, or all (the default), which is the bundled model's own tasks",
     )
     task.add_argument("--prompts", type=COUNT, help="default: 500, or the whole file")
     task.add_argument(
@@ -102,6 +108,23 @@ def _add_task(parser: argparse.ArgumentParser) -> None:
     )
     task.add_argument(
         "--show", type=_within(int, 0), default=3, metavar="N", help="judged answers to print"
+    )
+    text = parser.add_argument_group("open text")
+    text.add_argument(
+        "--blanks",
+        type=_share,
+        metavar="SHARE",
+        help="cut the task's text into passages, and blank this share of their tokens",
+    )
+    text.add_argument("--passage-tokens", type=_within(int, 2), metavar="N", help="default: 64")
+    text.add_argument(
+        "--judge",
+        type=_not_empty,
+        metavar="MODEL",
+        help="score answers by this causal model's likelihood; a hub name or a folder",
+    )
+    text.add_argument(
+        "--judge-dtype", choices=("float32", "bfloat16", "float16"), default="float32"
     )
 
 
@@ -167,7 +190,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     evaluate.add_argument("--out", type=_path, required=True, metavar="DIR")
 
-    tune = command("tune", "Find the fastest setting within a loss of accuracy.", "cli.tune")
+    tune = command("tune", "Find the fastest setting within a loss of quality.", "cli.tune")
     _add_generation(tune)
     _add_task(tune)
     tune.add_argument(
@@ -176,7 +199,12 @@ def build_parser() -> argparse.ArgumentParser:
         help="search only this one, with any ranges or values of your own, as "
         "asrd:threshold=0.5..0.9,window=2,4; repeatable",
     )
-    tune.add_argument("--max-loss", type=_within(float, 0, 100), default=1.0, metavar="POINTS")
+    tune.add_argument(
+        "--max-loss",
+        type=_within(float, 0, 100),
+        metavar="LOSS",
+        help="in points, or in a judge's nats (default: 1, or 0.05 in nats per token)",
+    )
     tune.add_argument("--trials", type=COUNT, default=30)
     tune.add_argument("--out", type=_output_file, default=Path("preset.json"), metavar="FILE")
 

@@ -19,7 +19,10 @@ from vllm_dllm.tools.cli.engine_flags import revision_in
 # a batch has only a setting, seconds and answers.
 VERSION = 3
 _MEANINGS = {
-    "prompts": "set of prompts (--task, --prompts, --seed, --template, --system or --shots)",
+    "prompts": (
+        "set of prompts (--task, --prompts, --seed, --template, --system, --shots, --blanks or "
+        "--passage-tokens)"
+    ),
     "chat": "--no-chat",
     "engine_flags": "set of flags for vLLM",
     "lora": "adapter",

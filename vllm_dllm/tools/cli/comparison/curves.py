@@ -12,7 +12,8 @@ from vllm_dllm.tools.cli.comparison.gains import Gain
 class Point(NamedTuple):
     setting: Setting
     score: Score
-    gain: Gain | None = None  # over the baseline
+    gain: Gain | None = None  # over the baseline, at equal tokens per pass
+    timed_gain: Gain | None = None  # and at equal tokens per second
 
 
 class Curve(NamedTuple):

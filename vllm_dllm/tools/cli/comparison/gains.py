@@ -10,7 +10,7 @@ RESAMPLES = 2000
 
 @dataclass(frozen=True, eq=False)  # points are compared, and arrays cannot be
 class Gain:
-    value: float  # a share, as an accuracy is
+    value: float
     resampled: np.ndarray  # for each resample of the prompts, which all gains have in common
 
     @property
@@ -25,23 +25,23 @@ def mean_of(gains: Sequence[Gain]) -> Gain:
 
 
 def gains_over(baseline: Sequence[int], counts: np.ndarray) -> list[Gain | None]:
-    """`counts` is [settings, 3, prompts]: the share that is right, the tokens and the passes.
+    """`counts` is [settings, 3, prompts]: values, tokens, and costs in passes or seconds.
 
     The settings at the indices `baseline` make the curve. They have no gain, and neither has a
     setting that is faster than all of them.
     """
-    right, tokens, passes = _totals(counts)
-    accuracy, speed = right / counts.shape[2], tokens / passes
+    total, tokens, cost = _totals(counts)
+    value, speed = total / counts.shape[2], tokens / cost
     order = speed[list(baseline)].argsort(axis=0)
-    curve_speed, curve_accuracy = (
-        np.take_along_axis(values[list(baseline)], order, axis=0) for values in (speed, accuracy)
+    curve_speed, curve_value = (
+        np.take_along_axis(each[list(baseline)], order, axis=0) for each in (speed, value)
     )
     gains: list[Gain | None] = []
     for index in range(len(counts)):
         if index in baseline or speed[index, 0] > curve_speed[-1, 0]:
             gains.append(None)
             continue
-        gain = accuracy[index] - _best_at(speed[index], curve_speed, curve_accuracy)
+        gain = value[index] - _best_at(speed[index], curve_speed, curve_value)
         gains.append(Gain(float(gain[0]), gain[1:]))
     return gains
 
@@ -56,15 +56,15 @@ def _totals(counts: np.ndarray) -> np.ndarray:
     return np.array(totals).T
 
 
-def _best_at(speed: np.ndarray, curve_speed: np.ndarray, curve_accuracy: np.ndarray) -> np.ndarray:
-    """The curve's best accuracy at `speed` or above. The curve is [points, samples], slowest first.
+def _best_at(speed: np.ndarray, curve_speed: np.ndarray, curve_value: np.ndarray) -> np.ndarray:
+    """The curve's best value at `speed` or above. The curve is [points, samples], slowest first.
 
     A resample can push a setting past the curve's end. It is then held against that end.
     """
     speed = np.minimum(speed, curve_speed[-1])
-    at_points = np.where(curve_speed >= speed, curve_accuracy, 0).max(axis=0)
+    at_points = np.where(curve_speed >= speed, curve_value, -np.inf).max(axis=0)
     slower, faster = curve_speed[:-1], curve_speed[1:]
     between = (slower < speed) & (speed < faster)
     share = (speed - slower) / np.where(between, faster - slower, 1)
-    on_lines = curve_accuracy[:-1] + share * np.diff(curve_accuracy, axis=0)
-    return np.maximum(at_points, np.where(between, on_lines, 0).max(axis=0))
+    on_lines = curve_value[:-1] + share * np.diff(curve_value, axis=0)
+    return np.maximum(at_points, np.where(between, on_lines, -np.inf).max(axis=0))

@@ -10,6 +10,9 @@ from vllm_dllm.frontend.settings import mode_of
 from vllm_dllm.tools.cli.comparison.answer_log import replacing
 from vllm_dllm.tools.cli.comparison.curves import baseline_of, curves_of
 from vllm_dllm.tools.cli.comparison.results import Result, ResultRow
+from vllm_dllm.tools.cli.measures import Measure
+from vllm_dllm.tools.cli.tasks.matching import Verdict
+from vllm_dllm.tools.cli.tasks.review import notes_on
 from vllm_dllm.tools.tables import print_table
 
 VERSION = 1
@@ -35,32 +38,33 @@ def write_verdicts(folder: Path, results: Sequence[Result]) -> None:
     """A line for each answer, to audit the judging or to compare settings prompt by prompt."""
     with replacing(folder / "judged.jsonl") as path, path.open("w") as file:
         for result in results:
-            for index, (_, answer, verdict) in enumerate(result.judged):
+            for index, (_, answer, value, verdict) in enumerate(result.judged):
                 seed, prompt = divmod(index, result.point.score.prompts)
                 line = {"version": VERSION, "label": result.label, "prompt": prompt, "seed": seed}
-                file.write(json.dumps(line | verdict._asdict() | answer._asdict()) + "\n")
+                line |= verdict._asdict() if verdict else dict.fromkeys(Verdict._fields)
+                file.write(json.dumps(line | answer._asdict() | {"value": value}) + "\n")
 
 
 def _flat(row: ResultRow) -> dict[str, Any]:
     cells: dict[str, Any] = row | {"version": VERSION}
-    del cells["setting"], cells["accuracy_by_seed"]
-    for name in ("interval", "gain_interval"):
+    del cells["setting"], cells["accuracy_by_seed"], cells["value_by_seed"]
+    for name in [name for name in cells if name.endswith("interval")]:
         cells[f"{name}_low"], cells[f"{name}_high"] = cells.pop(name) or (None, None)
     options = cells.pop("options") or {}
     return cells | {f"options.{name}": value for name, value in options.items()}
 
 
-def _gain_cells(row: ResultRow) -> dict[str, str]:
-    if row["gain_over_threshold"] is None:
-        return {"points over threshold": "faster than its curve"}
-    low, high = row["gain_interval"]
-    return {
-        "points over threshold": f"{100 * row['gain_over_threshold']:+.1f}",
-        "paired 95% interval": f"{100 * low:+.1f} to {100 * high:+.1f}",
-    }
+def _gain_cells(row: ResultRow, measure: Measure) -> dict[str, str]:
+    cells = {}
+    for cost, heading in ("passes", f"{measure.unit} over threshold"), ("seconds", "at equal time"):
+        cells[heading] = "faster than its curve"
+        if (gain := row[f"gain_at_equal_{cost}"]) is not None:
+            low, high = map(measure.difference, row[f"gain_at_equal_{cost}_interval"])
+            cells[heading] = f"{measure.difference(gain)} ({low} to {high})"
+    return cells
 
 
-def print_rows(results: Sequence[Result], rows: Sequence[ResultRow]) -> None:
+def print_rows(results: Sequence[Result], rows: Sequence[ResultRow], measure: Measure) -> None:
     baseline, table = baseline_of(curves_of([result.point for result in results])), []
     modes = [mode_of(row["options"]) if row["options"] else "not recorded" for row in rows]
     for result, row, mode in zip(results, rows, modes, strict=True):
@@ -68,8 +72,9 @@ def print_rows(results: Sequence[Result], rows: Sequence[ResultRow]) -> None:
         if len(set(modes)) > 1:
             cells["blocks and cache"] = mode
         cells |= {
-            "accuracy": f"{row['accuracy']:.1%}",
-            "95% interval": "{:.1%} to {:.1%}".format(*row["interval"]),
+            measure.heading: measure.shown(row["value"]),
+            "95% interval": " to ".join(map(measure.shown, row["value_interval"])),
+            **({} if measure.is_share else {"repetition": f"{row['repetition']:.1%}"}),
             "passes per answer": f"{row['passes_per_answer']:.2f}",
             "tokens per pass": f"{row['tokens_per_pass']:.2f}",
             "rows per token": f"{row['rows_per_token']:.1f}" if row["rows"] else "not recorded",
@@ -78,22 +83,26 @@ def print_rows(results: Sequence[Result], rows: Sequence[ResultRow]) -> None:
         if any(other["seeds"] > 1 for other in rows):
             cells["seeds"] = str(row["seeds"])
         if baseline and result.point not in baseline.points:
-            cells |= _gain_cells(row)
+            cells |= _gain_cells(row, measure)
         table.append(cells)
     print_table(table)
-    print("Tokens are those returned, the end token included. Every forward pass counts.")
+    print(notes_on([judged.question for judged in results[0].judged], measure))
+    if baseline:
+        print("Gains are at equal tokens per pass, then per second, with paired 95% intervals.")
     if len(set(modes)) == 1 and rows[0]["options"]:
         print(f"Every setting ran with {modes[0]}.")
 
 
-def print_means(means: Sequence[ResultRow]) -> None:
+def print_means(means: Sequence[ResultRow], measure: Measure) -> None:
     table = []
     for mean in means:
         used, left_out = len(mean["settings"]), len(mean["left_out"])
         cells = {"mean over": mean["label"], "settings": f"{used} of {used + left_out}"}
-        table.append(cells | (_gain_cells(mean) if used else {}))
+        if (timed := len(mean["settings_at_equal_seconds"])) != used:
+            cells["settings"] += f", and {timed} at equal time"
+        table.append(cells | (_gain_cells(mean, measure) if used or timed else {}))
     if table:
         print()
         print_table(table)
     if any(mean["left_out"] for mean in means):
-        print("A mean leaves out the settings that have no figure in points over threshold.")
+        print("A mean leaves out the settings that have no gain.")

@@ -1,4 +1,4 @@
-"""Accuracy against speed, as a figure for a paper."""
+"""Quality against speed, as a figure for a paper."""
 
 import math
 import re
@@ -18,6 +18,7 @@ from matplotlib.transforms import Bbox
 
 from vllm_dllm.tools.cli.comparison.answer_log import replacing
 from vllm_dllm.tools.cli.comparison.curves import Curve, Point, baseline_of, curves_of
+from vllm_dllm.tools.cli.measures import Measure
 
 # Okabe and Ito's colours and three of Tol's, chosen for colour-blind readers. With five shapes, no
 # pair of a colour and a shape comes again in 45 curves.
@@ -36,6 +37,10 @@ class _Series(NamedTuple):
     legend: str
     style: dict[str, Any]
     has_panel: bool = False
+
+    @property
+    def measure(self) -> Measure:
+        return self.curve.points[0].score.measure
 
 
 class _Mark(NamedTuple):
@@ -62,9 +67,9 @@ def draw(points: Sequence[Point], title: str) -> Figure:
         FigureCanvasAgg(figure)  # at 72 dpi, a pixel is a point
         if apart:
             above, below = figure.subfigures(2, squeeze=False, height_ratios=heights)[:, 0]
-            marks = _draw_accuracies(above, series, title) | _draw_gains(below, apart)
+            marks = _draw_values(above, series, title) | _draw_gains(below, apart)
         else:
-            marks = _draw_accuracies(figure, series, title)
+            marks = _draw_values(figure, series, title)
         # Markers and tags are placed by where they fall on the page, so the layout is fixed first.
         figure.draw_without_rendering()
         figure.set_layout_engine("none")
@@ -101,16 +106,19 @@ def _series(points: Sequence[Point]) -> list[_Series]:
     return series
 
 
-def _draw_accuracies(part: Any, series: list[_Series], title: str) -> dict[Axes, list[_Mark]]:
+def _draw_values(part: Any, series: list[_Series], title: str) -> dict[Axes, list[_Mark]]:
     part.suptitle(textwrap.fill(title, 120))
     panels, marks = part.subplots(1, 2, sharey=True), {}
     for axes, speed in zip(panels, _SPEEDS, strict=True):
-        marks[axes] = [mark for each in series for mark in _draw_accuracy(axes, each, speed)]
+        marks[axes] = [mark for each in series for mark in _draw_value(axes, each, speed)]
         axes.set_xlabel(_SPEEDS[speed])
         _tidy(axes, 0.1, 0.12)
-    panels[0].set_ylabel("Accuracy (%), with its 95% interval")
-    low, high = panels[0].get_ylim()
-    panels[0].set_yticks([t for t in panels[0].get_yticks() if max(0, low) <= t <= min(100, high)])
+    measure = series[0].measure
+    unit = "%" if measure.is_share else measure.unit
+    panels[0].set_ylabel(f"{measure.name.capitalize()} ({unit}), with its 95% interval")
+    if measure.is_share:
+        (low, high), ticks = panels[0].get_ylim(), panels[0].get_yticks()
+        panels[0].set_yticks([tick for tick in ticks if max(0, low) <= tick <= min(100, high)])
     keys = [
         Line2D([], [], label=textwrap.fill(each.legend, 70), fillstyle="none", **each.style)
         for each in series
@@ -119,28 +127,31 @@ def _draw_accuracies(part: Any, series: list[_Series], title: str) -> dict[Axes,
     return marks
 
 
-def _draw_accuracy(axes: Axes, series: _Series, speed: str) -> list[_Mark]:
+def _draw_value(axes: Axes, series: _Series, speed: str) -> list[_Mark]:
     """A point that is also in a panel of gains has its tag and its interval only there."""
-    marks, intervals = [], []
-    for (_, score, gain), tag in zip(series.curve.points, series.tags, strict=True):
-        is_bare, at = series.has_panel and gain, (getattr(score, speed), 100 * score.accuracy)
+    marks, intervals, scale = [], [], series.measure.scale
+    for (_, score, gain, *_), tag in zip(series.curve.points, series.tags, strict=True):
+        is_bare, at = series.has_panel and gain, (getattr(score, speed), scale * score.value)
         marks.append(_Mark(at, "" if is_bare else tag, series.style))
-        intervals.append((score.accuracy, score.accuracy) if is_bare else score.interval)
-    _draw_line(axes, marks, intervals)
+        intervals.append((score.value, score.value) if is_bare else score.value_interval)
+    _draw_line(axes, marks, scale * np.array(intervals))
     return marks
 
 
 def _draw_gains(part: Any, series: list[_Series]) -> dict[Axes, list[_Mark]]:
     part.supxlabel(_SPEEDS["tokens_per_pass"], size=9)
-    part.supylabel("Points over the baseline (paired 95% interval)", size=9)
+    scale, unit = series[0].measure.scale, series[0].measure.unit
+    part.supylabel(f"{unit.capitalize()} over the baseline (paired 95% interval)", size=9)
     rows, marks = math.ceil(len(series) / _COLUMNS), {}
     panels = part.subplots(rows, math.ceil(len(series) / rows), sharey=True).ravel()
     for axes, (curve, tags, legend, style, _) in zip(panels, series, strict=False):
         gains = [
             (p.score, p.gain, tag) for p, tag in zip(curve.points, tags, strict=True) if p.gain
         ]
-        marks[axes] = [_Mark((s.tokens_per_pass, 100 * g.value), tag, style) for s, g, tag in gains]
-        _draw_line(axes, marks[axes], [gain.interval for _, gain, _ in gains])
+        marks[axes] = [
+            _Mark((s.tokens_per_pass, scale * g.value), tag, style) for s, g, tag in gains
+        ]
+        _draw_line(axes, marks[axes], scale * np.array([gain.interval for _, gain, _ in gains]))
         _tidy(axes, 0.15, 0.1)
         axes.axhline(0, color="black", ls="--", lw=0.9)
         axes.set_title(textwrap.fill(re.sub(r",(?! )", ", ", legend), 36), size=8)
@@ -149,9 +160,9 @@ def _draw_gains(part: Any, series: list[_Series]) -> dict[Axes, list[_Mark]]:
     return marks
 
 
-def _draw_line(axes: Axes, marks: list[_Mark], intervals: list[tuple[float, float]]) -> None:
+def _draw_line(axes: Axes, marks: list[_Mark], intervals: np.ndarray) -> None:
     (xs, ys), style = np.array([mark.at for mark in marks]).T, marks[0].style
-    lows, highs = 100 * np.array(intervals).T
+    lows, highs = intervals.T
     axes.vlines(xs, lows, highs, colors=style["color"], linewidth=0.7, alpha=0.45)
     axes.plot(xs, ys, color=style["color"], ls=style["ls"], lw=style["lw"])
 

@@ -32,18 +32,22 @@ class Sources:
     """Each is read once. One that cannot be reached from this machine is left out."""
 
     def __init__(self, model: str, revision: str | None = None) -> None:
-        is_bundled = model in ALL_NAMES
-        folder = checkpoint_path(model) if is_bundled else Path(model)
-        files = {path for pattern in _CHECKPOINT_FILES for path in folder.glob(pattern)}
-        self._checkpoint = _digests("bundled checkpoint" if is_bundled else "checkpoint", files)
-        if not folder.exists():
-            self._checkpoint = _hub_revision(model, revision)
+        self._checkpoint = checkpoint_digests(model, revision)
         self._policies: dict[str, Digests] = {}
 
     def of(self, policy: str) -> Digests:
         if policy not in self._policies:
             self._policies[policy] = _policy_digests(policy)
         return self._checkpoint | self._policies[policy]
+
+
+def checkpoint_digests(model: str, revision: str | None = None) -> Digests:
+    is_bundled = model in ALL_NAMES
+    folder = checkpoint_path(model) if is_bundled else Path(model)
+    if not folder.exists():
+        return _hub_revision(model, revision)
+    files = {path for pattern in _CHECKPOINT_FILES for path in folder.glob(pattern)}
+    return _digests("bundled checkpoint" if is_bundled else "checkpoint", files)
 
 
 def _hub_revision(model: str, revision: str | None) -> Digests:

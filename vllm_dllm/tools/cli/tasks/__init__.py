@@ -1,1 +1,1 @@
-"""What `eval` and `tune` ask a model, and how they judge its answers. None of it needs torch."""
+"""What `eval` and `tune` ask a model, and how they judge its answers."""

@@ -75,6 +75,10 @@ def holds(text: str, answer: str) -> bool:
     return _plain(answer) in _plain(text) and bool(re.search(pattern, _plain(text)))
 
 
+def same_text(expected: str, text: str) -> Verdict:
+    return Verdict(text == expected, text, expected)
+
+
 def _exact(row: Row, text: str) -> Verdict:
     return Verdict(_plain(text) == _plain(row.answer), _plain(text), row.answer)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from vllm_dllm.checkpoints.tasks import TASK_NAMES, Problem, Split, draw_problem, tasks_of
-from vllm_dllm.tools.cli.answers import Generation, Prompt, as_messages
+from vllm_dllm.tools.cli.answers import Generation, Passage, Prompt, as_messages
 from vllm_dllm.tools.cli.tasks.matching import Verdict, check_label, holds, parse_match
 from vllm_dllm.tools.cli.tasks.task_files import Columns, Row, Template, read_task_file
 
@@ -18,13 +18,13 @@ BUNDLED_PROMPTS = 500
 _FOR_SHOTS = "A shot needs one, so choose it with --answer-field."
 _FOR_JUDGING = (
     "Choose one with --answer-field, or judge with your own code, such as a run of each row's "
-    "tests, with --match FILE.py."
+    "tests, with --match FILE.py, or by a causal model's likelihood, with --judge MODEL."
 )
 
 
 class Question(NamedTuple):
     source: str  # for messages
-    prompt: Prompt
+    prompt: Prompt | Passage
     judge: Callable[[str], Verdict] | None  # None if the task has no answers
 
 
@@ -148,6 +148,13 @@ def _in_context(prompt: Prompt, system: str | None, shots: Sequence[Row]) -> Pro
 def check_lengths(llm: Any, questions: list[Question], generation: Generation) -> None:
     context = llm.llm_engine.vllm_config.model_config.max_model_len
     for question in questions:
+        if isinstance(question.prompt, Passage):
+            if question.prompt.tokens >= context:  # a start token comes first
+                raise ValueError(
+                    f"{question.source}: its {question.prompt.tokens} tokens do not fit the "
+                    f"context of {context}. Lower --passage-tokens."
+                )
+            continue
         length = len(generation.encode(llm, question.prompt)["prompt_token_ids"])
         if length + generation.max_tokens > context:
             raise ValueError(

@@ -1,15 +1,13 @@
 """The search behind `vllm-dllm tune`."""
 
-import argparse
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import optuna
-from vllm.exceptions import VLLMValidationError
 
 from vllm_dllm.frontend.settings import Setting, label_of
 from vllm_dllm.tools.cli.answers import Score
-from vllm_dllm.tools.cli.tasks.judge import Judge
+from vllm_dllm.tools.cli.tuning.examiner import Examiner
 from vllm_dllm.tools.cli.tuning.spaces import Range, Space, Values
 from vllm_dllm.tools.cli.tuning.trials import Trial
 
@@ -19,17 +17,17 @@ _REFRESH = "refresh_below"
 
 
 def search(
-    judge: Judge, spaces: Sequence[Space], modes: Modes, args: argparse.Namespace
+    tuner: Examiner, spaces: Sequence[Space], modes: Modes, trials: int, max_loss: float, seed: int
 ) -> Iterator[Trial]:
     """Each space's first setting, then the best of those in each other mode, then Optuna's."""
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    sampler = optuna.samplers.TPESampler(seed=args.seed % 2**32, n_startup_trials=2 * len(spaces))
+    sampler = optuna.samplers.TPESampler(seed=seed % 2**32, n_startup_trials=2 * len(spaces))
     study = optuna.create_study(direction="maximize", sampler=sampler)
     for index, space in enumerate(spaces):
         firsts = {f"{index}.{name}": value for name, value in space.first.items()}
         study.enqueue_trial({"space": index, **firsts, **{k: v[0] for k, v in modes.items()}})
     tried: dict[str, Trial] = {}
-    for number in range(args.trials):
+    for number in range(trials):
         if number == len(spaces) and any(trial.score for trial in tried.values()):
             best = study.best_params
             usual = {name: values[0] for name, values in modes.items()}
@@ -38,26 +36,14 @@ def search(
                     study.enqueue_trial(usual | best | {name: value})
         setting = _suggest(asked := study.ask(), spaces, modes)
         if (label := label_of(setting)) not in tried:
-            tried[label] = _measure(judge, setting, args.max_loss)
+            tried[label] = tuner.trial(setting, max_loss)
             yield tried[label]
         _, score, fault = tried[label]
         if score is None:
             study.tell(asked, state=optuna.trial.TrialState.FAIL)
         else:
-            excess = max(0.0, judge.loss(score) - args.max_loss)
+            excess = max(0.0, tuner.loss(score) - max_loss)
             study.tell(asked, -excess if fault else score.speed)
-
-
-def _measure(judge: Judge, setting: Setting, max_loss: float) -> Trial:
-    try:
-        score = judge.score(setting)
-    except (ValueError, VLLMValidationError) as refusal:
-        return Trial(setting, None, str(refusal))
-    return Trial(setting, score, loss_fault(judge, score, max_loss))
-
-
-def loss_fault(judge: Judge, score: Score, max_loss: float) -> str | None:
-    return f"loses {judge.loss(score):.1f} points" if judge.loss(score) > max_loss else None
 
 
 def _suggest(trial: optuna.Trial, spaces: Sequence[Space], modes: Modes) -> Setting:
@@ -85,15 +71,15 @@ def _value(trial: optuna.Trial, key: str, values: Values) -> Any:
 
 
 def finalists(trials: Sequence[Trial]) -> list[tuple[Setting, Score]]:
-    """The fastest, then slower ones to fall back on: more accurate, or else much slower."""
+    """The fastest, then slower ones to fall back on: better, or else much slower."""
     left = [(setting, score) for setting, score, fault in trials if score and not fault]
     left.sort(key=lambda found: -found[1].speed)
     chosen: list[tuple[Setting, Score]] = []
     index = 0
     while left and len(chosen) < _FINALISTS:
         chosen.append(left[index])
-        left, right = left[index + 1 :], left[index][1].right
+        left, total = left[index + 1 :], left[index][1].total
         index = next(
-            (i for i, (_, score) in enumerate(left) if score.right > right), len(left) // 2
+            (i for i, (_, score) in enumerate(left) if score.total > total), len(left) // 2
         )
     return chosen

@@ -43,14 +43,14 @@ def spelled(options: Mapping[str, Values]) -> str:
     return ",".join(f"{name}={text_of(values)}" for name, values in options.items())
 
 
-_THRESHOLD = Range(0.5, 0.99, 0.9)
+_THRESHOLD = Range(0.1, 0.99, 0.9)
 _REFRESH_BELOW = [0.0, 0.7, 0.9, 0.95]
 # The options that trade accuracy for speed, in the ranges where they matter.
 _BUILT_IN: dict[str, dict[str, Values]] = {
     "fixed": {"tokens_per_step": Range(1, 8, 2)},
     "threshold": {"threshold": _THRESHOLD},
     "asrd": {
-        "threshold": Range(0.3, 0.99, 0.8),
+        "threshold": Range(0.1, 0.99, 0.8),
         "window": Range(2, 4, 2),
         "guidance": Range(0.0, 0.5, 0.1),
         "probe": Range(0.0, 1.0, 0.2),
@@ -60,7 +60,8 @@ _BUILT_IN: dict[str, dict[str, Values]] = {
     },
     "dico": {
         "seeds": Range(1, 10, 4),
-        "seed_threshold": Range(0.2, 0.99, 0.3),
+        "seed_threshold": Range(0.05, 0.99, 0.3),
+        "trajectory": ["exponential", "none", "linear"],
         "density": Range(0.1, 0.95, 0.6),
         "sure_threshold": Range(0.7, 1.0, 0.98),
         "logit_margin": Range(1.0, 6.0, 3.0),

@@ -6,11 +6,10 @@ from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 from vllm_dllm.frontend.settings import Setting, label_of
-from vllm_dllm.tools.cli.answers import Score
+from vllm_dllm.tools.cli.answers import FIGURES, Score
+from vllm_dllm.tools.cli.measures import Measure
 
 VERSION = 1
-_FIGURES = """prompts right tokens forward_passes rows seconds accuracy tokens_per_pass
-rows_per_token tokens_per_second""".split()
 
 
 class Trial(NamedTuple):
@@ -22,7 +21,7 @@ class Trial(NamedTuple):
 class TrialLog:
     """A line is added as each trial ends, so an interruption or a later run loses none."""
 
-    def __init__(self, args: argparse.Namespace) -> None:
+    def __init__(self, args: argparse.Namespace, measure: Measure) -> None:
         self.path = args.out.with_suffix(".trials.jsonl")
         self._run: dict[str, Any] = {
             "version": VERSION,
@@ -30,11 +29,14 @@ class TrialLog:
             "model": args.model,
             "task": args.task,
             "engine_flags": args.engine_flags,
+            "measure": measure.name,
+            "unit": measure.unit,
+            "judge": args.judge,
         }
 
     def add(self, stage: str, trial: Trial) -> None:
         setting, score, fault = trial
         line = {"stage": stage, "label": label_of(setting), "setting": setting, "fault": fault}
-        figures = {name: score and getattr(score, name) for name in _FIGURES}
+        figures = score.figures if score else dict.fromkeys(FIGURES)
         with self.path.open("a") as file:
             file.write(json.dumps(self._run | line | figures) + "\n")

@@ -1,0 +1,1 @@
+"""`--judge`: score answers by the likelihood that a causal model gives them."""
