@@ -15,7 +15,7 @@ from vllm_dllm.decoding.keys import PLAIN_PASSES
 from vllm_dllm.policies.registry import BUILT_IN
 from vllm_dllm.reference.loop import generate
 from vllm_dllm.reference.s2d2 import Texts
-from vllm_dllm.reference.transformers_model import TransformersModel, load_backbone
+from vllm_dllm.reference.transformers_model import load_network
 from vllm_dllm.testing.checks import random_options
 from vllm_dllm.tools.engine import running_engine
 
@@ -82,7 +82,7 @@ class Engine:
 
     def load_network(self):
         if self.network is None:
-            self.network = TransformersModel(load_backbone(Path(self.config.model_config.model)))
+            self.network = load_network(Path(self.config.model_config.model))
 
     def reference(self, case, grammar=None):
         model, params, keys = self.defaults.model, case.params(), dict(case.keys)
@@ -107,7 +107,7 @@ class Engine:
         return generate(
             self.network,
             model,
-            case.prompt,
+            model.left_open(case.prompt),
             options,
             sampling,
             case.max_tokens,

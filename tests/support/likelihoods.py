@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from vllm_dllm.decoding.defaults import decoding_defaults
-from vllm_dllm.reference.transformers_model import TransformersModel, load_backbone
+from vllm_dllm.reference.transformers_model import load_network
 
 
 def text(length, seed=0):
@@ -25,7 +25,7 @@ class Definitions:
     def __init__(self, config):
         defaults = decoding_defaults(config)
         self.model, self.block = defaults.model, defaults.resolve({})["block_length"]
-        self.network = TransformersModel(load_backbone(Path(config.model_config.model)))
+        self.network = load_network(Path(config.model_config.model))
         self.logits = cache(self._logits)
 
     @torch.inference_mode()

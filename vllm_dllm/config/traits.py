@@ -58,6 +58,8 @@ class ModelTraits:
     """Rows of the output head."""
     tokenizer_size: int
     """Ids from here up have no token, and are never drawn."""
+    start_id: int | None = None
+    """What stands for an empty prompt: the token that starts a text, or else one that ends it."""
     closing_ids: tuple[int, ...] = ()
     """What ended every text that it was trained on, and so follows the canvas."""
     end_texts: tuple[str, ...] = ()

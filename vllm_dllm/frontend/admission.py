@@ -29,7 +29,6 @@ from vllm_dllm.frontend.origin import ORIGIN_KEY, Origin
 from vllm_dllm.frontend.prediction import PREDICTION, predicted_text
 from vllm_dllm.frontend.sampling_fields import refused_fields
 from vllm_dllm.frontend.scored_requests import admit_copy, is_copy, prompt_scoring, salted
-from vllm_dllm.frontend.scoring.texts import start_token
 from vllm_dllm.policies.options import Flag
 from vllm_dllm.scheduler.bounds import Bounds
 from vllm_dllm.scheduler.layout import Layout
@@ -131,13 +130,13 @@ def _tokens_of(name: str, text: Any, tokenizer: Any, context: int) -> list[int]:
     raise RequestError(f"{name} is longer than the context of {context} tokens.", parameter=name)
 
 
-def with_a_start(prompt: Any, checked: Checked, tokenizer: Any) -> Any:
+def with_a_start(prompt: Any, checked: Checked) -> Any:
     """An infill or `blanks` may begin the text. vLLM needs a prompt, so the start token stands for
     none."""
     is_empty = prompt == "" or (isinstance(prompt, dict) and prompt.get("prompt_token_ids") == [])
     if not (is_empty and (checked.suffix or checked.blanks)):
         return prompt
-    return {**(prompt or {"type": "token"}), "prompt_token_ids": [start_token(tokenizer)]}
+    return {**(prompt or {"type": "token"}), "prompt_token_ids": [checked.defaults.model.start_id]}
 
 
 def admit(request: EngineCoreRequest, checked: Checked, config: VllmConfig, adapter: str) -> None:

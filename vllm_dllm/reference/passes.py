@@ -13,7 +13,7 @@ Keys = list[KeysValues]
 
 
 class Backbone(Protocol):
-    """`DenseModel`, or `TransformersModel`."""
+    """`DenseModel`, or what `load_network` returns."""
 
     @property
     def embed_tokens(self) -> Callable[[Tensor], Tensor]: ...

@@ -16,7 +16,8 @@ from vllm_dllm.model_executor.formats.weight_names import (
     llada_as_llama,
     with_prefixes,
 )
-from vllm_dllm.reference.passes import Keys
+from vllm_dllm.reference.passes import Backbone, Keys
+from vllm_dllm.reference.sliding_model import ModernBert
 
 # Its new name does not exist in every release that vLLM accepts.
 warnings.filterwarnings("ignore", "`past_key_values` is deprecated", FutureWarning)
@@ -50,6 +51,15 @@ class TransformersModel:
         )
         own = [(layer.keys[:, :, -rows:], layer.values[:, :, -rows:]) for layer in cache.layers]
         return output.last_hidden_state, own
+
+
+def load_network(
+    folder: Path, dtype: torch.dtype = torch.float32, device: torch.device | str = "cpu"
+) -> Backbone:
+    if json.loads((folder / "config.json").read_bytes())["model_type"] == "modernbert":
+        model = transformers.ModernBertForMaskedLM.from_pretrained(folder, dtype=dtype)
+        return ModernBert(model.requires_grad_(False).to(device))
+    return TransformersModel(load_backbone(folder, dtype).to(device))
 
 
 def load_backbone(folder: Path, dtype: torch.dtype = torch.float32) -> Any:

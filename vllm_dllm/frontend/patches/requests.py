@@ -49,7 +49,7 @@ def _check_requests() -> None:
         )
         workers = WorkerChecks.of(self)
         admission.check_policy_runs(checked, workers.failed_policies or {})
-        prompt = admission.with_a_start(prompt, checked, self.tokenizer)
+        prompt = admission.with_a_start(prompt, checked)
         request = process_inputs(self, request_id, prompt, params, *args, **kwargs)
         adapter = workers.salt_of(request.lora_request) if request.lora_request else ""
         admission.admit(request, checked, self.vllm_config, adapter)

@@ -59,17 +59,10 @@ def checked_method(model: ModelTraits, name: Any, samples: Any, seed: Any, guida
     return Method(name, int(samples), int(seed) % 2**64, float(guidance))
 
 
-def start_token(tokenizer: Any) -> int | None:
-    """What stands for an empty prompt: the token that starts a text, or else one that ends it."""
-    known = (getattr(tokenizer, f"{role}_token_id", None) for role in ("bos", "cls", "eos"))
-    return next((token for token in known if token is not None), None)
-
-
 def encode_pairs(
     prompts: Any, continuations: Any, tokenizer: Any, model: ModelTraits
 ) -> list[Pair]:
     """One prompt may stand for all."""
-    opening = start_token(tokenizer)
     heads = [*map(model.left_open, _encode(prompts, "prompts", tokenizer, model.vocab_size))]
     tails = _encode(continuations, "continuations", tokenizer, model.vocab_size)
     if len(heads) == 1:
@@ -79,8 +72,8 @@ def encode_pairs(
             f"There are {len(heads)} prompts and {len(tails)} continuations. "
             "Give one prompt for each continuation, or one for all."
         )
-    if opening is not None:
-        heads = [head or [opening] for head in heads]
+    if model.start_id is not None:
+        heads = [head or [model.start_id] for head in heads]
     if not all(heads):
         raise ValueError("A prompt is empty, and this tokenizer has no token to start a text with.")
     return [Pair(*texts, model.closing_ids) for texts in zip(heads, tails, strict=True)]

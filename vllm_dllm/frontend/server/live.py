@@ -30,7 +30,7 @@ async def send_leftover_canvases(exchange: Exchange, request_id: str, indices: r
     assert exchange.send and exchange.origin
     kind = CHUNK_KINDS[exchange.path]
     for index in filter(exchange.canvases.__contains__, indices):
-        choice = {"index": index, "logprobs": None, "finish_reason": None}
+        choice: dict[str, Any] = {"index": index, "logprobs": None, "finish_reason": None}
         add_canvas(choice, exchange)
         chunk = {
             "id": request_id if kind == CHAT else request_id.rpartition("-")[0],

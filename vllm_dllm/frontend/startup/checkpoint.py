@@ -84,12 +84,14 @@ def traits_of(family: Family, model_config: ModelConfig) -> ModelTraits:
     declared = model_config.try_get_generation_config().get("eos_token_id")
     ends = {tokenizer.eos_token_id, *map(vocab.get, family.end_tokens)}
     ends |= set(declared if isinstance(declared, list) else [declared])
+    starts = (getattr(tokenizer, f"{role}_token_id", None) for role in ("bos", "cls", "eos"))
     return ModelTraits(
         pattern=family.pattern,
         mask_id=mask_id,
         end_ids=tuple(sorted(end for end in ends if end is not None and end < vocab_size)),
         vocab_size=vocab_size,
         tokenizer_size=min(max(vocab.values()) + 1, vocab_size),
+        start_id=next((token for token in starts if token is not None), None),
         closing_ids=tuple(vocab[token] for token in family.closing_tokens),
         end_texts=family.end_texts,
     )

@@ -159,6 +159,11 @@ class Suites:
         loops += [(many, "padded batch", 16, True)]
         yield from self._compare(self._real_shape("sdar"), [one, many], loops)
 
+    def blanks(self) -> Iterator[Result]:
+        from vllm_dllm.tools.bench.blanks import measure_blanks
+
+        yield from in_own_process(measure_blanks, self.dtype)
+
     def bundled(self) -> Iterator[Result]:
         """Answers take from 2 to 64 passes, so clients keep sending, to keep the batch full."""
         for name in NAMES:

@@ -25,6 +25,7 @@ SUITES = (
     "policies",
     "bidirectional",
     "block-causal",
+    "blanks",
     "lookahead",
     "scaling",
     "scoring",

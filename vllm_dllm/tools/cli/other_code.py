@@ -23,7 +23,7 @@ from vllm_dllm.config.hardware import torch_device
 from vllm_dllm.config.traits import ModelTraits, Pattern
 from vllm_dllm.decoding.defaults import defaults_of
 from vllm_dllm.kernels.statistics import allowed_logits
-from vllm_dllm.reference.transformers_model import load_backbone
+from vllm_dllm.reference.transformers_model import load_network
 from vllm_dllm.tools.checks.verdicts import LOGPROB_TOLERANCE, Verdict
 from vllm_dllm.tools.cli import own_code
 from vllm_dllm.tools.cli.answers import Generation
@@ -42,6 +42,7 @@ class FirstPass:
 def first_pass(llm: Any, prompt: str) -> FirstPass:
     defaults, tokens = defaults_of(llm), Generation().encode(llm, prompt)["prompt_token_ids"]
     model, keys = defaults.model, {"decoding": "fixed", "tokens_per_step": 1024}
+    tokens = model.left_open(tokens)
     if model.bidirectional:
         keys |= {"block_length": 16, "sub_block": 16}
     block = defaults.resolve(keys)["block_length"]
@@ -61,8 +62,9 @@ def first_pass(llm: Any, prompt: str) -> FirstPass:
     # A token that opens the block has a step of its own, before the pass that we compare.
     if model.pattern.opens_blocks and not filled and block > 1:
         tokens, rows = [*tokens, answer.token_ids[0]], rows[1:]
-    ends = _visible_ends(model.pattern, start, block, origin)
-    return FirstPass(tokens + [model.mask_id] * len(rows), len(tokens), ends, rows)
+    ends = _visible_ends(model.pattern, start, block + len(model.closing_ids), origin)
+    canvas = [model.mask_id] * len(rows) + list(model.closing_ids)
+    return FirstPass(tokens + canvas, len(tokens), ends, rows)
 
 
 def _visible_ends(pattern: Pattern, start: int, block: int, origin: int) -> list[int]:
@@ -77,11 +79,13 @@ def _visible_ends(pattern: Pattern, start: int, block: int, origin: int) -> list
 
 @torch.inference_mode()
 def _backbone_logits(folder: Path, dtype: torch.dtype, passes: list[FirstPass]) -> list[Tensor]:
-    network, results = load_backbone(folder, dtype).to(torch_device()), []
+    network, results = load_network(folder, dtype, device := torch_device()), []
     for first in passes:
-        ids = torch.tensor([first.tokens], device=network.device)
-        mask = own_code.attention_mask(first.visible_ends).to(ids.device)
-        results.append(network(ids, attention_mask=mask, use_cache=False).logits[0].cpu())
+        ids = torch.tensor([first.tokens], device=device)
+        mask = own_code.attention_mask(first.visible_ends).to(device)
+        positions = torch.arange(len(first.tokens), device=device)[None]
+        hidden, _ = network(network.embed_tokens(ids), positions, mask, None)
+        results.append(network.lm_head(hidden[0]).cpu())
     return results
 
 
