@@ -55,6 +55,7 @@ class WindowScheduler(Scheduler):
         self._vllm_allocate_slots = self.kv_cache_manager.allocate_slots
         self.kv_cache_manager.allocate_slots = self._allocate_pages
         self.structured_output_manager: Grammars = Grammars(kwargs["structured_output_manager"])
+        self._model.give_an_end(self.structured_output_manager.tokenizer)
 
     def add_request(self, request: Request) -> None:
         req_id, decoding = request.request_id, DecodingParams.of(request.sampling_params)

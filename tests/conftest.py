@@ -75,15 +75,24 @@ def small_copy(tmp_path_factory):
     return folder_of
 
 
-@pytest.fixture(scope="session")
-def smollm():
-    """The folder of a real causal model. It takes only these files of the hub's main branch."""
+def downloaded(model, *other_files):
+    """It takes only these files of the hub's main branch."""
     from huggingface_hub import hf_hub_download
 
-    files = ["config.json", "generation_config.json", "model.safetensors"]
-    files += ["tokenizer.json", "tokenizer_config.json"]
-    paths = [hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", name) for name in files]
+    files = ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
+    paths = [hf_hub_download(model, name) for name in (*files, *other_files)]
     return Path(paths[0]).parent
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    """The folder of a real causal model."""
+    return downloaded("HuggingFaceTB/SmolLM2-135M-Instruct", "generation_config.json")
+
+
+@pytest.fixture(scope="session")
+def modernbert():
+    return downloaded("answerdotai/ModernBERT-base")
 
 
 @pytest.fixture(scope="session", params=["tiny-llada", "tiny-sdar"])

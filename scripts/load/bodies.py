@@ -23,6 +23,7 @@ INVALID: list[Body] = [
     {"vllm_xargs": {"threshold": [0.5]}},
     {"vllm_xargs": {"max_rows": 10**9}},
     {"model": "quick", "vllm_xargs": {}, "n": 1000, "temperature": 1},
+    {"vllm_xargs": {"blanks": ["a", -1]}},
     {"use_beam_search": True},
     {"stop": ["\ud800"]},
     {"max_tokens": 100_000},
@@ -40,6 +41,7 @@ OVERSIZED: list[Body] = [
     {"n": 10_000, "temperature": 1},
 ]
 _FAST_CACHE: Body = {key: read_preset("fast")[key] for key in ("cache", "refresh_below")}
+_NOT_WITH_BLANKS = {"suffix", "prediction", "structured_outputs", "bad_words"}
 _NAMED = {"type": "object", "properties": {"name": {"type": "string"}}, "required": ["name"]}
 # The share of requests with each feature, and the forms that it takes.
 _FEATURES: dict[str, tuple[float, list[Body]]] = {
@@ -93,6 +95,9 @@ def valid_bodies(model: str, count: int, run_seed: int) -> list[Body]:
                 body["prediction"] = {"type": "content", "content": problem.answer}
         for share, forms in _FEATURES.values():
             body |= rng.choice(forms) if rng.random() < share else {}
+        if seed % 8 == 3 and not body.keys() & _NOT_WITH_BLANKS:
+            body["vllm_xargs"]["blanks"] = [problem.answer[:5], 3, ", and", 4]
+            body["max_tokens"] = 40
         bodies.append(body)
     return bodies
 

@@ -32,6 +32,23 @@ def test_the_server_scores_as_the_definitions_do(api):
     assert reply["log_likelihoods"][0] > reply["log_likelihoods"][1]
 
 
+def test_messages_are_scored_under_the_chat_template(api):
+    asked = [{"role": "user", "content": SORT.prompt}]
+    prompt = api.post("/tokenize", {"messages": asked}).json()["tokens"]
+    expected = likelihood(api, prompts=prompt, continuations="Sorted:").json()
+    answered = [*asked, {"role": "assistant", "content": "Sorted:"}]
+    for body in ({"messages": asked, "continuations": "Sorted:"}, {"messages": answered}):
+        assert api.post("/v1/likelihood", body).json() == expected
+    for body, named in (
+        ({"messages": asked}, "Send continuations"),
+        ({"messages": answered, "prompts": "a"}, "either prompts or messages"),
+        ({"messages": answered[1:]}, "no turn"),
+        ({"messages": [{"content": 1}], "continuations": "a"}, "messages"),
+    ):
+        reply = api.post("/v1/likelihood", body)
+        assert reply.status_code == 400 and named in reply.text
+
+
 def test_echo_has_logprobs_on_a_block_causal_model_alone(api):
     body = {"model": "model", "prompt": SORT.prompt, "echo": True, "logprobs": 1, "max_tokens": 0}
     reply = api.post("/v1/completions", body)

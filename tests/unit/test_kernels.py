@@ -49,7 +49,7 @@ def test_the_attention_kernel_equals_its_twin(
     lone = scratch((0, 1), 0) + scratch((1, 2), 150, hole=(20, 140), run=(0, 1))
     # The second pass must leave no tile behind. Its first row sees only its own key.
     passes = [
-        (windows[1:6] + windows[7:9] + windows[10:], 104),
+        (windows[1:6] + windows[7:9] + windows[10:], 112),
         ([lone, windows[5], windows[11]], 16),
     ]
     if splits_keys and device == "cpu":

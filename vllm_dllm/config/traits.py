@@ -1,7 +1,7 @@
 """What decoding needs to know about a model."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 
 @dataclass(frozen=True)
@@ -69,6 +69,11 @@ class ModelTraits:
     def bidirectional(self) -> bool:
         """Every position sees the whole canvas. Otherwise finished blocks are cached exactly."""
         return self.pattern.bidirectional
+
+    def give_an_end(self, tokenizer: Any) -> None:
+        """A grammar ends with its tokenizer's end token, and an encoder's tokenizer names none."""
+        if tokenizer.eos_token_id is None and self.end_ids:
+            tokenizer.eos_token = tokenizer.convert_ids_to_tokens(self.end_ids[0])
 
     def left_open(self, prompt: list[int]) -> list[int]:
         """`prompt`, less the closing tokens that a tokenizer has put after it."""

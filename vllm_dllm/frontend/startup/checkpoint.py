@@ -85,7 +85,7 @@ def traits_of(family: Family, model_config: ModelConfig) -> ModelTraits:
     ends = {tokenizer.eos_token_id, *map(vocab.get, family.end_tokens)}
     ends |= set(declared if isinstance(declared, list) else [declared])
     starts = (getattr(tokenizer, f"{role}_token_id", None) for role in ("bos", "cls", "eos"))
-    return ModelTraits(
+    traits = ModelTraits(
         pattern=family.pattern,
         mask_id=mask_id,
         end_ids=tuple(sorted(end for end in ends if end is not None and end < vocab_size)),
@@ -95,3 +95,5 @@ def traits_of(family: Family, model_config: ModelConfig) -> ModelTraits:
         closing_ids=tuple(vocab[token] for token in family.closing_tokens),
         end_texts=family.end_texts,
     )
+    traits.give_an_end(tokenizer)
+    return traits
