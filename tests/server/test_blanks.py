@@ -28,7 +28,6 @@ def test_the_reply_is_the_whole_answer_and_fixed_text_costs_no_step(api):
     keys = {"blanks": blanks, "decoding": "fixed", "report": True}
     body = {"prompt": SORT.prompt, "logprobs": 1, "vllm_xargs": keys}  # max_tokens is 16 by default
     reply = api.post(COMPLETIONS, body).json()
-    assert "choices" in reply, reply
     (choice,) = reply["choices"]
     assert choice["text"] == SORT.answer and reply["usage"]["completion_tokens"] == len(ids) > 16
     fixed_at, logprobs = choice["decoding_report"]["fixed_at"], choice["logprobs"]["token_logprobs"]

@@ -34,6 +34,8 @@ async def note_arrival(serving: Any, request: Any, defaults: DecodingDefaults) -
         exchange.bill.set_alias(alias)  # /invocations takes the model's name from a header
     renamed = _MESSAGES_NAMES if hasattr(serving, "create_messages") else {}
     origin = Origin.of_http(request, alias, renamed)
+    if "max_tokens" not in (exchange.field_names or ()):
+        origin = replace(origin, sent=origin.sent - {"max_tokens"})
     exchange.origin = replace(origin, customer=random_uuid(), tenant=tenant.tag if tenant else "")
 
     if hasattr(serving, "models"):

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import Counter
+from collections.abc import Collection
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -27,6 +28,8 @@ class Exchange:
     tenant: Any = None
     """A `Tenant`, if an alias lists the request's key."""
     path: str = ""
+    field_names: Collection[str] | None = None
+    """Of the body as it was sent. vLLM's parser marks some defaults as sent."""
     send: Send | None = None
     """It writes to the reply."""
     model_name: str = ""

@@ -16,7 +16,7 @@ from vllm_dllm.decoding.presets import normalise
 from vllm_dllm.frontend.admission import RequestError
 from vllm_dllm.frontend.blanks import BLANKS
 from vllm_dllm.frontend.capacity import characters_in_the_context
-from vllm_dllm.frontend.server.access import TENANT, Tenant
+from vllm_dllm.frontend.server.access import TENANT
 from vllm_dllm.frontend.server.bodies import check_sizes
 from vllm_dllm.frontend.server.errors import error_reply
 from vllm_dllm.frontend.server.exchange import Exchange, current_exchange
@@ -82,9 +82,9 @@ class Gate:
             try:
                 body = await self._read(receive)
                 if len(body) <= _SMALL_BODY:
-                    body = self._check(path, body, bill, tenant)
+                    body = self._check(body, bill, exchange)
                 else:
-                    body = await asyncio.to_thread(self._check, path, body, bill, tenant)
+                    body = await asyncio.to_thread(self._check, body, bill, exchange)
             except (RequestError, GracefulHTTPError) as refusal:
                 await error_reply(path, refusal)(scope, receive, send_and_note)
             else:
@@ -116,7 +116,7 @@ class Gate:
             )
         return b"".join(chunks)
 
-    def _check(self, path: str, body: bytes, bill: Bill, tenant: Tenant | None) -> bytes:
+    def _check(self, body: bytes, bill: Bill, exchange: Exchange) -> bytes:
         """Returns the body for vLLM to parse."""
         try:
             fields = json.loads(body)
@@ -126,7 +126,7 @@ class Gate:
             return body  # vLLM says what is wrong with it
         if not isinstance(fields, dict):
             return body
-        model = fields.get("model")
+        model, tenant, exchange.field_names = fields.get("model"), exchange.tenant, set(fields)
         alias = model if isinstance(model, str) and model in self._defaults.aliases else ""
         if tenant and alias not in tenant.aliases:  # it is refused once it has been parsed
             alias = tenant.aliases[0]
@@ -134,7 +134,7 @@ class Gate:
         if self._stopping:
             raise GracefulHTTPError("The server is stopping.", HTTPStatus.SERVICE_UNAVAILABLE)
         check_sizes(fields, self._context_chars)
-        check_fields(path, fields, self._defaults.under(alias))
+        check_fields(exchange.path, fields, self._defaults.under(alias))
         if fields.get("prompt") == "" and _gives_text(fields):
             return json.dumps(fields | {"prompt": [""]}).encode()  # vLLM refuses only the bare one
         return body
