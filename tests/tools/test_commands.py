@@ -23,10 +23,12 @@ from vllm_dllm.checkpoints import ALL_NAMES, checkpoint_path
 from vllm_dllm.checkpoints.tasks import draw_problems
 from vllm_dllm.config.hardware import describe_hardware
 from vllm_dllm.frontend.flags import read_decoding_config
+from vllm_dllm.frontend.settings import check_names, parse_setting
 from vllm_dllm.policies import registry
 from vllm_dllm.tools.cli import adapter, evaluate
 from vllm_dllm.tools.cli.answers import Generation, Score
 from vllm_dllm.tools.cli.comparison import plot
+from vllm_dllm.tools.cli.comparison.sources import Sources
 from vllm_dllm.tools.cli.engine_flags import check_engine_flags
 from vllm_dllm.tools.cli.main import main
 from vllm_dllm.tools.cli.tuning.search import finalists
@@ -173,13 +175,17 @@ class Mine(Policy):
     edit(2)
 
 
-def test_an_edited_policy_runs_again_and_the_results_say_how(tmp_path, capsys, outside_policy):
+def test_an_edited_policy_runs_again_and_the_results_say_how(
+    tmp_path, capsys, monkeypatch, outside_policy
+):
+    monkeypatch.setenv(registry.FILES_VARIABLE, "{}")
     model = shutil.copytree(checkpoint_path("tiny-llada"), tmp_path / "model")
     command = ["eval", model, "--task", SORT_FILE, "--prompts", 1, "--out", tmp_path / "out"]
     command += ["--decoding", "mine", "--decoding", "asrd-mask:cache=dual", "--max-tokens", 32]
     command += ["--dtype", "float32", "--kv-cache-memory-bytes", 64 << 20]
-    assert run(*command) == 0
-    mine, asrd = rows_in(tmp_path / "out")
+    assert run(*command, "--baseline", f"{tmp_path}/my_policy.py:Mine:share=2") == 0
+    mine, asrd, by_file = rows_in(tmp_path / "out")
+    assert (by_file["label"], by_file["forward_passes"]) == ("my_policy.py:Mine:share=2", 8)
     assert "blocks of 32, cache dual" in capsys.readouterr().out
     assert asrd["options"].items() >= {"verify_from": "mask", "cache": "dual", "window": 2}.items()
     assert (mine["vllm_version"], mine["dtype"]) == (version("vllm"), "float32")
@@ -193,7 +199,8 @@ def test_an_edited_policy_runs_again_and_the_results_say_how(tmp_path, capsys, o
     assert run(*command) == 0
     assert "The policy mine changed" in capsys.readouterr().out
     kept, edited = rows_in(tmp_path / "out")
-    assert kept == asrd and edited["forward_passes"] == 8
+    assert (kept["label"], kept["seconds"]) == ("asrd-mask:cache=dual", asrd["seconds"])
+    assert edited["forward_passes"] == 8
 
 
 def test_a_released_folder_takes_more_settings_and_drops_none(tmp_path, monkeypatch):
@@ -350,17 +357,51 @@ def test_tune_searches_a_given_range_and_keeps_a_failed_run(tmp_path, capsys, ou
 
 
 @pytest.mark.no_engine
+def test_a_policy_file_is_checked_and_its_code_has_a_digest(tmp_path, monkeypatch, outside_policy):
+    monkeypatch.setenv(registry.FILES_VARIABLE, "{}")
+    file = tmp_path / "my_policy.py"
+    assert parse_setting(f"{file}:Mine:share=2") == {"decoding": "my_policy.py:Mine", "share": "2"}
+    assert space_of(f"{file}:Mine").options == {"share": Range(0, 0.4, 0.1)}
+    before = Sources("tiny-sdar").of("my_policy.py:mine")
+    outside_policy(4)
+    assert Sources("tiny-sdar").of("my_policy.py:mine") != before
+    (tmp_path / "broken.py").write_text("1 / 0")
+    (tmp_path / "other").mkdir()
+    for text, complaint in {
+        f"{file}": "name the policy's class",
+        f"{file}:Number": "no subclass of Policy named Number",
+        f"{tmp_path}/absent.py:Mine": "There is no file",
+        f"{tmp_path}/broken.py:Mine": "cannot be loaded: ZeroDivisionError",
+        f"{shutil.copy(file, tmp_path / 'other')}:Mine": "Rename one file",
+    }.items():
+        with pytest.raises(ValueError, match=complaint):
+            parse_setting(text)
+    # As JSON, which is how a request names a policy, a path is only an unknown name.
+    with pytest.raises(ValueError, match="Unknown decoding"):
+        check_names([parse_setting(json.dumps({"decoding": f"{tmp_path}/broken.py:Mine"}))])
+
+
+@pytest.mark.no_engine
 def test_what_tune_may_try(outside_policy):
     assert space_of("mine").options == {"share": Range(0, 0.4, 0.1)}
     assert space_of("MINE:Share=1e-3..5").options == {"share": Range(0.001, 5, 0.1)}
     asrd = space_of("asrd-mask:threshold=0.85..0.99,window=3,2").options
     assert (asrd["threshold"], asrd["window"]) == (Range(0.85, 0.99, 0.85), [3, 2])
     assert space_of("fast:refresh_below=0.5..1").options["refresh_below"] == Range(0.5, 1, 0.5)
-    assert asrd["verify_from"] == ["mask"] and asrd["probe"] == Range(0, 1, 0.2)
+    assert asrd["verify_from"] == ["mask"] and "probe" not in asrd
+    assert space_of("asrd-mask").options["threshold"] == Range(0.1, 0.99, 0.9)
+    assert space_of("fast").options["threshold"] == Range(0.1, 0.99, 0.97)
+    assert space_of("asrd-mask:threshold=0.8").options["threshold"] == [0.8]
+    assert space_of("asrd").options["probe"] == Range(0, 1, 0.2)
+    assert not {"probe", "final_check"} & space_of("asrd:verify=false").options.keys()
+    assert list(space_of("s2d2:router=always").options) == ["threshold", "router"]
+    assert list(space_of("threshold").options) == ["threshold"]
+    assert list(space_of("threshold:unmask_rule=factor").options) == ["factor", "unmask_rule"]
     for text, complaint in {
         "asrd:threshold=0.5..2": "threshold must be a number in",
         "asrd:threshold=0.9..0.5": "as LOW..HIGH",
         "asrd:cache=dual..none": "as LOW..HIGH",
+        "asrd-mask:probe=0..1": "leave probe with no effect",
         "asrd:windw=1..2": "Unknown option 'windw'",
     }.items():
         with pytest.raises(ValueError, match=complaint):

@@ -11,12 +11,14 @@ from vllm_dllm.frontend.settings import check_names, label_of, parse_setting, pa
 from vllm_dllm.tools.cli.answers import Answer, Score
 from vllm_dllm.tools.cli.comparison.curves import Point, curves_of
 from vllm_dllm.tools.cli.comparison.gains import Gain, gains_over, mean_of
-from vllm_dllm.tools.cli.comparison.plot import draw, save_plots
+from vllm_dllm.tools.cli.comparison.names import Names
+from vllm_dllm.tools.cli.comparison.plot import Look, draw, save_plots
 from vllm_dllm.tools.cli.measures import LIKELIHOOD_RATIO
 
 
 def point(setting, right, speed):
-    return Point(parse_setting(setting), Score(100, right, int(100 * speed), 100, 1.0))
+    score = Score(100, right, int(100 * speed), 100, 1.0)
+    return Point(parse_setting(setting), score, is_baseline=setting.startswith("threshold"))
 
 
 def test_wilsons_interval():
@@ -54,7 +56,7 @@ def test_a_bundled_preset_stands_in_a_policys_place():
 def test_a_curve_joins_numbers_and_never_two_rules():
     texts = ["threshold:threshold=0.9,0.5,0.70", "asrd:verify_from=token,mask,window=10,2", "dico"]
     curves = curves_of([point(label_of(setting), 1, 1) for setting in parse_sweeps(texts, True)])
-    assert [(curve.label, curve.values) for curve in curves] == [
+    assert [(curve.label(Names()), curve.values) for curve in curves] == [
         ("threshold, by threshold", ["0.5", "0.7", "0.9"]),
         ("asrd:verify_from=token, by window", ["2", "10"]),
         ("asrd:verify_from=mask, by window", ["2", "10"]),
@@ -89,7 +91,7 @@ def test_nothing_in_the_figure_hides_anything_else(tmp_path):
     points = [point(f"threshold:threshold=0.{n}", 100, 4) for n in (7, 8, 9)]
     points += [point(f"asrd:window={n}", 100, 4 + n // 4 / 2) for n in (2, 3, 4)]
     points += [point("fixed", 100, 1), point("dico:seeds=2", 60, 9), point("s2d2", 100, 4)]
-    for axes in draw(points, "").axes:
+    for axes in draw(points, Look()).axes:
         tags = sorted(tag.get_text() for tag in axes.texts)
         assert tags == ["0.7, 0.8, 0.9", "2, 3", "4", "A", "B", "C"]
         boxes = [tag.get_window_extent() for tag in axes.texts]
@@ -102,7 +104,8 @@ def test_nothing_in_the_figure_hides_anything_else(tmp_path):
             )
             assert np.hypot(*apart) > 3 or abs(one.get_markersize() - other.get_markersize()) > 3
 
-    save_plots(points, title := "<b> & $x_1$", tmp_path)
+    save_plots(points, Look(title := "<b> & $x_1$"), tmp_path)
+    assert b"/Type3" not in (tmp_path / "plot.pdf").read_bytes()
     texts = {element.text for element in ElementTree.parse(tmp_path / "plot.svg").iter()}
     assert {title, "B: dico:seeds=2", "threshold, by threshold (the baseline)"} <= texts
 
@@ -113,7 +116,7 @@ def test_each_of_many_curves_gets_a_panel_of_its_gains():
         gain = Gain(0.03, np.array([0.01, 0.05]))
         points += [point(f"{policy}:k={k}", 50, k)._replace(gain=gain) for k in (2, 3)]
     points.append(point("e:k=20", 5, 20))  # faster than the baseline, and so without a gain
-    by_pass, _, *panels = draw(points, "").axes
+    by_pass, _, *panels = draw(points, Look()).axes
     assert sorted(tag.get_text() for tag in by_pass.texts) == ["0.1", "0.9", "20"]
     assert [panel.get_title() for panel in panels] == [f"{policy}, by k" for policy in "abcde"]
     for panel in panels:
@@ -133,3 +136,28 @@ def test_the_interval_of_nats_and_the_share_of_repeated_words():
     score = Score.over_seeds(answers, [-5, -1] * 50, 1, 100, LIKELIHOOD_RATIO)
     assert score.value_interval == pytest.approx((-3.394, -2.606), abs=1e-3)
     assert score.repetition == 0.25
+
+
+def test_a_label_names_a_bundled_preset_and_gives_the_setting_back():
+    for label in ("asrd-mask", "asrd-mask:threshold=0.8,window=3", "fast", "asrd:verify_from=mask"):
+        assert label_of(parse_setting(label)) == label
+    assert label_of(parse_setting("asrd-mask:verify_from=token")).startswith("asrd:")
+    texts = ["asrd-mask:threshold=0.9,0.95", "fast:refresh_below=0.95,0.99"]
+    curves = curves_of([Point(s, Score(1, 1, 1, 1, 1)) for s in parse_sweeps(texts, False)])
+    assert [curve.label(Names()) for curve in curves] == [
+        "asrd-mask, by threshold",
+        "threshold:threshold=0.97,cache=dual, by refresh_below",
+    ]
+
+
+def test_the_figure_takes_names_and_leaves_out_what_is_beyond_its_ranges():
+    points = [point(f"asrd-mask:threshold=0.{n}", 10 * n, 10 - n) for n in (1, 7, 9)]
+    points += [point("asrd:window=3", 80, 2), point("dico:seeds=2", 100, 8)]
+    names = Names([("asrd-mask", "Ours"), ("dico", "DiCo"), ("DICO:seeds=2.0", "Two seeds")])
+    figure = draw(points, Look("", names, (60, 100), ((0, 4), None)))
+    legend = [text.get_text() for text in figure.legends[0].get_texts()]
+    assert legend == ["Ours, by threshold", "A: asrd:window=3", "B: Two seeds"]
+    by_pass, by_second = figure.axes
+    assert (by_pass.get_xlim(), by_second.get_ylim()) == ((0, 4), (60, 100))
+    assert sorted(tag.get_text() for tag in by_pass.texts) == ["0.7", "0.9", "A"]
+    assert sorted(tag.get_text() for tag in by_second.texts) == ["0.7", "0.9", "A", "B"]

@@ -86,6 +86,50 @@ def test_answers_of_version_3_give_the_results_that_they_gave(tmp_path, rescore)
             assert old_row.items() <= new_row.items()
 
 
+def test_likelihoods_of_version_1_are_not_computed_again(tmp_path, rescore, smollm):
+    shutil.copy(STORED / "2/answers.jsonl", tmp_path)
+    sample, log = STORED / "1/likelihoods.jsonl", tmp_path / "likelihoods.jsonl"
+    commit = read_lines(sample)[0]["judge"]["sources"]["hub revision"]
+    log.write_text(saved := sample.read_text().replace(commit, smollm.name))  # the hub's latest
+    assert rescore(*SAMPLED, "--judge=HuggingFaceTB/SmolLM2-135M-Instruct") == 0
+    values = [row["value"] for row in read_json(tmp_path / "results.json")["rows"]]
+    assert values == pytest.approx([-0.6702, -0.6702], abs=1e-4) and log.read_text() == saved
+
+
+def test_any_setting_or_sweep_can_be_the_baseline(tmp_path, rescore):
+    passes_and_wrong = iter([(1, 2), (3, 0), (2, 2), (4, 1)])
+
+    def spread_out(batch):
+        passes, wrong = next(passes_and_wrong)
+        for index, answer in enumerate(batch["answers"]):
+            answer |= {"tokens": 12, "forward_passes": passes} | (
+                {"text": ""} if index < wrong else {}
+            )
+        batch["seconds"] = 4 if passes == 3 else passes
+
+    def rows_against(baseline):
+        assert rescore("--prompts=4", f"--baseline={baseline}", setting="asrd:window=2") == 0
+        return read_json(tmp_path / "results.json")["rows"]
+
+    log_of_version_3(tmp_path, spread_out)
+    rows = rows_against("asrd:window=3")
+    assert [row["difference"] for row in rows] == [-0.25, 0.25, -0.25, None]
+    fastest, between, *curve = rows_against("asrd:window=2,3")
+    assert all(row["is_baseline"] for row in curve) and fastest["gain_at_equal_passes"] is None
+    # The curve falls from 75% at 3 tokens a pass to 50% at 6, and this has 100% at 4.
+    assert between["gain_at_equal_passes"] == pytest.approx(1 / 3)
+    assert between["gain_at_equal_seconds"] == pytest.approx(0.25)
+    assert between["gain_over_threshold"] is None
+
+
+def test_the_latex_table_escapes_a_name(tmp_path, rescore, capsys):
+    assert rescore("--name", "asrd", "[50%] a_b & \\input{x}\n~", "--name", "dico", "DiCo") == 0
+    *_, row, _, _ = (tmp_path / "table.tex").read_text().splitlines()
+    name = r"{[}50\%] a\_b \& \textbackslash{}input\{x\} \textasciitilde{} (window=3)"
+    assert row.startswith(name + r" & 100.0\% & ")
+    assert "fits the --name 'DiCo'" in capsys.readouterr().err
+
+
 def test_answers_count_only_for_the_weights_that_gave_them(tmp_path):
     (model := tmp_path / "model").mkdir()
     (weights := model / "model.safetensors").write_bytes(b"first")

@@ -1,8 +1,13 @@
-"""A setting is the flat keys of one way to decode, such as `asrd:window=3`."""
+"""A setting is the flat keys of one way to decode, such as `asrd:window=3`.
+
+The text of a setting can name a Python file to run, so it is only for the command line.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import cache
 from itertools import product
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from vllm_dllm.decoding.presets import bundled_presets, read_preset
@@ -18,8 +23,6 @@ THRESHOLD_CURVE = "threshold:threshold=0.1,0.2,0.3,0.4,0.5,0.6,0.7,0.8,0.9,0.95,
 
 
 def parse_setting(text: str) -> Setting:
-    if text.lstrip().startswith("{") or text.lower().endswith(".json"):
-        return read_decoding_config(text)
     setting, *others = expand(text)
     if others:
         raise ValueError(f"{text!r} gives an option several values, which is for --sweep.")
@@ -36,17 +39,37 @@ def parse_sweeps(texts: Sequence[str], with_baseline: bool) -> list[Setting]:
 
 
 def expand(text: str) -> list[Setting]:
-    """`asrd:probe=0,1,window=2,3` gives all four combinations."""
+    """`asrd:probe=0,1,window=2,3` gives all four combinations. A preset gives one."""
+    if text.lstrip().startswith("{") or text.lower().endswith(".json"):
+        return [read_decoding_config(text)]
     values = listed_values(text)
     return [dict(zip(values, chosen, strict=True)) for chosen in product(*values.values())]
 
 
 def listed_values(text: str) -> dict[str, list[Any]]:
     """A bundled preset's name can stand in the policy's place. The options override its own."""
-    name, _, options = map(str.strip, text.partition(":"))
+    name, _ = _name_and_options(text)
     keys = read_preset(name) if name.lower() in bundled_presets() else {"decoding": name}
-    values, key = {key: [value] for key, value in keys.items()}, None
-    for part in filter(str.strip, options.split(",")):
+    return {key: [value] for key, value in keys.items()} | given_values(text)
+
+
+def _name_and_options(text: str) -> tuple[str, str]:
+    name, _, options = map(str.strip, text.partition(":"))
+    if not name.endswith(".py"):
+        return name, options
+    class_name, _, options = map(str.strip, options.partition(":"))
+    if not class_name.isidentifier():
+        raise ValueError(f"In {text!r}, name the policy's class, as {name}:Class:option=value.")
+    from vllm_dllm.policies.registry import add_policy_file
+
+    return add_policy_file(Path(name), class_name), options
+
+
+def given_values(text: str) -> dict[str, list[Any]]:
+    """Those that the text spells out."""
+    values: dict[str, list[Any]] = {}
+    key = None
+    for part in filter(str.strip, _name_and_options(text)[1].split(",")):
         if "=" in part:
             key, _, part = part.partition("=")
             values[key := key.strip()] = []  # an option that is named again is overridden
@@ -71,7 +94,24 @@ def policy_of(setting: Setting) -> str:
     return canonical(setting).get("decoding", "default")
 
 
+@cache
+def _bundled() -> dict[str, dict[str, str]]:
+    return {name: canonical(read_preset(name)) for name in bundled_presets()}
+
+
+def shortened(setting: Setting) -> Setting:
+    """A bundled preset's name replaces its keys, if at most the threshold differs."""
+    own = canonical(setting)
+    for name, preset in _bundled().items():
+        same = {key for key in preset if own.get(key) == preset[key]}
+        if preset.keys() <= own.keys() and preset.keys() - same <= {"threshold"}:
+            rest = {k: v for k, v in setting.items() if k.strip().lower() not in same}
+            return {"decoding": name, **rest}
+    return setting
+
+
 def label_of(setting: Setting) -> str:
+    setting = shortened(setting)
     options = ",".join(f"{key}={value}" for key, value in setting.items() if key != "decoding")
     return f"{setting.get('decoding', 'default')}:{options}".removesuffix(":")
 

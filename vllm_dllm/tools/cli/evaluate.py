@@ -4,27 +4,30 @@ import argparse
 import hashlib
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
 from vllm_dllm.frontend.settings import (
     Setting,
-    expand,
     label_of,
     parse_setting,
     parse_sweeps,
+    shortened,
     usable_policies,
 )
 from vllm_dllm.tools.cli.answers import Generation
 from vllm_dllm.tools.cli.comparison.answer_log import AnswerLog, Batch, locked
+from vllm_dllm.tools.cli.comparison.latex import write_latex
+from vllm_dllm.tools.cli.comparison.names import Names
 from vllm_dllm.tools.cli.comparison.output import (
     print_means,
-    print_rows,
+    print_notes,
+    table_of,
     write_results,
     write_verdicts,
 )
-from vllm_dllm.tools.cli.comparison.results import mean_gains, results_in, row_of
+from vllm_dllm.tools.cli.comparison.results import Against, mean_gains, results_in, row_of
 from vllm_dllm.tools.cli.comparison.setup import differing, setup_of
 from vllm_dllm.tools.cli.engine_flags import decoding_config_in
 from vllm_dllm.tools.cli.start import started_engine
@@ -32,12 +35,24 @@ from vllm_dllm.tools.cli.task import grader_of, questions_of
 from vllm_dllm.tools.cli.tasks.questions import Question, check_lengths, is_bundled, warn
 from vllm_dllm.tools.cli.tasks.review import (
     Grader,
+    notes_on,
     original_repetition,
     print_samples,
     warn_of_doubts,
 )
+from vllm_dllm.tools.tables import print_table
 
 BATCH = 128  # prompts between two saves
+
+
+class Asked(NamedTuple):
+    given: list[Setting]
+    baseline: list[Setting]  # the user's own
+
+    def wanted(self, log: AnswerLog) -> list[Setting]:
+        """With none given, every policy. Which those are is known once an engine has run."""
+        settings = self.given or [{"decoding": name} for name in log.policies]
+        return list(map(log.as_stored, settings and settings + self.baseline))
 
 
 def run(args: argparse.Namespace) -> int:
@@ -46,7 +61,8 @@ def run(args: argparse.Namespace) -> int:
     if args.split and not is_bundled(args.task):
         raise ValueError("--split is for the bundled tasks. A file is used whole.")
     given = [parse_setting(text) for text in args.decoding or ()]
-    given += parse_sweeps(args.sweep + args.mean, not args.no_baseline)
+    given += parse_sweeps(args.sweep + args.mean, not (args.no_baseline or args.baseline))
+    asked, names = Asked(given, parse_sweeps(args.baseline, False)), Names(args.name)
     questions = questions_of(args, args.split or "test", answers_needed=True)
     generation = Generation.from_args(args)
     identity = _identity(args, questions, generation)
@@ -55,12 +71,12 @@ def run(args: argparse.Namespace) -> int:
         log = AnswerLog(args.out / "answers.jsonl", identity)
         grader = grader_of(args, questions, args.out / "likelihoods.jsonl")
         _tell_of_changes(log)
-        wanted = _wanted(given, log)
+        wanted = asked.wanted(log)
         if wanted and not any(_lacking(log, s, args.seeds * len(questions)) for s in wanted):
             print(f"Every answer is saved in {args.out}, so no engine starts.")
         else:
-            _answer(args, given, questions, generation, log)
-        _report(args, _wanted(given, log)[0], questions, identity, log, grader)
+            _answer(args, asked, questions, generation, log)
+        _report(args, asked, names, questions, identity, log, grader)
     return 0
 
 
@@ -96,27 +112,23 @@ def _tell_of_changes(log: AnswerLog) -> None:
         )
 
 
-def _wanted(given: list[Setting], log: AnswerLog) -> list[Setting]:
-    return [log.as_stored(s) for s in given or [{"decoding": name} for name in log.policies]]
-
-
 def _lacking(log: AnswerLog, setting: Setting, count: int) -> int:
     return max(0, count - log.count(setting))
 
 
 def _answer(
     args: argparse.Namespace,
-    given: list[Setting],
+    asked: Asked,
     questions: list[Question],
     generation: Generation,
     log: AnswerLog,
 ) -> None:
     prompts, count = [question.prompt for question in questions], args.seeds * len(questions)
-    with started_engine(args, generation, given) as (llm, defaults):
+    with started_engine(args, generation, asked.given + asked.baseline) as (llm, defaults):
         check_lengths(llm, questions, generation)
         generation.answer(llm, prompts[:1], {})  # start-up costs are no policy's
         log.prepare_to_add(usable_policies(defaults))
-        wanted = _wanted(given, log)
+        wanted = asked.wanted(log)
         with tqdm(total=count * len(wanted), unit="prompt") as progress:
             for setting in map(log.as_stored, wanted):
                 progress.set_description(label_of(setting))
@@ -135,38 +147,55 @@ def _answer(
                     progress.update(len(batch))
 
 
+def _title(args: argparse.Namespace, count: int) -> str:
+    model = f"{args.model} with {args.lora.resolve().name}" if args.lora else args.model
+    task = "" if args.task == "all" else f" on {Path(args.task).name}"
+    title = f"{model}{task}: {count} {'passages' if args.blanks else 'prompts'}"
+    title += f" at temperature {args.temperature:g}" if args.temperature else ", greedy"
+    return title + (f", judged by {args.judge}" if args.judge else "")
+
+
 def _report(
     args: argparse.Namespace,
-    sampled: Setting,
+    asked: Asked,
+    names: Names,
     questions: list[Question],
     identity: dict[str, Any],
     log: AnswerLog,
     grader: Grader,
 ) -> None:
-    from vllm_dllm.tools.cli.comparison.plot import save_plots  # matplotlib is slow to import
+    from vllm_dllm.tools.cli.comparison.plot import Look, save_plots  # matplotlib is slow
 
-    results, measure = results_in(log, questions, grader), grader.measure
+    baseline = list(map(log.as_stored, asked.baseline))
+    results, measure = results_in(log, questions, grader, baseline), grader.measure
     points = [result.point for result in results]
-    rows = [row_of(result, identity["max_tokens"]) for result in results]
-    means = mean_gains(points, {text: list(map(log.as_stored, expand(text))) for text in args.mean})
+    against: Against = "threshold"
+    if baseline:
+        against = "curve" if sum(point.is_baseline for point in points) > 1 else "setting"
+    rows = [row_of(result, identity["max_tokens"], against) for result in results]
+    chosen = {text: list(map(log.as_stored, parse_sweeps([text], False))) for text in args.mean}
+    means = mean_gains(points, chosen, against)
     about = {"run": identity, "task": args.task, "match": args.match, "mean_gains": means}
     about |= {"measure": measure.name, "unit": measure.unit, "judge": args.judge}
     about |= {"blanks": args.blanks, "original_repetition": original_repetition(questions)}
     write_results(args.out, about, rows)
     write_verdicts(args.out, results)
-    model = f"{args.model} with {args.lora.resolve().name}" if args.lora else args.model
-    task = "" if args.task == "all" else f" on {Path(args.task).name}"
-    title = f"{model}{task}: {len(questions)} {'passages' if args.blanks else 'prompts'}"
-    title += f" at temperature {args.temperature:g}" if args.temperature else ", greedy"
-    title += f", judged by {args.judge}" if args.judge else ""
-    save_plots(points, title, args.out)
+    title = _title(args, len(questions)) if args.title is None else args.title
+    save_plots(points, Look(title, names, args.y_range, (args.x_range, args.time_range)), args.out)
+    table = table_of(rows, measure, against)
+    named = [{"decoding": names.of(shortened(point.setting))} for point in points]
+    write_latex(args.out, [cells | name for cells, name in zip(table, named, strict=True)])
 
-    shown = next(result for result in results if result.point.setting == sampled)
+    shown = next(result for result in results if result.point.setting == asked.wanted(log)[0])
     print()
     print_samples(shown.label, shown.judged, args.show, measure)
-    print_rows(results, rows, measure)
-    print_means(means, measure)
-    print(f"Wrote results.json, results.csv, plot.png, plot.svg and judged.jsonl to {args.out}.")
+    print_table(table)
+    print(notes_on(questions, measure))
+    print_notes(rows, against)
+    print_means(means, measure, against)
+    print(f"Wrote the results, the plots, table.tex and judged.jsonl to {args.out}.")
+    for name in names.unused([point.setting for point in points]):
+        warn(f"No setting in the table fits the --name {name!r}.")
     warn_of_doubts([(result.label, result.judged) for result in results], identity["max_tokens"])
     if fields := differing([result.setup for result in results]):
         warn(f"The rows differ in {', '.join(fields)}, so compare them with care.")

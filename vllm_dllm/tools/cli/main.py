@@ -15,8 +15,9 @@ from vllm_dllm.tools.bench.gpu.published import SHAPES
 from vllm_dllm.tools.cli.engine_flags import check_engine_flags
 
 SETTING_HELP = (
-    "a policy with options, as asrd or asrd:window=3,probe=0.1, a bundled preset's name, or a "
-    "preset's JSON file; repeat it to compare several (default: every policy that the model takes)"
+    "a policy with options, as asrd or asrd:window=3,probe=0.1, FILE.py:Class, a bundled "
+    "preset's name, or a preset's JSON file; repeat it to compare several (default: every policy "
+    "that the model takes)"
 )
 
 
@@ -52,6 +53,13 @@ def _share(text: str) -> float:
     if not 0 < (share := float(text)) <= 1:
         raise argparse.ArgumentTypeError(f"must be above 0 and at most 1, such as 0.4, not {text}")
     return share
+
+
+class _Range(argparse.Action):
+    def __call__(self, parser: Any, args: Any, values: Any, flag: str | None = None) -> None:
+        if not -math.inf < values[0] < values[1] < math.inf:
+            raise argparse.ArgumentError(self, "must be a number, and then a higher one")
+        setattr(args, self.dest, values)
 
 
 COUNT = _within(int, 1)
@@ -128,6 +136,32 @@ def _add_task(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _add_figure(parser: argparse.ArgumentParser) -> None:
+    figure = parser.add_argument_group("the figure and the LaTeX table")
+    figure.add_argument(
+        "--name",
+        action="append",
+        nargs=2,
+        default=[],
+        metavar=("SETTING", "NAME"),
+        help="what to call a policy or a setting; repeatable",
+    )
+    figure.add_argument("--title", metavar="TEXT", help="the figure's, which may be empty")
+    for axis, what in {
+        "y": "the accuracy in percent, or a judge's nats",
+        "x": "tokens per pass",
+        "time": "tokens per second",
+    }.items():
+        figure.add_argument(
+            f"--{axis}-range",
+            action=_Range,
+            nargs=2,
+            type=float,
+            metavar=("LOW", "HIGH"),
+            help=what,
+        )
+
+
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="vllm-dllm", description="Diffusion language models and their decoders, in vLLM."
@@ -183,12 +217,21 @@ def build_parser() -> argparse.ArgumentParser:
         metavar="SETTINGS",
         help="as --sweep, and gives these settings' mean gain over that curve; repeatable",
     )
-    evaluate.add_argument("--no-baseline", action="store_true", help="leave that curve out")
+    baseline = evaluate.add_mutually_exclusive_group()
+    baseline.add_argument(
+        "--baseline",
+        action="append",
+        default=[],
+        metavar="SETTINGS",
+        help="a setting or a sweep to measure gains against, in place of that curve; repeatable",
+    )
+    baseline.add_argument("--no-baseline", action="store_true", help="leave that curve out")
     evaluate.add_argument("--seeds", type=COUNT, default=1, help="sampled answers to each prompt")
     evaluate.add_argument(
         "--split", choices=("tune", "test"), help="of a bundled task (default: test)"
     )
     evaluate.add_argument("--out", type=_path, required=True, metavar="DIR")
+    _add_figure(evaluate)
 
     tune = command("tune", "Find the fastest setting within a loss of quality.", "cli.tune")
     _add_generation(tune)

@@ -162,4 +162,6 @@ def run(args: argparse.Namespace) -> int:
     preset = {"version": PRESET_VERSION, **inherited, **winner}
     args.out.write_text(json.dumps(preset, indent=2) + "\n")
     print(f"Wrote {args.out}. Use it with: vllm serve MODEL --decoding-config {args.out}")
+    if ".py:" in winner["decoding"]:
+        print("A server loads no policy by its file. Install it, and put its name in the preset.")
     return 0

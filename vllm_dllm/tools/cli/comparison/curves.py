@@ -4,9 +4,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from vllm_dllm.frontend.settings import Setting, canonical, label_of, policy_of
+from vllm_dllm.frontend.settings import Setting, canonical, policy_of, shortened
 from vllm_dllm.tools.cli.answers import Score
 from vllm_dllm.tools.cli.comparison.gains import Gain
+from vllm_dllm.tools.cli.comparison.names import Names
 
 
 class Point(NamedTuple):
@@ -14,6 +15,7 @@ class Point(NamedTuple):
     score: Score
     gain: Gain | None = None  # over the baseline, at equal tokens per pass
     timed_gain: Gain | None = None  # and at equal tokens per second
+    is_baseline: bool = False
 
 
 class Curve(NamedTuple):
@@ -25,12 +27,17 @@ class Curve(NamedTuple):
         return [canonical(point.setting)[self.option] for point in self.points if self.option]
 
     @property
-    def label(self) -> str:
+    def is_baseline(self) -> bool:
+        return self.points[0].is_baseline
+
+    def label(self, names: Names) -> str:
         if self.option is None:
-            return label_of(self.points[0].setting)
-        shared = canonical(self.points[0].setting)
-        del shared[self.option]
-        return f"{label_of(shared)}, by {self.option}"
+            return names.of(shortened(self.points[0].setting))
+        shorts = [shortened(canonical(point.setting)) for point in self.points]
+        if len({short.get("decoding") for short in shorts}) > 1:  # only some match a preset
+            shorts = [canonical(point.setting) for point in self.points]
+        shared = {key: value for key, value in shorts[0].items() if key != self.option}
+        return f"{names.of(shared)}, by {self.option}"
 
 
 def curves_of(points: Sequence[Point]) -> list[Curve]:
@@ -45,7 +52,8 @@ def curves_of(points: Sequence[Point]) -> list[Curve]:
         for point in left:
             keys = canonical(point.setting)
             for option in (key for key in keys if _is_number(keys[key])):
-                groups[option, frozenset(keys.items() - {(option, keys[option])})].append(point)
+                others = frozenset(keys.items() - {(option, keys[option])})
+                groups[option, others, point.is_baseline].append(point)
         longest = max(groups, key=lambda group: len(groups[group]), default=None)
         if longest is None or len(groups[longest]) < 2:
             return curves + [Curve([point], None) for point in left]
@@ -63,8 +71,9 @@ def _is_number(value: str) -> bool:
     return True
 
 
-def baseline_of(curves: Sequence[Curve]) -> Curve | None:
-    for curve in curves:
+def threshold_curve(points: Sequence[Point]) -> list[Setting]:
+    """The baseline, unless the user chooses one."""
+    for curve in curves_of(points):
         if curve.option == policy_of(curve.points[0].setting) == "threshold":
-            return curve
-    return None
+            return [point.setting for point in curve.points]
+    return []

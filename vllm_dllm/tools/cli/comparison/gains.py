@@ -1,4 +1,4 @@
-"""How far settings lie above the curve of `threshold`, with intervals that pair the prompts."""
+"""How far settings lie above a baseline, with intervals that pair the prompts."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -28,7 +28,7 @@ def gains_over(baseline: Sequence[int], counts: np.ndarray) -> list[Gain | None]
     """`counts` is [settings, 3, prompts]: values, tokens, and costs in passes or seconds.
 
     The settings at the indices `baseline` make the curve. They have no gain, and neither has a
-    setting that is faster than all of them.
+    setting that is faster than all of them. One setting alone is no curve, so speed plays no part.
     """
     total, tokens, cost = _totals(counts)
     value, speed = total / counts.shape[2], tokens / cost
@@ -38,7 +38,7 @@ def gains_over(baseline: Sequence[int], counts: np.ndarray) -> list[Gain | None]
     )
     gains: list[Gain | None] = []
     for index in range(len(counts)):
-        if index in baseline or speed[index, 0] > curve_speed[-1, 0]:
+        if index in baseline or (len(baseline) > 1 and speed[index, 0] > curve_speed[-1, 0]):
             gains.append(None)
             continue
         gain = value[index] - _best_at(speed[index], curve_speed, curve_value)
@@ -67,4 +67,4 @@ def _best_at(speed: np.ndarray, curve_speed: np.ndarray, curve_value: np.ndarray
     between = (slower < speed) & (speed < faster)
     share = (speed - slower) / np.where(between, faster - slower, 1)
     on_lines = curve_value[:-1] + share * np.diff(curve_value, axis=0)
-    return np.maximum(at_points, np.where(between, on_lines, -np.inf).max(axis=0))
+    return np.maximum(at_points, np.where(between, on_lines, -np.inf).max(axis=0, initial=-np.inf))

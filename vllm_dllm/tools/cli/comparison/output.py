@@ -8,11 +8,9 @@ from typing import Any
 
 from vllm_dllm.frontend.settings import mode_of
 from vllm_dllm.tools.cli.comparison.answer_log import replacing
-from vllm_dllm.tools.cli.comparison.curves import baseline_of, curves_of
-from vllm_dllm.tools.cli.comparison.results import Result, ResultRow
+from vllm_dllm.tools.cli.comparison.results import Against, Result, ResultRow
 from vllm_dllm.tools.cli.measures import Measure
 from vllm_dllm.tools.cli.tasks.matching import Verdict
-from vllm_dllm.tools.cli.tasks.review import notes_on
 from vllm_dllm.tools.tables import print_table
 
 VERSION = 1
@@ -54,20 +52,25 @@ def _flat(row: ResultRow) -> dict[str, Any]:
     return cells | {f"options.{name}": value for name, value in options.items()}
 
 
-def _gain_cells(row: ResultRow, measure: Measure) -> dict[str, str]:
+def _gain_cells(row: ResultRow, measure: Measure, against: Against) -> dict[str, str]:
+    over = f"{measure.unit} over {'threshold' if against == 'threshold' else 'the baseline'}"
+    fields = {over: "gain_at_equal_passes", "at equal time": "gain_at_equal_seconds"}
     cells = {}
-    for cost, heading in ("passes", f"{measure.unit} over threshold"), ("seconds", "at equal time"):
+    for heading, field in ({over: "difference"} if against == "setting" else fields).items():
         cells[heading] = "faster than its curve"
-        if (gain := row[f"gain_at_equal_{cost}"]) is not None:
-            low, high = map(measure.difference, row[f"gain_at_equal_{cost}_interval"])
-            cells[heading] = f"{measure.difference(gain)} ({low} to {high})"
+        if row[field] is not None:
+            low, high = map(measure.difference, row[f"{field}_interval"])
+            cells[heading] = f"{measure.difference(row[field])} ({low} to {high})"
     return cells
 
 
-def print_rows(results: Sequence[Result], rows: Sequence[ResultRow], measure: Measure) -> None:
-    baseline, table = baseline_of(curves_of([result.point for result in results])), []
-    modes = [mode_of(row["options"]) if row["options"] else "not recorded" for row in rows]
-    for result, row, mode in zip(results, rows, modes, strict=True):
+def _modes(rows: Sequence[ResultRow]) -> list[str]:
+    return [mode_of(row["options"]) if row["options"] else "not recorded" for row in rows]
+
+
+def table_of(rows: Sequence[ResultRow], measure: Measure, against: Against) -> list[dict[str, str]]:
+    baseline, modes, table = [row for row in rows if row["is_baseline"]], _modes(rows), []
+    for row, mode in zip(rows, modes, strict=True):
         cells = {"decoding": row["label"]}
         if len(set(modes)) > 1:
             cells["blocks and cache"] = mode
@@ -82,25 +85,31 @@ def print_rows(results: Sequence[Result], rows: Sequence[ResultRow], measure: Me
         }
         if any(other["seeds"] > 1 for other in rows):
             cells["seeds"] = str(row["seeds"])
-        if baseline and result.point not in baseline.points:
-            cells |= _gain_cells(row, measure)
+        if baseline and not row["is_baseline"]:
+            cells |= _gain_cells(row, measure, against)
+            if against == "setting":
+                ratio = row["tokens_per_second"] / baseline[0]["tokens_per_second"]
+                cells["speed-up"] = f"{ratio:.2f}x"
         table.append(cells)
-    print_table(table)
-    print(notes_on([judged.question for judged in results[0].judged], measure))
-    if baseline:
-        print("Gains are at equal tokens per pass, then per second, with paired 95% intervals.")
-    if len(set(modes)) == 1 and rows[0]["options"]:
-        print(f"Every setting ran with {modes[0]}.")
+    return table
 
 
-def print_means(means: Sequence[ResultRow], measure: Measure) -> None:
+def print_notes(rows: Sequence[ResultRow], against: Against) -> None:
+    if any(row["is_baseline"] for row in rows):
+        speed = "any speed" if against == "setting" else "equal tokens per pass, then per second"
+        print(f"Gains are at {speed}, with paired 95% intervals.")
+    if len(modes := set(_modes(rows))) == 1 and rows[0]["options"]:
+        print(f"Every setting ran with {modes.pop()}.")
+
+
+def print_means(means: Sequence[ResultRow], measure: Measure, against: Against) -> None:
     table = []
     for mean in means:
         used, left_out = len(mean["settings"]), len(mean["left_out"])
         cells = {"mean over": mean["label"], "settings": f"{used} of {used + left_out}"}
         if (timed := len(mean["settings_at_equal_seconds"])) != used:
             cells["settings"] += f", and {timed} at equal time"
-        table.append(cells | (_gain_cells(mean, measure) if used or timed else {}))
+        table.append(cells | (_gain_cells(mean, measure, against) if used or timed else {}))
     if table:
         print()
         print_table(table)

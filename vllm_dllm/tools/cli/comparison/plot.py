@@ -17,7 +17,8 @@ from matplotlib.lines import Line2D
 from matplotlib.transforms import Bbox
 
 from vllm_dllm.tools.cli.comparison.answer_log import replacing
-from vllm_dllm.tools.cli.comparison.curves import Curve, Point, baseline_of, curves_of
+from vllm_dllm.tools.cli.comparison.curves import Curve, Point, curves_of
+from vllm_dllm.tools.cli.comparison.names import Names
 from vllm_dllm.tools.cli.measures import Measure
 
 # Okabe and Ito's colours and three of Tol's, chosen for colour-blind readers. With five shapes, no
@@ -27,7 +28,8 @@ _SHAPES = "s^Dvp"
 _SIZE, _GROWTH = 6.0, 4.5  # of a marker, in points
 _MOST_TAGGED = 4  # with more curves beside the baseline, each gets a panel for its tags
 _COLUMNS = 4  # of those panels
-_STYLE: Any = {"svg.fonttype": "none", "text.parse_math": False, "font.size": 9}
+# Publishers refuse a PDF with fonts of type 3, which is the default.
+_STYLE: Any = {"pdf.fonttype": 42, "svg.fonttype": "none", "text.parse_math": False, "font.size": 9}
 _SPEEDS = {"tokens_per_pass": "Tokens per forward pass", "tokens_per_second": "Tokens per second"}
 
 
@@ -49,16 +51,23 @@ class _Mark(NamedTuple):
     style: dict[str, Any]
 
 
-def save_plots(points: Sequence[Point], title: str, folder: Path) -> None:
-    figure = draw(points, title)
+class Look(NamedTuple):
+    title: str = ""
+    names: Names = Names()
+    y_range: Sequence[float] | None = None
+    x_ranges: Sequence[Sequence[float] | None] = (None, None)  # one for each of the speeds
+
+
+def save_plots(points: Sequence[Point], look: Look, folder: Path) -> None:
+    figure = draw(points, look)
     with matplotlib.rc_context(_STYLE):
-        for name in ("plot.png", "plot.svg"):
+        for name in ("plot.png", "plot.svg", "plot.pdf"):
             with replacing(folder / name) as path:
                 figure.savefig(path, dpi=200)
 
 
-def draw(points: Sequence[Point], title: str) -> Figure:
-    series = _series(points)
+def draw(points: Sequence[Point], look: Look) -> Figure:
+    series = _series(points, look.names)
     apart = [each for each in series if each.has_panel]
     heights = [4.4 + 0.12 * len(series), 0.3 + 2.1 * math.ceil(len(apart) / _COLUMNS)]
     with matplotlib.rc_context(_STYLE):
@@ -67,28 +76,28 @@ def draw(points: Sequence[Point], title: str) -> Figure:
         FigureCanvasAgg(figure)  # at 72 dpi, a pixel is a point
         if apart:
             above, below = figure.subfigures(2, squeeze=False, height_ratios=heights)[:, 0]
-            marks = _draw_values(above, series, title) | _draw_gains(below, apart)
+            marks = _draw_values(above, series, look) | _draw_gains(below, apart)
         else:
-            marks = _draw_values(figure, series, title)
+            marks = _draw_values(figure, series, look)
         # Markers and tags are placed by where they fall on the page, so the layout is fixed first.
         figure.draw_without_rendering()
         figure.set_layout_engine("none")
         for axes, own in marks.items():
-            shown = _merged(axes, own)
+            shown = _merged(axes, [mark for mark in own if _is_in_range(axes, mark)])
             _draw_tags(axes, shown, _draw_markers(axes, shown))
     return figure
 
 
-def _series(points: Sequence[Point]) -> list[_Series]:
+def _series(points: Sequence[Point], names: Names) -> list[_Series]:
     """The baseline, and then the others in the order of the table."""
     curves = sorted(curves_of(points), key=lambda curve: min(map(points.index, curve.points)))
-    baseline, series, alone = baseline_of(curves_of(points)), [], 0
+    series, alone = [], 0
     gaining = [c for c in curves if c.option and any(point.gain for point in c.points)]
     is_crowded = len(gaining) > _MOST_TAGGED
     looks = zip(cycle(_COLOURS), cycle(_SHAPES))
-    for curve in sorted(curves, key=lambda curve: curve != baseline):
-        tags, legend = curve.values, curve.label
-        if curve == baseline:
+    for curve in sorted(curves, key=lambda curve: not curve.is_baseline):
+        tags, legend = curve.values, curve.label(names)
+        if curve.is_baseline:
             legend, style = (
                 f"{legend} (the baseline)",
                 {"color": "black", "marker": "o", "ls": "--"},
@@ -106,13 +115,17 @@ def _series(points: Sequence[Point]) -> list[_Series]:
     return series
 
 
-def _draw_values(part: Any, series: list[_Series], title: str) -> dict[Axes, list[_Mark]]:
-    part.suptitle(textwrap.fill(title, 120))
+def _draw_values(part: Any, series: list[_Series], look: Look) -> dict[Axes, list[_Mark]]:
+    part.suptitle(textwrap.fill(look.title, 120))
     panels, marks = part.subplots(1, 2, sharey=True), {}
-    for axes, speed in zip(panels, _SPEEDS, strict=True):
+    for axes, speed, limits in zip(panels, _SPEEDS, look.x_ranges, strict=True):
         marks[axes] = [mark for each in series for mark in _draw_value(axes, each, speed)]
         axes.set_xlabel(_SPEEDS[speed])
         _tidy(axes, 0.1, 0.12)
+        if limits:
+            axes.set_xlim(*limits)
+    if look.y_range:
+        panels[0].set_ylim(*look.y_range)
     measure = series[0].measure
     unit = "%" if measure.is_share else measure.unit
     panels[0].set_ylabel(f"{measure.name.capitalize()} ({unit}), with its 95% interval")
@@ -171,6 +184,10 @@ def _tidy(axes: Axes, *margins: float) -> None:
     axes.margins(*margins)
     axes.grid(alpha=0.2)
     axes.spines[["top", "right"]].set_visible(False)
+
+
+def _is_in_range(axes: Axes, mark: _Mark) -> bool:
+    return axes.viewLim.contains(*mark.at)
 
 
 def _merged(axes: Axes, marks: list[_Mark]) -> list[_Mark]:

@@ -1,19 +1,22 @@
 """Each setting's figures, and the mean gains of groups of settings."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from vllm_dllm.frontend.settings import Setting, label_of
 from vllm_dllm.tools.cli.comparison.answer_log import AnswerLog
-from vllm_dllm.tools.cli.comparison.curves import Point, baseline_of, curves_of
+from vllm_dllm.tools.cli.comparison.curves import Point, curves_of, threshold_curve
 from vllm_dllm.tools.cli.comparison.gains import Gain, gains_over, mean_of
+from vllm_dllm.tools.cli.comparison.names import Names
 from vllm_dllm.tools.cli.comparison.setup import Setup, joined
+from vllm_dllm.tools.cli.measures import Measure
 from vllm_dllm.tools.cli.tasks.questions import Question
 from vllm_dllm.tools.cli.tasks.review import Grader, Judged, at_limit, score_of
 
 ResultRow = dict[str, Any]
+Against = Literal["threshold", "curve", "setting"]  # the usual baseline, or the user's own
 
 
 class Result(NamedTuple):
@@ -27,7 +30,9 @@ class Result(NamedTuple):
         return label_of(self.point.setting)
 
 
-def results_in(log: AnswerLog, questions: Sequence[Question], grader: Grader) -> list[Result]:
+def results_in(
+    log: AnswerLog, questions: Sequence[Question], grader: Grader, baseline: Sequence[Setting]
+) -> list[Result]:
     """Every setting of the log that has answered all prompts, with each seed that has."""
     results = []
     for setting in log.settings:
@@ -39,19 +44,17 @@ def results_in(log: AnswerLog, questions: Sequence[Question], grader: Grader) ->
             point = Point(setting, score_of(judged, seconds, len(questions), grader.measure))
             setup = joined([batch.setup for batch in batches])
             results.append(Result(point, judged, batches[-1].options, setup))
-    return _with_gains(results)
+    return _with_gains(results, baseline or threshold_curve([r.point for r in results]))
 
 
-def _with_gains(results: list[Result]) -> list[Result]:
-    points = [result.point for result in results]
-    if (baseline := baseline_of(curves_of(points))) is None:
+def _with_gains(results: list[Result], baseline: Sequence[Setting]) -> list[Result]:
+    if not (curve := [i for i, result in enumerate(results) if result.point.setting in baseline]):
         return results
     counts = np.array([_by_prompt(result) for result in results])
-    curve = [points.index(point) for point in baseline.points]
     by_passes, by_seconds = (gains_over(curve, counts[:, [0, 1, cost]]) for cost in (2, 3))
     return [
-        result._replace(point=result.point._replace(gain=gain, timed_gain=timed))
-        for result, gain, timed in zip(results, by_passes, by_seconds, strict=True)
+        result._replace(point=Point(*result.point[:2], by_passes[i], by_seconds[i], i in curve))
+        for i, result in enumerate(results)
     ]
 
 
@@ -66,8 +69,8 @@ def _by_prompt(result: Result) -> np.ndarray:
     return np.array([values, tokens, passes, passes * score.seconds / score.forward_passes])
 
 
-def row_of(result: Result, max_tokens: int) -> ResultRow:
-    setting, score, gain, timed_gain = result.point
+def row_of(result: Result, max_tokens: int, against: Against) -> ResultRow:
+    setting, score, gain, timed_gain, is_baseline = result.point
     values = np.reshape([each.value for each in result.judged], (score.seeds, -1))
     by_seed = values.mean(axis=1).tolist()
     return {
@@ -78,13 +81,17 @@ def row_of(result: Result, max_tokens: int) -> ResultRow:
         "accuracy_by_seed": by_seed if score.measure.is_share else None,
         "value_by_seed": by_seed,
         "at_max_tokens": at_limit(result.judged, max_tokens),
-        **_gain_fields(gain, timed_gain, score.measure.is_share),
+        "is_baseline": is_baseline,
+        **_gain_fields(gain, timed_gain, score.measure, against),
         **result.setup,
     }
 
 
-def _gain_fields(gain: Gain | None, timed: Gain | None, is_accuracy: bool) -> ResultRow:
-    of_accuracy = gain if is_accuracy else None
+def _gain_fields(
+    gain: Gain | None, timed: Gain | None, measure: Measure, against: Against
+) -> ResultRow:
+    of_accuracy = gain if measure.is_share and against == "threshold" else None
+    difference, gain, timed = (gain, None, None) if against == "setting" else (None, gain, timed)
     return {
         "gain_over_threshold": of_accuracy and of_accuracy.value,
         "gain_interval": of_accuracy and of_accuracy.interval,
@@ -92,13 +99,17 @@ def _gain_fields(gain: Gain | None, timed: Gain | None, is_accuracy: bool) -> Re
         "gain_at_equal_passes_interval": gain and gain.interval,
         "gain_at_equal_seconds": timed and timed.value,
         "gain_at_equal_seconds_interval": timed and timed.interval,
+        "difference": difference and difference.value,
+        "difference_interval": difference and difference.interval,
     }
 
 
-def mean_gains(points: Sequence[Point], chosen: Mapping[str, list[Setting]]) -> list[ResultRow]:
+def mean_gains(
+    points: Sequence[Point], chosen: Mapping[str, list[Setting]], against: Against
+) -> list[ResultRow]:
     """A row for each curve of the figure, and for each group that the user chose."""
-    baseline = baseline_of(curves := curves_of(points))
-    groups = {c.label: c.points for c in curves if baseline and c.option and c is not baseline}
+    curves = curves_of(points) if any(point.is_baseline for point in points) else []
+    groups = {c.label(Names()): c.points for c in curves if c.option and not c.is_baseline}
     for label, settings in chosen.items():
         groups[label] = [point for point in points if point.setting in settings]
     rows = []
@@ -112,7 +123,7 @@ def mean_gains(points: Sequence[Point], chosen: Mapping[str, list[Setting]]) -> 
                 "settings": list(gains),
                 "left_out": [label_of(point.setting) for point in members if not point.gain],
                 "settings_at_equal_seconds": list(timed),
-                **_gain_fields(mean, timed_mean, points[0].score.measure.is_share),
+                **_gain_fields(mean, timed_mean, points[0].score.measure, against),
             }
         )
     return rows

@@ -1,6 +1,6 @@
 """Digests of the checkpoint and the policy's code, which tell when saved answers are outdated.
 
-Nothing here imports a policy, so that rescoring does not wait for torch.
+Only a policy that is named by its file is imported, so that rescoring does not wait for torch.
 """
 
 import ast
@@ -61,6 +61,14 @@ def _hub_revision(model: str, revision: str | None) -> Digests:
 
 
 def _policy_digests(name: str) -> Digests:
+    if ".py:" in name:
+        from vllm_dllm.policies.registry import policy_files
+
+        if name not in policy_files():
+            return {}
+        file = Path(policy_files()[name][0])
+        packages = {path.name for path in file.parent.iterdir() if path.is_dir()} - {"vllm_dllm"}
+        return _digests(f"policy {name}", _imported(file.parent, [file.stem], packages))
     if entry := outside_policy(name):
         return _digests(f"policy {name}", _code_of(entry.module))
     if (own := _BUILT_IN / f"{name}.py").is_file():
@@ -88,14 +96,19 @@ def _code_of(module: str) -> set[Path]:
     if (spec := find_spec(package)) is None:
         return set()
     root = Path(next(iter(spec.submodule_search_locations or [spec.origin or ""]))).parent
+    return _imported(root, module.split("."), {package})
+
+
+def _imported(root: Path, module: list[str], packages: set[str]) -> set[Path]:
+    """The module's file, and all that it imports from the files and `packages` in `root`."""
     found: set[Path] = set()
-    waiting = [module.split(".")]
+    waiting = [module]
     while waiting:
         parts = waiting.pop()
-        if parts[0] != package and len(parts) > 1:
+        if parts[0] not in packages and len(parts) > 1:
             continue
         candidates = [root.joinpath(*parts[:-1], f"{parts[-1]}.py")]
-        if parts[0] == package:
+        if parts[0] in packages:
             candidates.append(root.joinpath(*parts, "__init__.py"))
         for path in set(filter(Path.is_file, candidates)) - found:
             found.add(path)

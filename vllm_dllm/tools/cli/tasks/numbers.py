@@ -15,6 +15,16 @@ _WORD = r"(?<![\w\\])[^\W\d_]{2,}"
 _BOX = "\\boxed{"
 # A box that no brace closes ends with its line, its formula or the tag around it.
 _OPEN_BOX = re.compile(r"\s*\$?.*?(?=\n|(?<!\\)\$|\\[)\]]|</|\Z)")
+_EMPTY_BOX = r"\\boxed\{(?:\s|\\[ ,;!]|\\text\{\s*\})*\}"
+# Each puts a box's content where it belongs, just after an opening brace.
+_BOX_REPAIRS = {
+    r"\\boxed\s+\{": r"\\boxed{",
+    r"\\boxed(?= *[-\d])": r"\\boxed{}",
+    rf"{_EMPTY_BOX}[ \t]*(?=\{{)": r"\\boxed",
+    rf"{_EMPTY_BOX}\s*((?>{_NUMBER}))(?=[.,;]?\s+{_WORD})": r"\\boxed{\1}",
+    rf"{_EMPTY_BOX}\s*(?=[-+\N{{MINUS SIGN}}(]?(?:(?:\\?\$|\.)?\d|\\[a-z]))": r"\\boxed{",
+    _EMPTY_BOX: "",
+}
 _SIMPLER = {
     "\N{MINUS SIGN}": "-",
     r"\{,\}": ",",
@@ -54,8 +64,10 @@ def value_of(number: str | None) -> Fraction | None:
 
 
 def with_last_box_closed(text: str) -> str:
-    """LLaDA often leaves out the closing brace."""
-    before, opening, rest = re.sub(r"\\boxed\s+\{", r"\\boxed{", text).rpartition(_BOX)
+    """LLaDA often leaves out the closing brace, or writes it before the answer."""
+    for pattern, replacement in _BOX_REPAIRS.items():
+        text = re.sub(pattern, replacement, text)
+    before, opening, rest = text.rpartition(_BOX)
     if not opening or _closing_brace(rest) is not None:
         return before + opening + rest
     inside = _OPEN_BOX.findall(rest)[0]

@@ -8,7 +8,7 @@ import optuna
 from vllm_dllm.frontend.settings import Setting, label_of
 from vllm_dllm.tools.cli.answers import Score
 from vllm_dllm.tools.cli.tuning.examiner import Examiner
-from vllm_dllm.tools.cli.tuning.spaces import Range, Space, Values
+from vllm_dllm.tools.cli.tuning.spaces import Range, Space, Values, is_held, unread
 from vllm_dllm.tools.cli.tuning.trials import Trial
 
 Modes = Mapping[str, list[Any]]
@@ -50,6 +50,10 @@ def _suggest(trial: optuna.Trial, spaces: Sequence[Space], modes: Modes) -> Sett
     index = trial.suggest_categorical("space", range(len(spaces)))
     policy, options = spaces[index]
     setting = {name: _value(trial, f"{index}.{name}", values) for name, values in options.items()}
+    # Or settings that differ only in these would each cost a trial.
+    for name in unread({"decoding": policy, **setting}):
+        if not is_held(options[name]):
+            del setting[name]
     # All spaces share these, so what one learns of a mode helps the others.
     mode: Setting = {}
     for name in (name for name in modes if name not in options):

@@ -1,11 +1,18 @@
 """The values that `vllm-dllm tune` may try for each option."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from itertools import product
 from typing import Any, NamedTuple
 
 from vllm_dllm.decoding.defaults import DecodingDefaults
 from vllm_dllm.decoding.keys import CANVAS_OPTIONS, WHOLE, parse_options
-from vllm_dllm.frontend.settings import Setting, declared_options, listed_values, policy_of
+from vllm_dllm.frontend.settings import (
+    Setting,
+    declared_options,
+    given_values,
+    listed_values,
+    policy_of,
+)
 from vllm_dllm.policies.options import Choice, Flag, Integer, Number, Option
 from vllm_dllm.policies.registry import policy_class
 
@@ -44,13 +51,15 @@ def spelled(options: Mapping[str, Values]) -> str:
 
 
 _THRESHOLD = Range(0.1, 0.99, 0.9)
+_FACTOR = Range(0.2, 2.0, 1.0)
 _REFRESH_BELOW = [0.0, 0.7, 0.9, 0.95]
 # The options that trade accuracy for speed, in the ranges where they matter.
 _BUILT_IN: dict[str, dict[str, Values]] = {
     "fixed": {"tokens_per_step": Range(1, 8, 2)},
-    "threshold": {"threshold": _THRESHOLD},
+    "threshold": {"threshold": _THRESHOLD, "factor": _FACTOR},
     "asrd": {
         "threshold": Range(0.1, 0.99, 0.8),
+        "factor": _FACTOR,
         "window": Range(2, 4, 2),
         "guidance": Range(0.0, 0.5, 0.1),
         "probe": Range(0.0, 1.0, 0.2),
@@ -76,17 +85,78 @@ _BUILT_IN: dict[str, dict[str, Values]] = {
 }
 
 
+def _verifies(setting: Setting) -> bool:
+    return bool(setting.get("verify", True) and setting.get("max_remasks", 1))
+
+
+def _by_factor(setting: Setting) -> bool:
+    return setting.get("unmask_rule") == "factor"
+
+
+_Test = Callable[[Setting], bool]
+_PICKING: dict[str, _Test] = {"factor": _by_factor, "threshold": lambda s: not _by_factor(s)}
+# The options that only some of a policy's rules read, and when.
+_IS_READ: dict[str, dict[str, _Test]] = {
+    "threshold": _PICKING,
+    "asrd": {
+        **_PICKING,
+        "guidance": lambda s: s.get("anchors") != 0,
+        "probe": lambda s: (
+            _verifies(s) and s.get("anchors") != 0 and s.get("verify_from") != "mask"
+        ),
+        "verify_from": _verifies,
+        "final_check": _verifies,
+    },
+    "dico": {"logit_margin": lambda s: s.get("use_margin", True)},
+    "s2d2": {
+        "min_span": lambda s: s["router"] == "min_span",
+        "score": lambda s: s["router"] not in ("min_span", "always"),
+        "cost": lambda s: s["router"] not in ("min_span", "always"),
+    },
+}
+
+
+def unread(setting: Setting) -> list[str]:
+    """The options that can have no effect beside the setting's others."""
+    tests = _IS_READ.get(setting["decoding"], {})
+    return [name for name in setting if name in tests and not tests[name](setting)]
+
+
 def space_of(text: str) -> Space:
-    """Of text such as `asrd:threshold=0.5..0.9,window=2,4`. Other options keep their ranges."""
+    """Of text such as `asrd:threshold=0.5..0.9,window=2,4`. Other options keep their ranges.
+
+    A preset's choices define its rule, and are held. Its numbers are where the search starts.
+    """
     given = {name.lower(): values for name, values in listed_values(text).items()}
+    typed = {name.lower() for name in given_values(text)}
     policy, *others = given.pop("decoding")
     if others:
         raise ValueError(f"{text!r} names several policies. Repeat --policy for each.")
     declared = declared_options(policy := policy_of({"decoding": policy}))
     own = policy_class(policy).options
-    options = _BUILT_IN.get(policy) or {name: _usual(option) for name, option in own.items()}
-    chosen = {name: _given(name, values, declared, policy) for name, values in given.items()}
-    return Space(policy, options | chosen)
+    options = dict(_BUILT_IN.get(policy) or {name: _usual(option) for name, option in own.items()})
+    for name, values in given.items():
+        usual, options[name] = options.get(name), _given(name, values, declared, policy)
+        if name not in typed and isinstance(usual, Range):
+            options[name] = usual._replace(first=values[0])
+    idle = _never_read(Space(policy, options))
+    if wasted := [name for name in idle & typed if not is_held(options[name])]:
+        raise ValueError(f"In {text!r}, the other options leave {min(wasted)} with no effect.")
+    return Space(policy, {k: values for k, values in options.items() if k not in idle - typed})
+
+
+def is_held(values: Values) -> bool:
+    return not isinstance(values, Range) and len(values) == 1
+
+
+def _never_read(space: Space) -> set[str]:
+    if space.policy not in _IS_READ:
+        return set()
+    ends = [
+        values[:2] if isinstance(values, Range) else values for values in space.options.values()
+    ]
+    corners = (dict(zip(space.options, chosen, strict=True)) for chosen in product(*ends))
+    return set.intersection(*(set(unread(space.first | corner)) for corner in corners))
 
 
 def _usual(option: Option) -> Values:
