@@ -13,7 +13,10 @@ from vllm.v1.worker.gpu.lora_utils import get_num_active_loras_for_dispatch
 
 from vllm_dllm.kernels.attention import Batch, Radius
 from vllm_dllm.model_executor.attention.backend import SlidingAttentionBackend
-from vllm_dllm.model_executor.attention.interface import WindowAttentionBuilder
+from vllm_dllm.model_executor.attention.interface import (
+    WindowAttentionBuilder,
+    WindowAttentionMetadata,
+)
 from vllm_dllm.model_executor.step.launcher import Launch
 from vllm_dllm.model_executor.step.rows import PassRows
 from vllm_dllm.model_executor.step.step import Step
@@ -142,7 +145,7 @@ class Backbone:
 
     def forward_context(self, shape: Any, rows_across_dp: Tensor | None = None) -> Any:
         runner, rows = self._runner, shape.num_tokens
-        metadata = {}
+        metadata: dict[str, WindowAttentionMetadata] = {}
         for kind in self.kinds:
             metadata |= dict.fromkeys(kind.names, kind.attention.metadata(rows))
         return set_forward_context(
