@@ -84,9 +84,7 @@ class Backbone:
             parallel_config=runner.parallel_config,
         )
         runner.eplb.prepare_forward(runner.model_config, used, None)
-        batch = Batch(laid_out.counts, laid_out.sight)
-        rows = shape.num_tokens
-        inputs = self._inputs(rows, batch, slots, laid_out.input_ids, laid_out.positions)
+        inputs = self._inputs(shape.num_tokens, laid_out)
         return inputs, partial(self.run, shape, sync and sync.num_tokens_across_dp)
 
     def _activate_loras(self, laid_out: PassRows, req_ids: list[str], step: Step | None) -> int:
@@ -106,20 +104,18 @@ class Backbone:
 
     def idle_inputs(self, rows: int) -> Launch:
         none = np.zeros(0, np.int64)
-        return self._inputs(rows, Batch.empty(), none, none, none)
+        return self._inputs(rows, PassRows(none, none, none, none, none, none, Batch.empty().sight))
 
-    def _inputs(
-        self, rows: int, batch: Batch, slots: np.ndarray, ids: np.ndarray, positions: np.ndarray
-    ) -> Launch:
+    def _inputs(self, rows: int, laid_out: PassRows) -> Launch:
+        ids, positions = laid_out.input_ids, laid_out.positions
         by_row, plans = np.zeros((_ROW_FIELDS, rows), np.int64), []
         by_row[0, : len(ids)], by_row[1, : len(ids)], by_row[2, len(ids) :] = ids, positions, 1
         for _, attention, radius in self.kinds:
-            own = batch
+            batch = Batch(laid_out.counts, laid_out.sight)
             if radius:
-                own = batch.within(
-                    positions - radius.before, positions + radius.after + 1, positions
-                )
-            plans.append(attention.plan(own, slots, self._pages, rows))
+                start = (laid_out.anchors if radius.from_canvas else positions) - radius.before
+                batch = batch.within(start, positions + radius.after + 1, positions)
+            plans.append(attention.plan(batch, laid_out.slots, self._pages, rows))
         load = partial(self._load, rows, [by_row.size, *map(len, plans)])
         return Launch(("inputs", rows), load, np.concatenate([by_row.ravel(), *plans]))
 

@@ -95,8 +95,7 @@ def _made_up_rows(denoiser: Denoiser, count: int, keys: int, hole: int) -> PassR
     rows.group_start[:] = np.arange(count) // _BLOCK * _BLOCK
     rows.group_end[:] = np.minimum(rows.group_start + _BLOCK, count)
     ids = np.random.default_rng(0).integers(denoiser.model.tokenizer_size, size=count)
-    first = np.zeros(1, np.int64)
-    return PassRows(first, first, first + count, ids, np.zeros(count, np.int64), sight)
+    return PassRows.made_up(ids, np.zeros(count, np.int64), sight)
 
 
 def _seconds_of_pass(denoiser: Denoiser, backbone: Backbone, rows: PassRows) -> float:

@@ -31,6 +31,7 @@ from vllm_dllm.model_executor.reporting.reports import Reporter
 from vllm_dllm.model_executor.scorer import Scored, Scorer
 from vllm_dllm.model_executor.shift_check import check_shift
 from vllm_dllm.model_executor.startup import StepBuilder
+from vllm_dllm.model_executor.step.conditioning import Conditioner
 from vllm_dllm.model_executor.step.launcher import GraphLauncher, Replay
 from vllm_dllm.model_executor.step.policy_programs import Embeddings
 from vllm_dllm.model_executor.step.step import Step
@@ -62,8 +63,10 @@ class DiffusionModelRunner(GPUModelRunner):
     def build_denoiser(self) -> None:
         defaults = decoding_defaults(self.vllm_config)
         assert defaults is not None
-        embeddings = Embeddings(self.model.embed_input_ids, self.model_state.inputs_embeds)
-        config, model = self.vllm_config, self.model
+        config, model, conditioner = self.vllm_config, self.model, None
+        if defaults.model.pattern.self_conditions:
+            conditioner = Conditioner(model.soft_embeddings, model.self_conditioning)
+        embeddings = Embeddings(model.embed_input_ids, self.model_state.inputs_embeds, conditioner)
         self.builder = StepBuilder(config, defaults, model, embeddings, self.uses_graphs)
         self.denoiser = self.builder.denoiser
         self._reporter, self._logprobs = Reporter(self.denoiser), LogprobKeeper(self.denoiser)

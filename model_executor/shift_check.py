@@ -9,6 +9,7 @@ import torch
 from vllm.config import VllmConfig
 from vllm.tokenizers import cached_tokenizer_from_config
 
+from vllm_dllm.config.traits import NO_MASK
 from vllm_dllm.kernels.attention import SCRATCH, Sight
 from vllm_dllm.model_executor.backbone import Backbone
 from vllm_dllm.model_executor.formats.families import FAMILIES
@@ -32,7 +33,7 @@ def check_shift(config: VllmConfig, denoiser: Denoiser, backbone: Backbone) -> N
     room = min(model_config.max_model_len, len(denoiser.head.hidden))
     tokens = np.array(cached_tokenizer_from_config(model_config).encode(_TEXT)[:room])
     masks = np.arange(_FIRST_MASK, len(tokens), _EVERY)
-    if len(masks) < _FEWEST_MASKS or tokens.max() >= model.vocab_size:
+    if len(masks) < _FEWEST_MASKS or tokens.max() >= model.vocab_size or model.mask_id == NO_MASK:
         return
     own_row, row_before = on_each_rank(_losses(denoiser, backbone, tokens, masks))[0]
     assumed, other = (row_before, own_row) if model.shifted else (own_row, row_before)
@@ -50,11 +51,9 @@ def _losses(
     rows.own_key[:] = SCRATCH
     # Every family that is not bidirectional has some sense of the order from left to right.
     rows.group_end[:] = len(tokens) if denoiser.model.bidirectional else positions + 1
-    ids, first = tokens.copy(), np.zeros(1, np.int64)
+    ids = tokens.copy()
     ids[masks] = denoiser.model.mask_id
-    inputs, run = backbone.plan(
-        PassRows(first, first, first + len(ids), ids, positions, sight), [""]
-    )
+    inputs, run = backbone.plan(PassRows.made_up(ids, positions, sight), [""])
     denoiser.run([inputs], run)
 
     def loss(rows: np.ndarray) -> float:

@@ -83,7 +83,8 @@ class StepBuilder:
             try:
                 policy.check(values)
             except ValueError:
-                self.unsuited.setdefault(name, []).append(values)
+                if name not in BUILT_IN:  # one of ours refuses its defaults only for the model
+                    self.unsuited.setdefault(name, []).append(values)
             else:
                 self.settings.setdefault(name, []).append(values)
         except Exception as error:  # someone else's code
@@ -142,8 +143,9 @@ class StepBuilder:
         assert isinstance(launcher, GraphLauncher)
         for launch in (*inputs, *self.denoiser.launches_to_capture(self._capturable)):
             launcher.capture(launch, record)
-        for launch in self.denoiser.head.launches_to_capture():
-            launcher.capture(launch, record)
+        for part in filter(None, (self.denoiser.head, self.denoiser.conditioning)):
+            for launch in part.launches_to_capture():
+                launcher.capture(launch, record)
 
 
 def compiles_policies(config: VllmConfig, device: torch.device) -> bool:

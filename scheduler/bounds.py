@@ -38,7 +38,7 @@ class Bounds:
             return windows
         # With one sub-block, the drafts can reach from the first mask to the block's end.
         whole, start = replace(layout, sub_block=layout.block), first.block_start
-        known = min(start + layout.shifts_tokens, layout.context - 1)
+        known = min(start + layout.opens_blocks, layout.context - 1)
         later = [Progress(known, kept, start, known, shadowed=shadowed)]
         if layout.verifies:
             later.append(Progress(known, kept, start, known, span_end=first.canvas_end))

@@ -166,7 +166,7 @@ class Constraint:
         if self._drawable is None:
             model = self._model
             self._drawable = self._sampling.allowed(-(-model.vocab_size // 32) * 32)
-            self._drawable[model.mask_id] = self._drawable[model.tokenizer_size :] = False
+            self._drawable[model.mask_column] = self._drawable[model.tokenizer_size :] = False
         return self._drawable
 
     def _allowed(self) -> np.ndarray:

@@ -168,8 +168,7 @@ def place(window: Window, layout: Layout, at: Progress) -> None:
     window.block_start = floor(layout, at.known, layout.block)
     block_end = min(window.block_start + layout.block, layout.context)
     window.sub_start = floor(layout, at.known, layout.sub_block)
-    # The model sees its whole block, but what lies past the answer's end stays masked.
-    window.sub_end = min(window.sub_start + layout.sub_block, block_end, layout.answer_end)
+    window.sub_end = min(window.sub_start + layout.sub_block, block_end, layout.decoded_end)
     window.fresh = at.stepped_sub_block != window.sub_start
     if layout.bidirectional:
         _place_on_canvas(window, layout, at, block_end)
@@ -205,11 +204,11 @@ def _place_after_cache(window: Window, layout: Layout, at: Progress, block_end: 
     window.canvas_end = block_end
     end_with_block(window, block_end)
     first_mask = at.known if window.fresh else at.first_mask
-    if at.in_order or (layout.shifts_tokens and at.known == window.block_start):
+    opens_block = layout.opens_blocks and at.known == window.block_start
+    if at.in_order or layout.left_to_right or opens_block:
         window.kind, window.fresh, window.shift = Kind.NEXT_TOKEN, True, layout.shifts_tokens
+        first_mask = at.known
         window.store_end, window.sub_start, window.sub_end = at.known, at.known, at.known + 1
-        if layout.shifts_tokens and at.kept == at.known:  # the row that predicts it must run again
-            window.start = floor(layout, at.known - 1, layout.store_stride)
         predict_in_order(window, at.known, at.known + 1)
     elif not window.fresh and at.span_end > first_mask:
         window.kind, window.shift = Kind.VERIFY, layout.shifts_tokens
@@ -218,18 +217,21 @@ def _place_after_cache(window: Window, layout: Layout, at: Progress, block_end: 
         window.causal_end = block_end
     elif layout.causal_draft:
         window.causal_end = first_mask
+    if window.kind != Kind.DENOISE and window.shift and at.kept == first_mask:
+        # The row that predicts the first position must run again.
+        window.start = floor(layout, at.kept - 1, layout.store_stride)
 
 
 def place_drafting(window: Window, layout: Layout, known: int) -> None:
     """Make a blank `window` the masks that follow `known` tokens. It may have nothing to predict.
 
-    An unshifted model was trained on blocks that open with a real token, so its window starts with
-    a scratch copy of the last known one.
+    Where an unshifted model was trained on blocks that open with a real token, the window starts
+    with a scratch copy of the last known one.
     """
     window.kind, window.known, window.shift = Kind.DRAFTING, known, layout.shifts_masks
     window.fresh, window.scratch = True, True
     window.sub_start = known + window.shift
-    window.start = window.store_end = window.block_start = window.sub_start - 1
+    window.start = window.store_end = window.block_start = window.sub_start - layout.opens_blocks
     window.canvas_start, window.canvas_end = (
         window.start,
         min(known + layout.drafting_masks, layout.context),

@@ -10,10 +10,11 @@ class Layout:
     context: int  # no block goes past this
     block: int
     sub_block: int
-    shifts_tokens: bool = False  # this field and the next three copy the model's `Pattern`
+    shifts_tokens: bool = False  # this field and the next four copy the model's `Pattern`
     shifts_masks: bool = False
     blocks_follow_prompt: bool = False
     causal_blocks: bool = False
+    noisy_blocks: bool = False
     cache: str | None = None  # the option `cache`. None on a block-causal model
     refresh_below: float = 0.0  # the option of that name
     canvas: int = 0  # how far a bidirectional model's masks reach from the open block's start
@@ -25,11 +26,17 @@ class Layout:
     causal_draft: bool = False
     shadows: bool = False  # its policy may ask for shadow rows
     shadows_together: bool = False
-    drafting_masks: int = 0  # if not 0, it decodes left to right, and these draft the next tokens
+    left_to_right: bool = False  # every token comes from the model's causal mode
+    drafting_masks: int = 0  # and these draft the next ones
 
     @property
     def bidirectional(self) -> bool:
         return self.cache is not None
+
+    @property
+    def opens_blocks(self) -> bool:
+        """As in `Pattern`."""
+        return self.shifts_tokens and not (self.bidirectional or self.noisy_blocks)
 
     @property
     def keeps_prefix(self) -> bool:
@@ -71,10 +78,15 @@ class Layout:
         return min(self.answer_end + (self.origin - self.answer_end) % self.block, self.context)
 
     @property
+    def decoded_end(self) -> int:
+        """What lies past this stays masked."""
+        return self.end if self.noisy_blocks else self.answer_end
+
+    @property
     def is_off_grid(self) -> bool:
-        """Whether its blocks are out of line with the pages, so that a page can end inside a block.
+        """Whether its blocks may be out of line with the pages, so that a page ends inside a block.
 
         A page that is full of the answer's tokens may then not hold their final keys yet, so the
         prefix cache must neither take nor give the answer's pages.
         """
-        return self.origin % self.block != 0
+        return self.blocks_follow_prompt and self.block > 1

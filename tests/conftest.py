@@ -110,3 +110,10 @@ def baselines():
 
     with baselines_on_offer():
         yield
+
+
+@pytest.fixture(scope="session")
+def gemma(tmp_path_factory):
+    from tests.support.small_gemma import write_small_gemma
+
+    return write_small_gemma(tmp_path_factory.mktemp("gemma"))

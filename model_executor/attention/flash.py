@@ -35,10 +35,10 @@ def usable_version(dtype: torch.dtype, head_size: int, page_size: int) -> int | 
     """3, 4 or None. vLLM's own backend runs only those two in a full graph for any batch."""
     from vllm.v1.attention.backends.fa_utils import get_flash_attn_version
 
-    if dtype == torch.float32 or page_size % 16 or head_size % 8 or head_size > 256:
+    if dtype == torch.float32 or page_size % 16 or head_size % 8 or head_size > 512:
         return None
     version = get_flash_attn_version(head_size=head_size)
-    return version if version in (3, 4) else None
+    return version if version == 4 or (version == 3 and head_size <= 256) else None
 
 
 def vllm_kernels() -> Any:

@@ -44,8 +44,7 @@ class PagedAttention:
         splits_keys: bool,
     ) -> None:
         self.shape, self.max_requests, self.splits_keys = shape, max_requests, splits_keys
-        self._group = shape.heads // shape.kv_heads
-        self._tile_rows = attention_triton.tile_rows(self._group)
+        self._tile_rows = attention_triton.tile_rows(shape.heads // shape.kv_heads, shape.head_size)
         self._sections = lru_cache(self._lay_out_sections)
         self.flash: FlashAttention | None = None
         if flash_version:
@@ -111,7 +110,7 @@ class PagedAttention:
         tiles = attention_triton.Tiles(plan.tile_count, table, sight, self.pages)
         splits = 1
         if self.splits_keys and not self.flash:
-            splits = attention_triton.split_count(rows, self._group, self.shape.kv_heads)
+            splits = attention_triton.split_count(rows, self._tile_rows, self.shape.kv_heads)
         return Layer(self.flash, sequences, tiles, self.shape.page_size, splits)
 
 

@@ -40,6 +40,9 @@ class Family:
     """If the config states no block length, a name such as `-b16` does."""
     closing_tokens: tuple[str, ...] = ()  # this field and the next are those of `ModelTraits`
     end_texts: tuple[str, ...] = ()
+    states_its_options: bool = False
+    """Its generation_config.json has the options of its authors' policy, under the same names."""
+    takes_media_in_vllm: bool = False
     signs: Signs = Signs()
     drafting_adapter: Signs | None = None
     """What tells the authors' LoRA adapter that must act only on the rows that draft."""
@@ -286,6 +289,20 @@ FAMILIES = {
         end_tokens=("[PAD]",),
         end_texts=("\n[/Answer]", "[/Answer]"),
         signs=Signs("ModernBERT-(base|large)-chat", template="[/Answer]"),
+    ),
+    "diffusiongemma": Family(
+        "DiffusionGemma",
+        {"DiffusionGemmaForDenoising": "diffusion_gemma:DiffusionGemmaForDenoising"},
+        Pattern("causal", True, shifts_tokens=True, noisy_blocks=True, self_conditions=True),
+        block_length=256,
+        mask_token=None,
+        end_tokens=("<turn|>", "<|tool_response>"),
+        # One step from pure noise drafts only a few tokens well, so more would waste rows.
+        decoding={"decoding": "renoise", "s2d2": {"sub_block": 32}},
+        sampling={"temperature": 1.0},
+        block_keys=("block_size",),
+        states_its_options=True,
+        takes_media_in_vllm=True,
     ),
     "converted": replace(
         _FAST_DLLM,

@@ -11,7 +11,7 @@ from vllm_dllm.kernels.attention import Radius
 
 Weights = Iterable[tuple[str, Tensor]]
 _EXPERT_PARTS = {"w13": ("gate_proj", "up_proj"), "w2_": ("down_proj",)}
-_STACKED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_proj|up_proj|down_proj)")
+_STACKED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up_proj|gate_proj|up_proj|down_proj)")
 
 
 class DiffusionModel(nn.Module):
@@ -47,7 +47,7 @@ class DiffusionModel(nn.Module):
         return published_name
 
     def load_weights(self, weights: Weights) -> set[str]:
-        weights = _with_experts_apart(weights)
+        weights = self._served_weights(weights)
         if self._expects_whole_checkpoint:  # later calls update a few weights at a time
             weights, self._expects_whole_checkpoint = self._audit(weights), False
         backbone: Any = super()
@@ -56,7 +56,7 @@ class DiffusionModel(nn.Module):
     def check_replacement(self, weights: Weights) -> None:
         """Raise unless these have the names and shapes that the model started from."""
         missing = set(self.checkpoint_shapes)
-        for name, tensor in _with_experts_apart(weights):
+        for name, tensor in self._served_weights(weights):
             shape = self.checkpoint_shapes.get(name)
             if shape is None and self.checkpoint_shapes and not self._is_optional(name):
                 raise ValueError(f"The checkpoint has an unexpected weight: {name}.")
@@ -64,6 +64,9 @@ class DiffusionModel(nn.Module):
                 raise ValueError(f"{name} has the shape {tuple(tensor.shape)}, not {shape}.")
             missing.discard(name)
         _refuse_missing(missing)
+
+    def _served_weights(self, weights: Weights) -> Iterator[tuple[str, Tensor]]:
+        return _with_experts_apart(weights)
 
     def _is_optional(self, name: str) -> bool:
         """A checkpoint may repeat a tied head, and may hold the rotary tables."""
@@ -106,8 +109,10 @@ def _with_experts_apart(weights: Weights) -> Iterator[tuple[str, Tensor]]:
     """A trainer may stack each projection of a layer's experts into one tensor."""
     for name, tensor in weights:
         if stacked := _STACKED_EXPERTS.fullmatch(name):
-            experts, part = stacked.groups()
-            yield from ((f"{experts}.{n}.{part}.weight", own) for n, own in enumerate(tensor))
+            experts, name = stacked.groups()
+            parts = _EXPERT_PARTS["w13"] if name == "gate_up_proj" else (name,)
+            for part, stack in zip(parts, tensor.chunk(len(parts), dim=1), strict=True):
+                yield from ((f"{experts}.{n}.{part}.weight", own) for n, own in enumerate(stack))
         else:
             yield name, tensor
 

@@ -81,9 +81,12 @@ def gather(
 
 
 @compiled
-def find_reads(windows: Windows, predicts: np.ndarray, planes: np.ndarray) -> Reads:
-    """The positions that need logits: those that the policies read, and those that a window peeks
-    at. It also fills in the planes `entry` and `predicting_row`. `predicts` is that of `Rows`."""
+def find_reads(
+    windows: Windows, predicts: np.ndarray, planes: np.ndarray, self_conditions: bool
+) -> Reads:
+    """The positions that need logits: those that the policies read, that a window peeks at, or that
+    condition the next step. It also fills in the planes `entry` and `predicting_row`. `predicts` is
+    that of `Rows`."""
     most = 0
     for window in windows:
         most += max(length(window), window.peek_end - window.sub_start)
@@ -97,9 +100,10 @@ def find_reads(windows: Windows, predicts: np.ndarray, planes: np.ndarray) -> Re
         for column in range(columns):
             if column < length(window):
                 planes[LINK.predicting_row, index, column] = row_of[column]
-                if not planes[BLOCK.reads, index, column]:
+                if planes[BLOCK.reads, index, column]:
+                    planes[LINK.entry, index, column] = FIRST_READ + count
+                elif not (self_conditions and window.kind == Kind.DENOISE):
                     continue
-                planes[LINK.entry, index, column] = FIRST_READ + count
             reads[0, count] = index
             reads[1, count] = column
             reads[2, count] = row_of[column]
@@ -145,7 +149,7 @@ def follow(
     at.ended |= at.known >= request.answer_end
     at.span_end = at.first_mask + span
     at.stepped_sub_block = NONE if window.kind == Kind.NEXT_TOKEN else window.sub_start
-    at.steps_taken += 1
+    at.steps_taken, at.block_steps = at.steps_taken + 1, window.block_step + 1
     at.in_order = not span and drafts.goes_in_order(tables, slot, text[: at.known])
 
 

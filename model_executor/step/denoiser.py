@@ -16,10 +16,11 @@ from torch import Tensor
 from vllm_dllm.config.sampling import Sampling
 from vllm_dllm.config.traits import ModelTraits
 from vllm_dllm.model_executor.recorder import record
-from vllm_dllm.model_executor.step import blocks, drafts, groups, rows, windows
+from vllm_dllm.model_executor.step import blocks, drafts, groups, noise, rows, windows
 from vllm_dllm.model_executor.step.buckets import Buckets
 from vllm_dllm.model_executor.step.cached_inputs import CachedInputs
 from vllm_dllm.model_executor.step.chains import ChainPrograms, Lanes
+from vllm_dllm.model_executor.step.conditioning import SelfConditioning
 from vllm_dllm.model_executor.step.head import Head
 from vllm_dllm.model_executor.step.launcher import Launch, Launcher
 from vllm_dllm.model_executor.step.lookahead import Lookahead
@@ -64,7 +65,13 @@ class Denoiser:
         self.model, self.embeddings, self.launcher = model, embeddings, launcher
         self.buckets, self.width, self.tracing = buckets, width, tracing
         self.slots = slots = Slots(buckets.max_requests, embeddings.inputs.device)
-        self.head = Head(model, compute_logits, embeddings.inputs[:-1], slots, buckets, width)
+        inputs, conditioner = embeddings.inputs, embeddings.conditioner
+        self.conditioning = conditioner and SelfConditioning(
+            conditioner, inputs, slots, buckets, width
+        )
+        self.head = Head(
+            model, compute_logits, inputs[:-1], slots, buckets, width, self.conditioning
+        )
         self.tables = RequestTables.create(slots, context, width, model.vocab_size)
         self._blocks = slots.array(BLOCK_PLANES, width, dtype=np.int32, lanes=True)
         self.lookahead = Lookahead(self.tables, slots, self._blocks)
@@ -166,6 +173,8 @@ class Denoiser:
     ) -> int:
         """Returns how many hidden states the request must remember from step to step."""
         values, policy = decoding.values, self.index_of(decoding.values["decoding"])
+        if self.conditioning:  # a guess would lack the prediction that its step takes in
+            decoding = replace(decoding, lookahead=0)
         self.tables.add(slot, decoding, policy, sampling.ends_at, self.model.closing_ids)
         self.lookahead.quotas.add(slot)
         self._version_of[slot] = self.weights_version
@@ -178,6 +187,7 @@ class Denoiser:
         resamples = passes.verifies and (sampling.temperature > 0 or passes.resamples_greedy)
         from_filtered = values["confidence_from"] == "sampling"
         self.head.add(slot, sampling, len(prompt), from_filtered, resamples, runner.programs.extras)
+        self.head.temper(slot, partial(runner.policy.temperature, values))
         remembers = resamples or runner.policy.wants_divergence
         return decoding.layout.sub_block if remembers else 0
 
@@ -226,13 +236,18 @@ class Denoiser:
         laid_out = rows.lay_out(chosen, planes[BLOCK.shadowed])
         planes[LINK.input_row] = len(self.embeddings.inputs) - 1  # the padding's, unless set below
         ids = rows.input_ids(chosen, laid_out.position, laid_out.holds, planes, *texts, mask_id)
-        reads = blocks.find_reads(chosen, laid_out.predicts, planes)
+        if self.model.pattern.noisy_blocks:
+            tokens = self.model.tokenizer_size
+            noise.fill_masks(chosen, planes, laid_out.position, ids, head.seeds, tokens)
+        reads = blocks.find_reads(chosen, laid_out.predicts, planes, bool(self.conditioning))
         self.head.memories.link(chosen, planes)
         return Step(chosen, laid_out, ids, planes, reads, grouped, by_window)
 
     def launch(self, step: Step, inputs: Launch, backbone: Callable[[], Tensor]) -> None:
         """`inputs` fills `embeddings.inputs`, and `backbone` gives the hidden states for them."""
         embeddings, steps = self.policy_launches(step)
+        if self.conditioning:
+            embeddings += self.conditioning.plan(step.records, step.rows)
         before, after = [inputs, *embeddings], [*self.head.plan(step, self.tables), *steps]
 
         def run_backbone() -> Tensor:

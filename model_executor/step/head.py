@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from vllm_dllm.kernels.statistics import allowed_logits
 from vllm_dllm.model_executor.compiled import compiled
 from vllm_dllm.model_executor.step.adjustments import Adjustments, Edits
 from vllm_dllm.model_executor.step.buckets import Buckets
+from vllm_dllm.model_executor.step.conditioning import SelfConditioning
 from vllm_dllm.model_executor.step.launcher import Launch, float_bits, floats
 from vllm_dllm.model_executor.step.memories import Memories
 from vllm_dllm.model_executor.step.planes import (
@@ -51,6 +52,9 @@ CHUNK_BYTES = {"cpu": 96 << 20, "cuda": 320 << 20}
 PAIRED_CHUNK_BYTES = {"cpu": 48 << 20, "cuda": 320 << 20}
 # Graphs keep their chunks in a pool of their own. Beside them, the seldom eager work takes these.
 CHUNK_BYTES_BESIDE_GRAPHS = 64 << 20
+# A self-conditioning model has its logits in float32, and then their probabilities. It takes this
+# many bytes for each, which gives a GPU chunks of 256 rows at a vocabulary of 262,144.
+CONDITIONING_BYTES = 5
 # Adjustments and extras work on this many logits at a time, in about ten float32 copies.
 SLICE_LOGITS = {"cpu": 1 << 21, "cuda": 1 << 23}
 PREDICTION_FIELDS = 7  # those of `Prediction`, from `top` to `draft_ratio`
@@ -65,20 +69,26 @@ RESAMPLED = 8  # it verifies a draft by rejection sampling
 # `wants_divergence`.
 TOP_TOKENS, TOKEN_PROBABILITY, DIVERGENCE = 16, 32, 64
 _EXTRAS = TOP_TOKENS | TOKEN_PROBABILITY | DIVERGENCE
-_READS_DRAWS = TOKEN_PROBABILITY | DIVERGENCE  # these need `_Draws` even if the row is greedy
 _PAIRED = RESAMPLED | DIVERGENCE  # these also need the last step's logits
 # Set for a whole ADJUSTED launch if any row has a penalty, and always in a graph.
 PENALISED = 128
+TEMPERED = 256  # its policy has a temperature
+CONDITIONS = 512  # its prediction goes into the next step
+# These need `_Draws` even if the row is greedy.
+_READS_DRAWS = TOKEN_PROBABILITY | DIVERGENCE | TEMPERED | CONDITIONS
 
 
 class _Draws(NamedTuple):
-    """What sampling needs. Every field is [rows], and the last five hold the bits of floats."""
+    """What sampling needs. Every field is [rows], and the last seven hold the bits of floats."""
 
     seed: Tensor
     step: Tensor
     position: Tensor
     token: Tensor  # the one that stands at the position now
     previous_row: Tensor  # of `Memories.states`: the position in the last step, or NONE
+    soft_cell: Tensor  # of `SelfConditioning`
+    policy_temperature: Tensor
+    previous_policy_temperature: Tensor
     temperature: Tensor
     min_p: Tensor
     top_k: Tensor
@@ -89,6 +99,8 @@ class _Draws(NamedTuple):
 # A plan is [fields, rows]. Its first two fields are the row of `hidden` to read, and the entry of
 # `predictions` to write.
 _DRAWS = slice(2, 2 + len(_Draws._fields))
+_FIRST_FILTER = _Draws._fields.index("temperature")
+_ONE = int(float_bits(1.0))
 _EDITS = slice(_DRAWS.stop, _DRAWS.stop + len(Edits._fields))
 
 
@@ -101,9 +113,11 @@ class Head:
         slots: Slots,
         buckets: Buckets,
         width: int,
+        conditioning: SelfConditioning | None = None,
     ) -> None:
         """`inputs` is the backbone's input buffer. The hidden states take its shape and dtype."""
-        self.model, self.compute_logits = model, compute_logits
+        self.model, self.compute_logits, self._conditioning = model, compute_logits, conditioning
+        self._temperatures = slots.array(1, dtype=object)  # the policy's, by a block's step
         self.memories, hidden = Memories(inputs, slots, width), inputs
         self._resamples = slots.array(dtype=np.bool_)
         self._slots, self._buckets = slots, buckets
@@ -155,11 +169,14 @@ class Head:
         self.adjustments.add(slot, sampling, prompt_length)
         self.adjustments.compares[slot] = extras & DIVERGENCE
         needs = extras
-        if resamples or not greedy or extras & _READS_DRAWS:
+        if resamples or not greedy or extras & _READS_DRAWS or self._conditioning:
             needs |= SAMPLED
         if sampling.adjusts_logits:
             needs |= SAMPLED | ADJUSTED
         self._needs[slot] = needs
+
+    def temper(self, slot: int, temperature: Callable[[int], float]) -> None:
+        self._temperatures[slot, 0] = temperature
 
     def chunk_count(self, rows: int, needs: int = 0, captured: bool = False) -> int:
         return max(1, -(-rows // self._rows_per_chunk(needs, captured)))
@@ -168,7 +185,8 @@ class Head:
         size = (PAIRED_CHUNK_BYTES if needs & _PAIRED else CHUNK_BYTES)[self.hidden.device.type]
         if self._buckets.padded and not captured:
             size = min(size, CHUNK_BYTES_BESIDE_GRAPHS)
-        return max(1, size // (self.model.vocab_size * self.hidden.element_size()))
+        each = CONDITIONING_BYTES if self._conditioning else self.hidden.element_size()
+        return max(1, size // (self.model.vocab_size * each))
 
     def sliced_logits(
         self, hidden: Tensor, beside: Tensor, reduce: Callable[[Tensor, Tensor], T]
@@ -194,6 +212,8 @@ class Head:
         if (needs == SAMPLED).any():
             needs[needs == 0] = SAMPLED
         needs[self._resamples[step.slots] & (step.windows.kind == Kind.VERIFY)] |= RESAMPLED
+        if self._conditioning:
+            needs[step.windows.kind == Kind.DENOISE] |= CONDITIONS
         needs = needs[reads.window]
         if step.bitmasks:
             frontier = np.full(len(step.slots), -1)
@@ -212,6 +232,7 @@ class Head:
             window = step.reads.window.take(index)
             tables = step.records, step.planes, step.reads
             parts.append(_plan_draws(*tables, index, self.seeds, self._filters))
+            self._plan_the_rest(_Draws(*parts[-1]), step, needs, index)
         if needs & ADJUSTED:
             parts.append(self.adjustments.plan_edits(step, index))
             needs |= PENALISED if self.adjustments.penalised[step.slots[window]].any() else 0
@@ -223,11 +244,28 @@ class Head:
         np.concatenate(parts, out=launch.plan[:, : len(index)])
         return launch
 
+    def _plan_the_rest(self, draws: Any, step: Step, needs: int, index: np.ndarray) -> None:
+        """The fields of `_Draws` that few policies and models use."""
+        window = step.reads.window[index]
+        if self._conditioning:
+            cells = step.slots[window] * self._conditioning.stride + step.reads.column[index]
+            draws.soft_cell[:] = cells
+        if needs & TEMPERED:
+            own, which = np.unique(window, return_inverse=True)
+            schedules, steps = self._temperatures[step.slots[own], 0], step.windows.block_step[own]
+            now_and_before = [
+                (temperature(at), temperature(max(0, at - 1)))
+                for temperature, at in zip(schedules, steps.tolist(), strict=True)
+            ]
+            bits = float_bits(np.array(now_and_before))[which].T
+            draws.policy_temperature[:], draws.previous_policy_temperature[:] = bits
+
     def idle_launch(self, needs: int, rows: int, captured: bool = False) -> Launch:
         """The launch that a graph holds for `needs`, with a plan that is all padding."""
         row = [0, PADDING]
         if needs & SAMPLED:
-            row += [0, 0, 0, 0, 0, *self._filters[self._slots.spare]]
+            soft_cell = self._conditioning.spare_cell if self._conditioning else 0
+            row += [0, 0, 0, 0, 0, soft_cell, _ONE, _ONE, *self._filters[self._slots.spare]]
         if needs & ADJUSTED:
             row += self.adjustments.idle_edits()
             needs |= PENALISED
@@ -242,10 +280,12 @@ class Head:
         sampled = [SAMPLED, SAMPLED | ADJUSTED, SAMPLED | ADJUSTED | BITMASKED]
         if not self.model.bidirectional:
             sampled += [needs | RESAMPLED for needs in sampled]
+        if self._conditioning:
+            sampled += [needs | CONDITIONS for needs in sampled if not needs & RESAMPLED]
         every: list[int] = []
         for extras in sorted(self._extras_in_use):
             every += [needs | extras for needs in sampled]
-            if not extras & _READS_DRAWS:
+            if not (extras & _READS_DRAWS or self._conditioning):
                 every.append(extras)
         return every
 
@@ -272,6 +312,13 @@ class Head:
         if needs & _PAIRED:
             rows = _Draws(*plan[_DRAWS]).previous_row.clamp(min=0)
             previous = self.compute_logits(self.memories.states.index_select(0, rows))
+        if needs & CONDITIONS and self._conditioning:
+            draws = _Draws(*plan[_DRAWS])
+            tempered = (
+                logits / floats(draws.policy_temperature)[:, None] if needs & TEMPERED else logits
+            )
+            self._conditioning.keep(tempered, draws.soft_cell)
+            del tempered
         size = self.slice_rows if needs & (ADJUSTED | _EXTRAS) else len(logits)
         for first in range(0, len(logits), size):
             own = slice(first, first + size)
@@ -291,7 +338,7 @@ class Head:
         draws = _Draws(*plan[_DRAWS])
         purpose = Purpose.RESIDUAL if needs & RESAMPLED else Purpose.CANDIDATE
         key = noise_key(draws.seed, draws.step, draws.position, purpose)
-        filters = kernels.Filters._make([*map(floats, draws[5:]), key])
+        filters = kernels.Filters._make([*map(floats, draws[_FIRST_FILTER:]), key])
         if not needs & RESAMPLED:
             return kernels.predict(logits, filters, self.model)
         return kernels.resample(logits, previous, draws.token.contiguous(), filters, self.model)
@@ -299,13 +346,17 @@ class Head:
     def _adjust(
         self, needs: int, logits: Tensor, plan: Tensor, as_previous: bool = False
     ) -> Tensor:
-        if not needs & ADJUSTED:
-            return logits
-        edits = Edits(*plan[_EDITS])
-        if as_previous:
-            edits = edits._replace(context=edits.context + 1)
-        bitmask = plan[_EDITS.stop :].T if needs & BITMASKED else None
-        return self.adjustments.apply(logits, edits, bool(needs & PENALISED), bitmask)
+        if needs & ADJUSTED:
+            edits = Edits(*plan[_EDITS])
+            if as_previous:
+                edits = edits._replace(context=edits.context + 1)
+            bitmask = plan[_EDITS.stop :].T if needs & BITMASKED else None
+            logits = self.adjustments.apply(logits, edits, bool(needs & PENALISED), bitmask)
+        if needs & TEMPERED:
+            draws = _Draws(*plan[_DRAWS])
+            bits = draws.previous_policy_temperature if as_previous else draws.policy_temperature
+            logits = logits.float().div_(floats(bits)[:, None])
+        return logits
 
     def _add_extras(self, needs: int, logits: Tensor, previous: Tensor, plan: Tensor) -> None:
         logprobs, entries = self._logprobs(logits), plan[1]
@@ -333,6 +384,8 @@ def extras_of(policy: Policy, tracing: bool) -> int:
         extras |= TOKEN_PROBABILITY
     if policy.wants_divergence:
         extras |= DIVERGENCE
+    if type(policy).temperature is not Policy.temperature:
+        extras |= TEMPERED
     return extras
 
 
@@ -351,7 +404,7 @@ def _plan_draws(
     filters: np.ndarray,
 ) -> np.ndarray:
     """[fields of _Draws, rows]. A peeked position takes the spare slot's filters, so is greedy."""
-    draws = np.zeros((5 + filters.shape[1], len(chosen)), np.int64)
+    draws = np.zeros((_FIRST_FILTER + filters.shape[1], len(chosen)), np.int64)
     for row, read in enumerate(chosen):
         index, column, draw = reads.window[read], reads.column[read], draws[:, row]
         window = windows[index]
@@ -365,5 +418,5 @@ def _plan_draws(
             draw[3] = planes[BLOCK.tokens, index, column]
             draw[4] = planes[LINK.previous_row, index, column]
         for field, value in enumerate(filters[slot if column < length(window) else -1]):
-            draw[5 + field] = value
+            draw[_FIRST_FILTER + field] = value
     return draws

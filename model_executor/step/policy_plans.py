@@ -119,9 +119,9 @@ def idle_header(slots: Slots, width: int) -> Records[Header]:
     return headers
 
 
-def idle_planes(width: int, mask_id: int, spare_input_row: int) -> np.ndarray:
+def idle_planes(width: int, spare_input_row: int) -> np.ndarray:
     planes = np.zeros((ASSUMED[-1] + 1, 1, width), np.int32)
-    planes[list(BLOCK)] = np.reshape(open_position(mask_id), (-1, 1, 1))
+    planes[list(BLOCK)] = np.reshape(open_position(0), (-1, 1, 1))
     planes[LINK.input_row] = spare_input_row
     return planes
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from vllm_dllm.model_executor.step.conditioning import Conditioner
 from vllm_dllm.model_executor.step.head import TOKEN_PROBABILITY, Head, extras_of
 from vllm_dllm.model_executor.step.launcher import floats
 from vllm_dllm.model_executor.step.planes import BLOCK, LINK
@@ -28,6 +29,7 @@ class NextToken(Policy):
 class Embeddings(NamedTuple):
     lookup: Callable[[Tensor], Tensor]
     inputs: Tensor  # [rows + 1, hidden size]: the backbone's input, and a row for padding
+    conditioner: Conditioner | None = None
 
 
 class Plan(NamedTuple):

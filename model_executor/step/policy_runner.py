@@ -117,13 +117,13 @@ class PolicyRunner:
         """Every program, for a batch that has all of `settings`. An *idle* launch has a plan that
         is all padding, for a profile or a capture."""
         specs = [self._embed, self._step] if self.programs.alters_embeddings else [self._step]
+        chained = chained and not self.policy.model.pattern.self_conditions
         if chained and count <= self.buckets.most_members(width, chained):
             specs += [self._check, self._guess]
         known = np.array([self._encode(values) for values in settings], np.float32)
         self._option_bits[self._slots.spare] = float_bits(known[0])
         members, headers = np.zeros(1, np.int64), policy_plans.idle_header(self._slots, width)
-        mask_id = self.policy.model.mask_id
-        planes = policy_plans.idle_planes(width, mask_id, self.programs.spare_input_row)
+        planes = policy_plans.idle_planes(width, self.programs.spare_input_row)
         for spec in specs:
             parts = headers, planes, spec.idle_extra(width)
             answers = self._captured_answers if captured else {}

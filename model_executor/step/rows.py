@@ -42,6 +42,8 @@ class Rows(NamedTuple):
     holds: np.ndarray  # [rows]
     predicts: np.ndarray  # [rows]: a position, or NONE. Of a window's rows for one, the last counts
     sight: np.ndarray  # [fields of Sight, rows]
+    on_canvas: np.ndarray  # [rows]: it sees its whole block, and so is no causal row
+    anchor: np.ndarray  # [rows]: the start of that block, or a causal row's own position
 
 
 class PassRows(NamedTuple):
@@ -52,12 +54,19 @@ class PassRows(NamedTuple):
     counts: np.ndarray  # of rows
     input_ids: np.ndarray  # [rows]
     positions: np.ndarray  # [rows]
+    anchors: np.ndarray  # [rows]
     sight: np.ndarray  # [fields of Sight, rows]
 
     @classmethod
     def of(cls, windows: Windows, rows: Rows, input_ids: np.ndarray) -> "PassRows":
         requests, slots, counts = _by_request(windows)
-        return cls(requests, slots, counts, input_ids, rows.position, rows.sight)
+        return cls(requests, slots, counts, input_ids, rows.position, rows.anchor, rows.sight)
+
+    @classmethod
+    def made_up(cls, input_ids: np.ndarray, positions: np.ndarray, sight: np.ndarray) -> "PassRows":
+        """Of the first slot, for a pass at start-up."""
+        first = np.zeros(1, np.int64)
+        return cls(first, first, first + len(input_ids), input_ids, positions, positions, sight)
 
     def then(self, other: "PassRows") -> "PassRows":
         """These rows followed by `other`'s, whose references to rows are moved along."""
@@ -86,7 +95,7 @@ def lay_out(windows: Windows, shadowed: np.ndarray) -> Rows:
     for window in windows:
         window.first_row, window.rows = row, geometry.count_rows(window)
         row += window.rows
-    positions, holds, predicts = np.empty((3, row), np.int64)
+    positions, holds, predicts, on_canvas, anchors = np.empty((5, row), np.int64)
     sight, row = np.zeros((_SIGHT_FIELDS, row), np.int32), 0
     for index, window in enumerate(windows):
         for segment in geometry.segments(window):
@@ -100,7 +109,8 @@ def lay_out(windows: Windows, shadowed: np.ndarray) -> Rows:
                 for position in range(first, own + 1):
                     positions[row] = position
                     holds[row] = MASK if traits & IS_BLIND else OWN_TOKEN
-                    predicts[row] = NONE
+                    predicts[row], on_canvas[row] = NONE, not segment.stride
+                    anchors[row] = position if segment.stride else window.causal_end
                     sight[OWN_KEY, row] = position
                     sight[VISIBLE_END, row] = geometry.visible_end(window, segment, position)
                     if traits & IS_SCRATCH:
@@ -113,7 +123,7 @@ def lay_out(windows: Windows, shadowed: np.ndarray) -> Rows:
                     holds[first_row] = COPY
                 if is_wanted:
                     predicts[first_row] = first + window.shift
-    return Rows(positions, holds, predicts, sight)
+    return Rows(positions, holds, predicts, sight, on_canvas, anchors)
 
 
 @compiled

@@ -52,7 +52,7 @@ class Slots:
         self,
         *shape: int,
         dtype: torch.dtype,
-        used_by: UsedBy,
+        used_by: UsedBy = _every_request,
         device: str | None = None,
         lanes: bool = False,
     ) -> Tensor:

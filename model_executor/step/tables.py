@@ -31,6 +31,7 @@ class Request(Layout):
 @dataclass(slots=True)
 class RequestProgress(Progress):
     steps_taken: int = 0
+    block_steps: int = 0  # of those, in the sub-block of the last
     ended: int = 0  # its answer is complete, though the scheduler may not know yet
     under_repair: int = 0
     approved_end: int = 0  # a window may assume only tokens before this, which a grammar has seen

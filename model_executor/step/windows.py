@@ -29,6 +29,7 @@ class PassWindow(Window[N]):
     slot: N = ZERO
     policy: N = ZERO  # its request's
     step: N = ZERO  # how many steps the request has taken before this one
+    block_step: N = ZERO  # and how many of those in its sub-block
     rows: N = ZERO
     first_row: N = ZERO  # in the pass
     source: N = ZERO  # this field and the next are the same in all the request's windows
@@ -65,6 +66,7 @@ def place(window: PassWindow, tables: RequestTables, slot: int, at: RequestProgr
     geometry.place(window, request, at)
     window.slot, window.state_row, window.policy = slot, slot, request.policy
     window.step, window.rows = at.steps_taken, geometry.count_rows(window)
+    window.block_step = 0 if window.fresh else at.block_steps
 
 
 @compiled

@@ -12,6 +12,7 @@ from tests.support.processes import meanwhile
 from vllm_dllm.config.sampling import Sampling
 from vllm_dllm.decoding.defaults import decoding_defaults
 from vllm_dllm.decoding.keys import PLAIN_PASSES
+from vllm_dllm.frontend.settings import usable_policies
 from vllm_dllm.policies.registry import BUILT_IN
 from vllm_dllm.reference.loop import generate
 from vllm_dllm.reference.s2d2 import Texts
@@ -165,7 +166,7 @@ class Engine:
     def random_cases(self, count, seed, longest_prompt=40):
         """Every policy that the model takes, with random options and sampling."""
         rng, cases = random.Random(seed), []
-        policies = [p for p in BUILT_IN if p != "s2d2" or not self.defaults.model.bidirectional]
+        policies = [p for p in usable_policies(self.defaults) if p in BUILT_IN]
         while len(cases) < count:
             name = policies[len(cases) % len(policies)]
             keys = {"decoding": name, **random_options(BUILT_IN[name].options, rng)}
@@ -180,7 +181,8 @@ class Engine:
                 keys["refresh_below"] = REFRESHES[len(cases) % len(REFRESHES)]
                 keys["block_length"] = rng.choice([3, 8, 16, 32, "whole"])
                 keys["canvas"] = rng.choice([512, 512, 20])
-            keys["lookahead"] = GUESSES[len(cases) % len(GUESSES)]
+            if not self.defaults.model.pattern.self_conditions:
+                keys["lookahead"] = GUESSES[len(cases) % len(GUESSES)]
             if rng.random() < 0.2:
                 keys["sub_block"] = rng.choice([1, 2, 4])
             size = self.defaults.model.tokenizer_size

@@ -79,7 +79,8 @@ def flash_attn_varlen_func(
     (rows, heads, size), (pages, page_size, kv_heads, _), count = q.shape, k.shape, len(seqused_k)
     assert q.dtype == k.dtype == v.dtype == out.dtype and all(map(_is_aligned, (q, k, v, out)))
     assert out.shape == q.shape and k.shape == v.shape == (pages, page_size, kv_heads, size)
-    assert heads % kv_heads == 0 and size % 8 == 0 and size <= 256 and page_size % 16 == 0
+    assert heads % kv_heads == 0 and size % 8 == 0 and page_size % 16 == 0
+    assert size <= (256 if fa_version == 3 else 512)
     assert _is_index(cu_seqlens_q, count + 1) and _is_index(seqused_k, count)
     assert _is_index(block_table, count, block_table.size(1))
     assert block_table.min() >= 0 and block_table.max() < pages
@@ -128,7 +129,7 @@ def attend_in_tiles(query, key, value, cache, tiles, page_size, scale, output, s
     assert query.stride(2) == 1 and cache.is_contiguous() and output.is_contiguous()
     assert key[0].is_contiguous() and value[0].is_contiguous()
     assert tiles.sight.size(1) == len(query) and int(tiles.used) <= len(tiles.table)
-    most_rows = attention_triton.tile_rows(query.size(1) // cache.size(1))
+    most_rows = attention_triton.tile_rows(query.size(1) // cache.size(1), query.size(2))
     if lse is None:
         output.fill_(torch.nan)
     entries = torch.cat([key, value], -1)

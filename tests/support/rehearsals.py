@@ -8,17 +8,17 @@ import torch
 from vllm_dllm.tools.rehearsal.cards import CARDS, SMALL
 from vllm_dllm.tools.rehearsal.engine import rehearsal_of
 from vllm_dllm.tools.rehearsal.footprint import measure
-from vllm_dllm.tools.rehearsal.passes import KINDS, NEED_EXACT_CACHE, run_passes
+from vllm_dllm.tools.rehearsal.passes import kinds_of, run_passes
 
 
 def rehearse_every_kind(model):
     with rehearsal_of(model, CARDS[model]) as rehearsal:
         footprint, config = measure(model, rehearsal), rehearsal.llm.llm_engine.vllm_config
-        is_exact = not rehearsal.runner.denoiser.model.bidirectional
-        kinds = [kind for kind in KINDS if is_exact or kind not in NEED_EXACT_CACHE]
+        kinds = kinds_of(rehearsal.runner.denoiser.model.pattern)
         return SimpleNamespace(
             footprint=footprint,
             seen={kind: run_passes(rehearsal, kind) for kind in kinds},
+            cached_tokens=config.cache_config.num_gpu_blocks * config.cache_config.block_size,
             context=config.model_config.max_model_len,
             timed_rows=rehearsal.runner.denoiser.lookahead.quotas.costs.rows[-2],
             pass_rows=config.scheduler_config.max_num_batched_tokens,

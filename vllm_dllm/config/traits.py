@@ -19,6 +19,11 @@ class Pattern:
     """The row of a final token predicts the next position."""
     shifts_masks: bool = False
     """In the open block, row `i - 1` predicts position `i`. Otherwise row `i` does."""
+    noisy_blocks: bool = False
+    """An open position holds a new random token in each step, where other families have a mask. So
+    a block is decoded whole, even past the answer's end, and no earlier row opens it."""
+    self_conditions: bool = False
+    """The rows of the open block also take in what the last step predicted for them."""
 
     @classmethod
     def of(cls, bidirectional: bool, shifted: bool) -> "Pattern":
@@ -38,7 +43,7 @@ class Pattern:
     @property
     def opens_blocks(self) -> bool:
         """A block's first token comes from the block before, in a step of its own."""
-        return self.shifts_tokens and not self.bidirectional
+        return self.shifts_tokens and not (self.bidirectional or self.noisy_blocks)
 
     @property
     def shares_prefixes(self) -> bool:
@@ -47,12 +52,14 @@ class Pattern:
 
 
 BLOCK_CAUSAL = Pattern("block")
+NO_MASK = -1
 
 
 @dataclass(frozen=True)
 class ModelTraits:
     pattern: Pattern
     mask_id: int
+    """NO_MASK on a model with noisy blocks."""
     end_ids: tuple[int, ...]
     vocab_size: int
     """Rows of the output head."""
@@ -69,6 +76,11 @@ class ModelTraits:
     def bidirectional(self) -> bool:
         """Every position sees the whole canvas. Otherwise finished blocks are cached exactly."""
         return self.pattern.bidirectional
+
+    @property
+    def mask_column(self) -> slice:
+        """Of the logits. It is empty if there is no mask."""
+        return slice(self.mask_id, self.mask_id + 1)
 
     def give_an_end(self, tokenizer: Any) -> None:
         """A grammar ends with its tokenizer's end token, and an encoder's tokenizer names none."""

@@ -125,6 +125,7 @@ ROUTE_PATCHES = {
 # A model applies its own while it is built.
 MODEL_PATCHES = {
     "vllm.model_executor.models.modernbert:EncoderOnlyAttention": "num_heads head_size scale",
+    "vllm.model_executor.models.gemma4:Attention": "num_heads head_size scale",
 }
 CPU_PATCHES = {
     "vllm.model_executor.layers.utils:check_cpu_sgl_kernel": "",

@@ -1,5 +1,7 @@
 """The experts of vLLM's fused MoE layer, in torch. Routing and sharding stay vLLM's."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,13 +11,18 @@ from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
     UnquantizedFusedMoEMethod,
 )
 
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+}
+
 
 @UnquantizedFusedMoEMethod.register_oot
 class CpuExperts(UnquantizedFusedMoEMethod):
     def process_weights_after_loading(self, layer: Any) -> None:
         """vLLM would repack the weights, with an op that only its CPU build has."""
-        if layer.activation.value != "silu" or self.moe.has_bias:
-            raise ValueError("The CPU platform runs only SwiGLU experts with no bias.")
+        if layer.activation.value not in _ACTIVATIONS or self.moe.has_bias:
+            raise ValueError("The CPU platform runs only SwiGLU and GeGLU experts with no bias.")
 
     def forward_native(
         self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **_: Any
@@ -30,6 +37,8 @@ class CpuExperts(UnquantizedFusedMoEMethod):
             if expert >= 0:
                 rows = choice // topk_ids.size(1)
                 gate, up = F.linear(x[rows], layer.w13_weight[expert]).chunk(2, dim=-1)
-                result = F.linear(F.silu(gate) * up, layer.w2_weight[expert])
+                result = F.linear(
+                    _ACTIVATIONS[layer.activation.value](gate) * up, layer.w2_weight[expert]
+                )
                 output.index_add_(0, rows, result * topk_weights.flatten()[choice, None].float())
         return output.to(x.dtype)

@@ -114,6 +114,8 @@ class DecodingDefaults:
             longest = min(values["canvas"], MAX_BLOCK_LENGTH)
             values["block_length"] = min(max_tokens or longest, longest)
         self._check_blocks(values, "sub_block" in stated)
+        if self.model.pattern.self_conditions:
+            _check_conditioned(values, "sub_block" in stated, policy.passes(values).causal_output)
         return values
 
     @property
@@ -150,7 +152,7 @@ class DecodingDefaults:
         policy, pattern = self.policy(values), self.model.pattern
         passes, shadows = policy.passes(values), policy.shadow_rows(values)
         block, sub_block, drafts = values["block_length"], values["sub_block"], 0
-        if pattern.is_causal_model and passes.causal_output:
+        if left_to_right := pattern.is_causal_model and passes.causal_output:
             # It decodes one token at a time, and a sub-block only sets how many masks draft.
             block, sub_block, drafts = 1, 1, sub_block - 1
         return Layout(
@@ -163,6 +165,7 @@ class DecodingDefaults:
             pattern.shifts_masks,
             pattern.blocks_follow_prompt,
             pattern.causal_blocks,
+            pattern.noisy_blocks,
             cache=values.get("cache"),
             refresh_below=values.get("refresh_below", 0.0),
             canvas=values.get("canvas", 0),
@@ -171,6 +174,7 @@ class DecodingDefaults:
             causal_draft=passes.causal_draft,
             shadows=shadows is not None,
             shadows_together=shadows == "together" and not pattern.shifts_masks,
+            left_to_right=left_to_right,
             drafting_masks=drafts,
         )
 
@@ -206,7 +210,7 @@ class DecodingDefaults:
         self, values: Mapping[str, Any], layout: Layout, constrained: bool
     ) -> list[int]:
         first, policy = floor(layout, layout.prompt_length, layout.sub_block), self.policy(values)
-        before_last, last = divmod(layout.answer_end - first - 1, layout.sub_block)
+        before_last, last = divmod(layout.decoded_end - first - 1, layout.sub_block)
         # Under repair each token takes at most one step, and one verification.
         per_token = constrained * (2 if layout.verifies else 1)
 
@@ -223,6 +227,22 @@ class DecodingDefaults:
     ) -> int:
         """The most rows of all its passes. A cache rebuilt after preemption is not counted."""
         return Bounds(layout).most_rows(self._steps_by_sub_block(values, layout, constrained))
+
+
+def _check_conditioned(values: dict[str, Any], sub_block_given: bool, only_drafts: bool) -> None:
+    """On such a model, each step needs the last step's prediction for the whole block."""
+    if values["lookahead"] not in (0, "auto"):
+        raise ValueError(
+            "lookahead must be 0 or auto: this model's input holds its last prediction, so no step "
+            "can be guessed."
+        )
+    if values["sub_block"] != values["block_length"] and not only_drafts:
+        if sub_block_given:
+            raise ValueError(
+                "sub_block must equal block_length, since this model denoises a block as a whole. "
+                "Only exact s2d2 takes another, as its count of drafts."
+            )
+        values["sub_block"] = values["block_length"]
 
 
 def model_defaults(model_config: Any) -> DecodingDefaults | None:

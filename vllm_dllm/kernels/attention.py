@@ -47,6 +47,7 @@ class Radius(NamedTuple):
 
     before: int
     after: int
+    from_canvas: bool = False  # a canvas's rows all count `before` from its start
 
 
 class Batch(NamedTuple):

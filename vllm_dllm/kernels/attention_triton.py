@@ -15,6 +15,7 @@ from torch import Tensor
 from vllm_dllm.kernels.launches import one_launch
 
 QUERIES = 64  # in one program: its rows times the query heads of one KV head
+QUERY_NUMBERS = 8192  # in those, or else its sums would outgrow the registers
 KEY_BYTES = 16 << 10  # of the keys that a program holds at once
 MAX_SPLITS = 32
 MIN_SPLIT_KEYS = 128
@@ -187,13 +188,14 @@ def merge_kernel(
     tl.store(output + place * HEAD + dims, mixed.to(output.dtype.element_ty), dims < HEAD)
 
 
-def tile_rows(group: int) -> int:
-    return max(1, QUERIES // triton.next_power_of_2(group))
+def tile_rows(group: int, head_size: int) -> int:
+    queries = max(16, min(QUERIES, QUERY_NUMBERS // triton.next_power_of_2(head_size)))
+    return max(1, queries // triton.next_power_of_2(group))
 
 
-def split_count(rows: int, group: int, kv_heads: int) -> int:
+def split_count(rows: int, tile_rows: int, kv_heads: int) -> int:
     """Enough for one request of `rows` to keep the card busy on a long context."""
-    programs = triton.cdiv(rows, tile_rows(group)) * kv_heads
+    programs = triton.cdiv(rows, tile_rows) * kv_heads
     return max(1, min(MAX_SPLITS, PROGRAMS // 4 // programs))
 
 
@@ -238,7 +240,7 @@ def attend(
         HEAD=head,
         HEAD_PADDED=head_padded,
         PAGE=page_size,
-        QUERIES=tile_rows(group) * group_padded,
+        QUERIES=tile_rows(group, head) * group_padded,
         KEYS=max(16, min(64, KEY_BYTES // (head_padded * cache.element_size()))),
         MIN_SPLIT_KEYS=MIN_SPLIT_KEYS,
         SPLIT=splits > 1,

@@ -22,6 +22,7 @@ class Purpose(IntEnum):
     RESIDUAL = 3
     PROBE = 4
     POLICY = 5  # `Block.uniform`
+    CANVAS = 6  # the token of an open position, on a model with noisy blocks
 
 
 def _shift(x: Tensor, bits: int) -> Tensor:
@@ -51,6 +52,10 @@ def _uniforms(key: Tensor, first: int, count: int) -> Tensor:
 
 def nth_uniform(key: Tensor, index: int) -> Tensor:
     return uniform(_fold(key, index))
+
+
+def random_token(key: Tensor, tokens: int) -> Tensor:
+    return _shift(key, 33) % tokens
 
 
 def gaussian(key: Tensor, size: int) -> Tensor:

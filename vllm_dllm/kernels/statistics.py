@@ -35,7 +35,7 @@ def allowed_logits(logits: Tensor, model: ModelTraits) -> Tensor:
     NaN must not reach a sort or a draw. Minus infinity is banned.
     """
     logits = logits.float().nan_to_num_(-LOGIT_LIMIT).clamp_(BANNED, LOGIT_LIMIT)
-    logits[:, model.mask_id] = NO_TOKEN
+    logits[:, model.mask_column] = NO_TOKEN
     logits[:, model.tokenizer_size :] = NO_TOKEN
     return logits
 

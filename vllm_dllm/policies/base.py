@@ -163,6 +163,11 @@ class Policy(ABC):
         """The most steps that a block of `length` positions can take."""
         return length
 
+    def temperature(self, values: Mapping[str, Any], step: int) -> float:
+        """What the logits are divided by at a block's `step`, counted from 0. All of `Prediction`
+        comes after that, and so does the request's own temperature."""
+        return 1.0
+
     def shadow_rows(self, values: Mapping[str, Any]) -> Literal["apart", "together"] | None:
         """How a request's steps use `block.shadowed`, or None if they never set it. Shadows cost
         rows.

@@ -14,6 +14,7 @@ from vllm_dllm.policies.asrd import ASRD
 from vllm_dllm.policies.base import Policy
 from vllm_dllm.policies.dico import DiCo
 from vllm_dllm.policies.fixed import Fixed
+from vllm_dllm.policies.renoise import Renoise
 from vllm_dllm.policies.s2d2 import S2D2
 from vllm_dllm.policies.threshold import Threshold
 
@@ -23,6 +24,7 @@ BUILT_IN: dict[str, type[Policy]] = {
     "asrd": ASRD,
     "dico": DiCo,
     "s2d2": S2D2,
+    "renoise": Renoise,
 }
 # In the environment, so that the workers that a command starts inherit them.
 FILES_VARIABLE = "DLLM_POLICY_FILES"

@@ -60,7 +60,7 @@ class ASRD(ReferencePolicy):
         if not self.cache:
             return {}
         centroid = block.passes.embed(list(self.cache)).float().mean(0)
-        plain, altered = block.passes.embed(block.tokens).float(), {}
+        plain, altered = block.passes.embed(block.tokens, block.start).float(), {}
         for i in block.masked:
             weight = self.options.guidance * entropy.get(i, 0)
             altered[i] = (1 - weight) * plain[i] + weight * centroid

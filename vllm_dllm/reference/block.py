@@ -31,6 +31,7 @@ class Block:
         self.pending: set[int] = set()
         self.guesses: Guesses = {}  # of the last forward pass
         self.awaits_verification = False
+        passes.remember(None)
 
     @property
     def filled(self) -> set[int]:
@@ -61,6 +62,7 @@ class Block:
         hidden = self.passes.draft(tokens, altered, first_mask)[self.start - self.passes.start :]
         for i in shadowed:
             hidden[i] = self.passes.shadow(tokens, self.start + i)
+        self.passes.remember(hidden)
         order = sorted(read)
         logits = self.passes.network.lm_head(hidden[order])
         self.guesses = {

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from vllm_dllm.config.sampling import Sampling
 from vllm_dllm.config.traits import ModelTraits
-from vllm_dllm.kernels.noise import Purpose, draw, noise_key
+from vllm_dllm.kernels.noise import Purpose, draw, noise_key, random_token
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,7 @@ class Guesser:
     prompt: list[int]
     confidence_from: str
     step: int = 0
+    policy_temperature: float = 1.0
     frontier: tuple[int, set[int]] | None = None
     """Under repair: the first open position, and the tokens that it may take."""
 
@@ -37,12 +38,18 @@ class Guesser:
         seed, step, where = torch.tensor([[self.sampling.seed], [self.step], [position]])
         return noise_key(seed, step, where, purpose)
 
+    def noise(self, position: int) -> int:
+        return int(random_token(self.key(position, Purpose.CANVAS), self.model.tokenizer_size))
+
     def draw(self, weights: Tensor, position: int, purpose: Purpose) -> int:
         return int(draw(weights[None], self.key(position, purpose)))
 
     def guess(self, logits: Tensor, position: int, said: list[int]) -> Guess:
         """`said` holds the answer's tokens that stand to the left of `position`."""
-        sampling, z = self.sampling, self._adjusted(logits, position, said)
+        sampling, z = (
+            self.sampling,
+            self._adjusted(logits, position, said) / self.policy_temperature,
+        )
         p = raw = z.softmax(0)
         candidate = top = int(z.argmax())
         if sampling.temperature > 0:
@@ -67,7 +74,7 @@ class Guesser:
             allowed &= torch.tensor([token in self.frontier[1] for token in range(len(z))])
         elif position - len(self.prompt) < sampling.min_tokens:
             allowed[list(sampling.stop_ids)] = False
-        allowed[self.model.mask_id] = allowed[self.model.tokenizer_size :] = False
+        allowed[self.model.mask_column] = allowed[self.model.tokenizer_size :] = False
         return z.masked_fill(~allowed, -math.inf)
 
     def _filtered(self, z: Tensor) -> Tensor:

@@ -13,7 +13,9 @@ from vllm_dllm.reference.baselines import Fixed, ReferencePolicy, Threshold
 from vllm_dllm.reference.block import Block
 from vllm_dllm.reference.dico import DiCo
 from vllm_dllm.reference.guess import Guesser
-from vllm_dllm.reference.passes import Backbone, BidirectionalPasses, BlockCausalPasses
+from vllm_dllm.reference.noisy_passes import NoisyPasses
+from vllm_dllm.reference.passes import Backbone, BidirectionalPasses, BlockCausalPasses, Passes
+from vllm_dllm.reference.renoise import Renoise
 from vllm_dllm.reference.repair import Grammar, Repair
 from vllm_dllm.reference.s2d2 import S2D2, Texts, gives_causal_output
 
@@ -23,6 +25,7 @@ POLICIES: dict[str, type[ReferencePolicy]] = {
     "asrd": ASRD,
     "dico": DiCo,
     "s2d2": S2D2,
+    "renoise": Renoise,
 }
 
 
@@ -107,12 +110,17 @@ class _Decoder:
         self.guesser, self.model, self.options = guesser, guesser.model, options
         self.policy = POLICIES[options["decoding"]](options)
         kind = BidirectionalPasses if self.model.bidirectional else BlockCausalPasses
-        self.passes = kind(network, self.model, options)
+        self.passes: Passes = kind(network, self.model, options)
+        if self.model.pattern.noisy_blocks:
+            self.passes = NoisyPasses(network, guesser, options)
         self.passes.suffix = list(suffix)
         self.origin = len(guesser.prompt) if self.model.pattern.blocks_follow_prompt else 0
         self.passes.origin = self.origin
         size, self.answer_end = options["block_length"], answer_end
         self.end = min(self._floor(answer_end - 1, size) + size, context)
+        if self.model.pattern.noisy_blocks:
+            self.answer_end = self.end
+        self.is_causal = self.model.pattern.is_causal_model and gives_causal_output(options)
         self.block_start: int | None = None
 
     def _floor(self, position: int, size: int) -> int:
@@ -129,9 +137,8 @@ class _Decoder:
             self.block_start = start
             passes.begin_block(known, start, canvas.stop)
         opens_block = self.model.pattern.opens_blocks and len(known) == start
-        if isinstance(passes, BlockCausalPasses) and (opens_block or in_order):
-            hidden = passes.last_written if opens_block else passes.next_token(known)
-            said = known[len(guesser.prompt) :]
+        if isinstance(passes, BlockCausalPasses) and (opens_block or in_order or self.is_causal):
+            hidden, said = passes.next_token(known), known[len(guesser.prompt) :]
             token = guesser.guess(passes.network.lm_head(hidden), len(known), said).candidate
             yield Snapshot([*known, token], len(known) + 1)
             return

@@ -53,7 +53,8 @@ class Passes:
         # The last draft's keys, and their positions.
         self._attended: tuple[Keys, list[int]] = [], []
 
-    def embed(self, tokens: list[int]) -> Tensor:
+    def embed(self, tokens: list[int], first: int = 0) -> Tensor:
+        """`first` is the position of the first of them."""
         return self.network.embed_tokens(torch.tensor(tokens))
 
     def up_to(self, tokens: list[int], end: int) -> list[int]:
@@ -66,6 +67,9 @@ class Passes:
     def draft(self, tokens: list[int], embeds: Mapping[int, Tensor], first_mask: int) -> Tensor:
         """Row i of the result is the hidden state that predicts the block's position i."""
         raise NotImplementedError
+
+    def remember(self, hidden: Tensor | None) -> None:
+        """What predicted the block in this step, or None when a block begins."""
 
     def shadow(self, tokens: list[int], position: int) -> Tensor:
         """After `draft`: the hidden state that predicts `position` if a mask stands there. Every
@@ -86,16 +90,20 @@ class Passes:
         embeds: Mapping[int, Tensor] | None = None,
     ) -> tuple[Tensor, Keys]:
         """Run `tokens[first:]`."""
-        inputs = self.embed(tokens[first:])
+        inputs = self.embed(tokens[first:], first)
         for position, embedding in (embeds or {}).items():
             inputs[position - first] = embedding
         if sees is not None:
             kept = past[0][0].size(2) if past else 0
             sees = torch.cat([sees.new_ones(len(sees), kept), sees], dim=1)[None, None]
-        hidden, keys = self.network(
-            inputs[None], torch.arange(first, len(tokens))[None], sees, past
-        )
+        positions = torch.arange(first, len(tokens))
+        hidden, keys = self._forward(inputs[None], positions[None], sees, past)
         return hidden[0], keys
+
+    def _forward(
+        self, embeds: Tensor, positions: Tensor, mask: Tensor | None, past: Keys | None
+    ) -> tuple[Tensor, Keys]:
+        return self.network(embeds, positions, mask, past)
 
 
 class BidirectionalPasses(Passes):
@@ -143,6 +151,8 @@ class BlockCausalPasses(Passes):
 
     def next_token(self, tokens: list[int]) -> Tensor:
         """The hidden state with which the model, at block size one, continues `tokens`."""
+        if self.model.pattern.shifts_tokens and len(tokens) == self.start:
+            return self.last_written
         rows = tokens if self.model.pattern.shifts_tokens else [*tokens, self.model.mask_id]
         at = torch.arange(self.start, len(rows))
         return self._run(rows, self.start, self.keys, at <= at[:, None])[0][-1]

@@ -17,11 +17,15 @@ from vllm_dllm.model_executor.formats.weight_names import (
     with_prefixes,
 )
 from vllm_dllm.reference.passes import Backbone, Keys
-from vllm_dllm.reference.sliding_model import ModernBert
+from vllm_dllm.reference.sliding_model import DiffusionGemma, ModernBert
 
 # Its new name does not exist in every release that vLLM accepts.
 warnings.filterwarnings("ignore", "`past_key_values` is deprecated", FutureWarning)
 
+_SLIDING: dict[str, tuple[Any, str]] = {
+    "modernbert": (ModernBert, "ModernBertForMaskedLM"),
+    "diffusion_gemma": (DiffusionGemma, "DiffusionGemmaForBlockDiffusion"),
+}
 _LLADA2_AS_GLM = {
     "word_embeddings": "embed_tokens",
     "attention.dense": "self_attn.o_proj",
@@ -56,9 +60,10 @@ class TransformersModel:
 def load_network(
     folder: Path, dtype: torch.dtype = torch.float32, device: torch.device | str = "cpu"
 ) -> Backbone:
-    if json.loads((folder / "config.json").read_bytes())["model_type"] == "modernbert":
-        model = transformers.ModernBertForMaskedLM.from_pretrained(folder, dtype=dtype)
-        return ModernBert(model.requires_grad_(False).to(device))
+    if sliding := _SLIDING.get(json.loads((folder / "config.json").read_bytes())["model_type"]):
+        wrapper, architecture = sliding
+        model = getattr(transformers, architecture).from_pretrained(folder, dtype=dtype)
+        return wrapper(model.requires_grad_(False).to(device))
     return TransformersModel(load_backbone(folder, dtype).to(device))
 
 

@@ -14,7 +14,7 @@ from vllm_dllm.model_executor.recorder import NotCapturable
 from vllm_dllm.model_executor.unseeded import UnseededDraw
 from vllm_dllm.policies.options import Choice, Flag, Integer, Number, Option
 from vllm_dllm.policies.registry import policy_class
-from vllm_dllm.testing.simulator import Job, made_up_denoiser, made_up_model, simulate
+from vllm_dllm.testing.simulator import NOISY_MODEL, Job, made_up_denoiser, made_up_model, simulate
 
 
 def check_policy(name: str, seed: int = 0, requests: int = 6) -> None:
@@ -26,9 +26,12 @@ def check_policy(name: str, seed: int = 0, requests: int = 6) -> None:
     """
     check_option_names(name)
     rng, checked = random.Random(seed), 0
-    for bidirectional, shifted in itertools.product((True, False), repeat=2):
+    masked = itertools.starmap(made_up_model, itertools.product((True, False), repeat=2))
+    for model in (*masked, NOISY_MODEL):
+        if model is NOISY_MODEL and checked:  # it is for a policy that takes no other
+            break
         family = {"decoding": name, "block_length": rng.choice([4, 8, 12])}
-        defaults = DecodingDefaults(made_up_model(bidirectional, shifted), family)
+        defaults = DecodingDefaults(model, family)
         jobs = random_jobs(defaults, name, requests, rng)
         if not jobs:  # the policy refuses this kind of model
             continue

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from vllm_dllm.config.sampling import Sampling
-from vllm_dllm.config.traits import ModelTraits, Pattern
+from vllm_dllm.config.traits import NO_MASK, ModelTraits, Pattern
 from vllm_dllm.decoding.defaults import DecodingDefaults
 from vllm_dllm.kernels import attention
 from vllm_dllm.model_executor.step.buckets import Buckets
@@ -19,6 +19,9 @@ from vllm_dllm.model_executor.step.policy_programs import Embeddings
 from vllm_dllm.model_executor.step.step import Outcome, Step
 
 VOCAB, CONTEXT = 32, 256
+NOISY_MODEL = ModelTraits(
+    Pattern("causal", True, shifts_tokens=True, noisy_blocks=True), NO_MASK, (28,), VOCAB, 30
+)
 
 
 def made_up_model(bidirectional: bool, shifted: bool) -> ModelTraits:
@@ -112,7 +115,7 @@ class _Network:
         self._cache = torch.zeros((1 + requests) * CONTEXT, 1, 2 * VOCAB, dtype=torch.float64)
 
     def launch(self, step: Step) -> None:
-        lookup, inputs = self._denoiser.embeddings
+        lookup, inputs, _ = self._denoiser.embeddings
         inputs = inputs[: len(step.input_ids)]
 
         def embed(ids: Tensor) -> None:

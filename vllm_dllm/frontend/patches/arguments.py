@@ -17,6 +17,8 @@ from vllm_dllm.frontend.startup.takeover import takeover_overrides
 from vllm_dllm.model_executor import graph_mode
 from vllm_dllm.model_executor.formats.hf_configs import file_edits
 
+_MOST_CONDITIONED = 128  # more requests than a card's cache holds, at a few thousand tokens each
+
 
 def apply() -> None:
     _add_flags()
@@ -102,9 +104,10 @@ def _identify_the_checkpoint() -> None:
 def _fit_the_context_in_a_pass() -> None:
     """Raise an unset --max-num-batched-tokens to the context of a bidirectional model.
 
-    Its prompt cannot be prefilled in chunks. A model's config hook runs after this call has
-    filled in the default, so it cannot tell that from the operator's choice. Delete this when a
-    model can state the least budget that it needs.
+    Its prompt cannot be prefilled in chunks. Also lower an unset --max-num-seqs for a model that
+    keeps a soft embedding for each position of each request's block. A model's config hook runs
+    after this call has filled in the defaults, so it cannot tell those from the operator's choice.
+    Delete this when a model can state its own.
     """
     set_defaults = EngineArgs._set_default_max_num_seqs_and_batched_tokens_args
 
@@ -112,15 +115,16 @@ def _fit_the_context_in_a_pass() -> None:
     def set_defaults_that_fit(
         self: EngineArgs, usage_context: Any, model_config: Any, *args: Any, **kwargs: Any
     ) -> None:
-        unset = self.max_num_batched_tokens is None
+        rows, requests = self.max_num_batched_tokens, self.max_num_seqs
         set_defaults(self, usage_context, model_config, *args, **kwargs)
-        if (
-            unset
-            and is_ours(model_config)
-            and identity_of(model_config).family.pattern.bidirectional
-        ):
+        if not is_ours(model_config):
+            return
+        pattern = identity_of(model_config).family.pattern
+        if rows is None and pattern.bidirectional:
             context = model_config.max_model_len
             self.max_num_batched_tokens = max(self.max_num_batched_tokens, context)
+        if requests is None and pattern.self_conditions:
+            self.max_num_seqs = min(self.max_num_seqs, _MOST_CONDITIONED)
 
     EngineArgs._set_default_max_num_seqs_and_batched_tokens_args = set_defaults_that_fit
 

@@ -1,6 +1,7 @@
 """Learn what a checkpoint is, as soon as vLLM has read its config."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,11 +9,12 @@ from vllm import ModelRegistry
 from vllm.config import ModelConfig
 from vllm.tokenizers import cached_tokenizer_from_config
 
-from vllm_dllm.config.traits import ModelTraits
+from vllm_dllm.config.traits import NO_MASK, ModelTraits
 from vllm_dllm.model_executor.formats import folder
 from vllm_dllm.model_executor.formats.families import MODEL_CLASSES, Family
 from vllm_dllm.model_executor.formats.hf_configs import CONFIG_CLASSES
 from vllm_dllm.model_executor.formats.identify import Identity, identify
+from vllm_dllm.policies.registry import policy_class
 
 
 def is_ours(model_config: ModelConfig) -> bool:
@@ -67,8 +69,19 @@ def _apply_defaults(family: Family, model_config: ModelConfig) -> None:
         model_config.override_generation_config = {**family.sampling, **overrides}
 
 
-def traits_of(family: Family, model_config: ModelConfig) -> ModelTraits:
-    tokenizer = cached_tokenizer_from_config(model_config)
+def decoding_of(family: Family, model_config: ModelConfig) -> Mapping[str, Any]:
+    """The family's defaults, with those that the checkpoint states."""
+    if not family.states_its_options:
+        return family.decoding
+    name, stated = family.decoding["decoding"], model_config.try_get_generation_config()
+    stated |= stated.get("sampler_config") or {}
+    own = {key: stated[key] for key in policy_class(name).options if stated.get(key) is not None}
+    return {**family.decoding, name: own}
+
+
+def _mask_id(family: Family, model_config: ModelConfig, tokenizer: Any) -> int:
+    if family.pattern.noisy_blocks:
+        return NO_MASK
     vocab, vocab_size = tokenizer.get_vocab(), model_config.get_vocab_size()
     mask_id = getattr(model_config.hf_config, "mask_token_id", None)
     if mask_id is None:
@@ -79,6 +92,12 @@ def traits_of(family: Family, model_config: ModelConfig) -> ModelTraits:
             f"has no {family.mask_token or 'mask token'}. Give an id below {vocab_size} with "
             "--hf-overrides '{\"mask_token_id\": N}'."
         )
+    return mask_id
+
+
+def traits_of(family: Family, model_config: ModelConfig) -> ModelTraits:
+    tokenizer = cached_tokenizer_from_config(model_config)
+    vocab, vocab_size = tokenizer.get_vocab(), model_config.get_vocab_size()
     if missing := [token for token in family.closing_tokens if token not in vocab]:
         raise ValueError(f"The tokenizer lacks {missing[0]}, which ends a text of {family.name}.")
     declared = model_config.try_get_generation_config().get("eos_token_id")
@@ -87,7 +106,7 @@ def traits_of(family: Family, model_config: ModelConfig) -> ModelTraits:
     starts = (getattr(tokenizer, f"{role}_token_id", None) for role in ("bos", "cls", "eos"))
     traits = ModelTraits(
         pattern=family.pattern,
-        mask_id=mask_id,
+        mask_id=_mask_id(family, model_config, tokenizer),
         end_ids=tuple(sorted(end for end in ends if end is not None and end < vocab_size)),
         vocab_size=vocab_size,
         tokenizer_size=min(max(vocab.values()) + 1, vocab_size),

@@ -19,7 +19,7 @@ from vllm_dllm.decoding.defaults import DecodingDefaults
 from vllm_dllm.decoding.keys import ENGINE_OPTIONS, parse_options
 from vllm_dllm.decoding.presets import expand_preset
 from vllm_dllm.frontend.flags import decoding_in
-from vllm_dllm.frontend.startup.checkpoint import identity_of, traits_of
+from vllm_dllm.frontend.startup.checkpoint import decoding_of, identity_of, traits_of
 from vllm_dllm.frontend.startup.unsupported import refuse_unsupported
 from vllm_dllm.kernels import switches
 from vllm_dllm.model_executor import graph_mode
@@ -48,7 +48,7 @@ class DiffusionConfigHook(VerifyAndUpdateConfig):
         server.pop("family", None)
         block = parse_options({"block_length": family.block_length}, ENGINE_OPTIONS, "the config")
         traits = traits_of(family, model_config)
-        defaults = DecodingDefaults(traits, {**block, **family.decoding}, server)
+        defaults = DecodingDefaults(traits, {**block, **decoding_of(family, model_config)}, server)
         values = defaults.resolve({})
         aliases = list(defaults.aliases)
         # Not a field of the config, so vLLM sends it to its processes and does not hash it.
@@ -64,7 +64,7 @@ class DiffusionConfigHook(VerifyAndUpdateConfig):
         graph_mode.choose(config)
         if not family.pattern.shares_prefixes:
             config.cache_config.enable_prefix_caching = False
-        if not family.pattern.bidirectional:
+        if family.pattern.context == "block":
             _align_pages(config, values["block_length"])
         _keep_the_cache_unquantised(config)
         logger.info(

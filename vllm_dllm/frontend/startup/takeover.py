@@ -1,6 +1,6 @@
 """The checkpoints that vLLM serves in its own way, unless the user asks for our decoding."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from vllm_dllm.model_executor.formats.hf_configs import expect
 class Takeover(NamedTuple):
     family: str  # one of those that have our name for the architecture
     expects: Mapping[str, Any] = {}
-    overrides: Mapping[str, Any] = {}
+    overrides: Callable[[Any], dict[str, Any]] = lambda hf_config: {}
     declared: str | None = None  # the only architecture of its model type that we take
     unasked: str | None = None  # a family of that architecture which needs no asking
 
@@ -22,7 +22,15 @@ class Takeover(NamedTuple):
 _BY_MODEL_TYPE = {
     # `ar_mode` keeps vLLM's diffusion scheduler out.
     "nemotron_labs_diffusion": Takeover(
-        "nemotron", {"dlm_paradigm": "bidirectional", "sliding_window": None}, {"ar_mode": True}
+        "nemotron",
+        {"dlm_paradigm": "bidirectional", "sliding_window": None},
+        lambda _: {"ar_mode": True},
+    ),
+    # So does a `canvas_length` of None.
+    "diffusion_gemma": Takeover(
+        "diffusiongemma",
+        {"use_bidirectional_attention": "vision", "tie_word_embeddings": True},
+        lambda config: {"canvas_length": None, "block_size": config.canvas_length},
     ),
     "modernbert": Takeover(
         "modernbert", declared="ModernBertForMaskedLM", unasked="modernbert-chat"
@@ -41,8 +49,9 @@ def takeover_overrides(model_config: ModelConfig, asked: bool) -> Any:
             return None
         if identity_as(ours, model_config).family != FAMILIES[takeover.unasked]:
             return None
-    expect(model_config.hf_config.to_dict(), takeover.expects)
-    given, own = model_config.hf_overrides, {"architectures": [ours], **takeover.overrides}
+    expect(model_config.hf_text_config.to_dict(), takeover.expects)
+    given = model_config.hf_overrides
+    own = {"architectures": [ours], **takeover.overrides(model_config.hf_config)}
     return partial(_update_after, given, own) if callable(given) else {**given, **own}
 
 

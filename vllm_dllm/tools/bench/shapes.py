@@ -48,7 +48,7 @@ def vocabulary(size: int) -> list[str]:
 
 def write_without_weights(config: dict[str, Any], folder: Path) -> Path:
     folder.mkdir()
-    tokens = vocabulary(config["vocab_size"])
+    tokens = vocabulary(config.get("text_config", config)["vocab_size"])
     tokenizer = Tokenizer(models.BPE({token: i for i, token in enumerate(tokens)}, []))
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.save(str(folder / "tokenizer.json"))

@@ -32,7 +32,7 @@ def sample_logits(rows: int, model: ModelTraits, dtype: torch.dtype, seed: int =
     banned[:, : model.tokenizer_size - 9] = -torch.inf
     banned[:, model.tokenizer_size - 2] = BANNED
     undefined[:, ::3] = torch.nan
-    logits[:, model.mask_id] = logits[:, model.tokenizer_size :] = 99
+    logits[:, model.mask_column] = logits[:, model.tokenizer_size :] = 99
     return logits.to(dtype)
 
 

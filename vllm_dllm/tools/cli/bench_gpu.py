@@ -18,6 +18,11 @@ def run_shape(name: str, layers: int | None, dtype: torch.dtype, scale: Scale) -
     shape = SHAPES[name]
     if layers:
         shape = replace(shape, sizes=shape.sizes | {"num_hidden_layers": layers})
+    # Passes are timed from the first token on, and a whole block may come at once.
+    counts = tuple(count for count in scale.requests if count <= shape.most_requests)
+    scale = replace(
+        scale, requests=counts, new_tokens=max(scale.new_tokens, 2 * shape.block_length)
+    )
     layers = shape.sizes["num_hidden_layers"]
     print(f"{name}'s shape: {layers} layers, with random weights.\n", flush=True)
     results, failures = [], {}
@@ -58,7 +63,7 @@ def _shown_result(result: PassResult) -> dict[str, str]:
 def _shown_ratio(ratio: Ratio, requests: Sequence[int], with_goal: bool) -> dict[str, str]:
     shown = {"ratio, by requests": ratio.name} | dict.fromkeys(map(str, requests), "")
     shown |= {str(n): f"{value:.2f}" for n, value in zip(requests, ratio.values, strict=False)}
-    if with_goal:
+    if with_goal or ratio.goal.on_any_shape:
         goal = ratio.goal
         bound = f"at most {goal.at_most}" if goal.at_most else f"at least {goal.at_least}"
         shown["goal"] = bound + (", for one request" if goal.one_request_only else "")

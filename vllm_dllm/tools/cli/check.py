@@ -62,8 +62,10 @@ def _outputs(model: str, engine_args: Mapping[str, Any]) -> Outputs:
         answers = answer_all(llm, prompts, policies, lookahead=0)
         first_passes = [first_pass(llm, prompt) for prompt in PROMPTS]
         uncompiled, *_ = llm.collective_rpc("uncompiled_programs")
+        early: list[Answer] | Verdict = Verdict.skipped("this model's steps cannot be guessed")
         try:
-            early: list[Answer] | Verdict = answer_all(llm, prompts, policies, GUESSES)
+            if not defaults_of(llm).model.pattern.self_conditions:
+                early = answer_all(llm, prompts, policies, GUESSES)
         except Exception as error:  # it must not be blamed on the engine's other paths
             early = Verdict.crashed(error)
         return Outputs(first_passes, answers, early, uncompiled)

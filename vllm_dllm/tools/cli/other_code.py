@@ -20,9 +20,12 @@ from torch import Tensor
 from vllm import SamplingParams
 
 from vllm_dllm.config.hardware import torch_device
+from vllm_dllm.config.sampling import Sampling
 from vllm_dllm.config.traits import ModelTraits, Pattern
 from vllm_dllm.decoding.defaults import defaults_of
 from vllm_dllm.kernels.statistics import allowed_logits
+from vllm_dllm.reference.guess import Guesser
+from vllm_dllm.reference.sliding_model import DiffusionGemma
 from vllm_dllm.reference.transformers_model import load_network
 from vllm_dllm.tools.checks.verdicts import LOGPROB_TOLERANCE, Verdict
 from vllm_dllm.tools.cli import own_code
@@ -51,6 +54,7 @@ def first_pass(llm: Any, prompt: str) -> FirstPass:
     params = SamplingParams(
         max_tokens=block - filled,
         temperature=0,
+        seed=0,
         logprobs=5,
         ignore_eos=True,
         extra_args=keys | {"sub_block": block},
@@ -64,6 +68,9 @@ def first_pass(llm: Any, prompt: str) -> FirstPass:
         tokens, rows = [*tokens, answer.token_ids[0]], rows[1:]
     ends = _visible_ends(model.pattern, start, block + len(model.closing_ids), origin)
     canvas = [model.mask_id] * len(rows) + list(model.closing_ids)
+    if model.pattern.noisy_blocks:
+        noise = Guesser(model, Sampling(), tokens, "raw").noise
+        canvas = list(map(noise, range(len(tokens), len(tokens) + len(rows))))
     return FirstPass(tokens + canvas, len(tokens), ends, rows)
 
 
@@ -84,7 +91,13 @@ def _backbone_logits(folder: Path, dtype: torch.dtype, passes: list[FirstPass]) 
         ids = torch.tensor([first.tokens], device=device)
         mask = own_code.attention_mask(first.visible_ends).to(device)
         positions = torch.arange(len(first.tokens), device=device)[None]
-        hidden, _ = network(network.embed_tokens(ids), positions, mask, None)
+        embeds = network.embed_tokens(ids)
+        if isinstance(network, DiffusionGemma):
+            hidden, _ = network.denoise(
+                embeds, positions, mask, None, 0 * embeds, first.prompt_length
+            )
+        else:
+            hidden, _ = network(embeds, positions, mask, None)
         results.append(network.lm_head(hidden[0]).cpu())
     return results
 

@@ -16,5 +16,6 @@ class Card(NamedTuple):
 
 SMALL = Card("NVIDIA GeForce RTX 4090", (8, 9), 24 * GIB, 128)
 LARGE = Card("NVIDIA H100 80GB HBM3", (9, 0), 80 * GIB, 132)
-CARDS = {"SDAR-8B": SMALL, "LLaDA-8B": SMALL, "LLaDA2.0-mini": LARGE}
-"""For each model, the smaller card that its weights fit on."""
+LARGEST = Card("NVIDIA H200", (9, 0), 140 * GIB, 132)
+CARDS = {"SDAR-8B": SMALL, "LLaDA-8B": SMALL, "LLaDA2.0-mini": LARGE, "DiffusionGemma-26B": LARGEST}
+"""For each model, the smallest card that suits it."""

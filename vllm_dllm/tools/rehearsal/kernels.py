@@ -24,7 +24,7 @@ GREEDY_TOKEN, DRAWN_TOKEN = map(vocabulary(512).index, "ab")
 
 # Those of vLLM's kernels that write only to their arguments, by their library.
 _IN_PLACE = {
-    "_C": "rms_norm fused_add_rms_norm rotary_embedding silu_and_mul",
+    "_C": "rms_norm fused_add_rms_norm rotary_embedding silu_and_mul gelu_tanh_and_mul",
     "_moe_C": "moe_align_block_size moe_sum",
 }
 

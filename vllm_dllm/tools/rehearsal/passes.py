@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
+from vllm_dllm.config.traits import Pattern
 from vllm_dllm.tools.rehearsal.engine import Rehearsal
 
 _PROMPT = list(range(300, 308))
@@ -63,11 +64,17 @@ KINDS: dict[str, Callable[[Any], None]] = {
     "long scoring": partial(_score, count=2, length=1000),
     "uncaptured": partial(_generate, decoding="asrd", anchors=200),
     "full batch": _full_batch,
-    "verification": partial(_generate, sampling=_SAMPLED, decoding="s2d2"),
+    "verification": partial(
+        _generate, sampling=_SAMPLED, decoding="s2d2", causal_draft=True, tempering=0.9
+    ),
     "drafts": partial(_generate, decoding="s2d2", prediction="a" * 8),
 }
-NEED_EXACT_CACHE = ("verification", "drafts")
-"""A bidirectional model has no such passes."""
+
+
+def kinds_of(pattern: Pattern) -> list[str]:
+    lacking = ["verification", "drafts"] * pattern.bidirectional
+    lacking += ["guesses"] * pattern.self_conditions
+    return [kind for kind in KINDS if kind not in lacking]
 
 
 def run_passes(rehearsal: Rehearsal, kind: str) -> Seen:

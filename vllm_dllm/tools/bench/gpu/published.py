@@ -16,6 +16,8 @@ class Shape:
     tokens_per_step: int
     """Random weights are never confident, so this sets the tokens of a pass."""
     context: int = 4096
+    looks_ahead: bool = True
+    most_requests: int = 128
 
     @property
     def bidirectional(self) -> bool:
@@ -68,6 +70,50 @@ class Shape:
         return keys | ({"max_remasks": 1} if policy == "asrd" else {})
 
 
+class GemmaShape(Shape):
+    """Its `sizes` count the dense MLP beside the experts as shared ones, of the same weight."""
+
+    @property
+    def runners(self) -> tuple[str, ...]:
+        return OURS, UPSTREAM
+
+    @property
+    def policies(self) -> tuple[str, ...]:
+        return "renoise", *super().policies
+
+    def config(self, runner: str) -> dict[str, Any]:
+        sizes = self.sizes
+        text = sizes | {
+            "global_head_dim": 2 * sizes["head_dim"],
+            "num_global_key_value_heads": max(1, sizes["num_key_value_heads"] // 4),
+            "top_k_experts": sizes["num_experts_per_tok"],
+            "sliding_window": 4 * self.block_length,
+            "max_position_embeddings": self.context,
+            "use_bidirectional_attention": "vision",
+            "eos_token_id": sizes["vocab_size"] - 2,
+        }
+        return {
+            "model_type": self.model_type,
+            "architectures": [self.architecture],
+            "canvas_length": self.block_length,
+            "text_config": text,
+        }
+
+    def engine_args(self, runner: str) -> dict[str, Any]:
+        if runner != UPSTREAM:
+            return {}
+        steps = {"max_denoising_steps": self.block_length // self.tokens_per_step}
+        return {"diffusion_config": steps, "language_model_only": True}
+
+    def keys(self, policy: str) -> dict[str, Any]:
+        if policy != "renoise":
+            return super().keys(policy)
+        return {
+            "decoding": policy,
+            "max_denoising_steps": self.block_length // self.tokens_per_step,
+        }
+
+
 _LLADA_NAMES = {
     "hidden_size": "d_model",
     "intermediate_size": "mlp_hidden_size",
@@ -110,6 +156,14 @@ _LLADA2_EXPERTS = {
     "use_qkv_bias": False,
 }
 
+_GEMMA_EXPERTS = {
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "num_shared_experts": 3,
+    "moe_intermediate_size": 704,
+    "first_k_dense_replace": 0,
+}
+
 SHAPES = {
     "SDAR-4B": Shape(
         "sdar",
@@ -136,6 +190,18 @@ SHAPES = {
         block_length=32,
         tokens_per_step=4,
     ),
+    "DiffusionGemma-26B": GemmaShape(
+        "diffusion_gemma",
+        "DiffusionGemmaForBlockDiffusion",
+        "Gemma4ForCausalLM",
+        _sizes(layers=30, hidden=2816, mlp=2112, heads=16, kv_heads=8, vocab=262144)
+        | _GEMMA_EXPERTS
+        | {"head_dim": 256},
+        block_length=256,
+        tokens_per_step=16,
+        looks_ahead=False,
+        most_requests=8,  # vLLM's own path runs no more by default
+    ),
 }
 
 REHEARSED = {
@@ -146,5 +212,6 @@ REHEARSED = {
     ),
     "LLaDA-8B": SHAPES["LLaDA-8B"],
     "LLaDA2.0-mini": replace(SHAPES["LLaDA2.0-mini"], context=32768),
+    "DiffusionGemma-26B": replace(SHAPES["DiffusionGemma-26B"], context=32768),
 }
 """Those that run on fake tensors, with the published contexts that their caches must hold."""

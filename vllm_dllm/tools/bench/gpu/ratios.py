@@ -16,6 +16,7 @@ class Goal:
     at_least: float = 0
     at_most: float | None = None
     one_request_only: bool = False
+    on_any_shape: bool = False
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,10 @@ def ratios_of(results: Sequence[PassResult]) -> Iterator[Ratio]:
     if len(upstream := column("tokens_per_second", UPSTREAM, None)):
         values = column("tokens_per_second", OURS, "fixed") / upstream
         yield Ratio("tokens/s over vLLM's diffusion path", values.tolist(), Goal(at_least=1))
+        if len(same_sampler := column("ms_per_pass", OURS, "renoise")):
+            values = same_sampler / column("ms_per_pass", UPSTREAM, None)
+            goal = Goal(at_most=1, on_any_shape=True)
+            yield Ratio("a step of renoise over one of vLLM's path", values.tolist(), goal)
 
 
 def _time_for(rows: np.ndarray, known_rows: np.ndarray, known_times: np.ndarray) -> np.ndarray:

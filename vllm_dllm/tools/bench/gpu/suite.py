@@ -80,6 +80,7 @@ def _measure_loads(llm: Any, shape: Shape, runner: str, scale: Scale) -> list[Pa
     settings = [(plain, False, 0), (plain, True, 0)]
     if runner == OURS:
         settings += [(policy, False, 0) for policy in shape.policies]
+    if runner == OURS and shape.looks_ahead:
         settings += [(policy, False, GUESSES) for policy in (plain, *shape.policies)]
 
     results = []
