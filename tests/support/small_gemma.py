@@ -52,6 +52,8 @@ def write_small_gemma(folder):
             weight.normal_(0.6 if "q_norm" in name or "k_norm" in name else 1, 0.2)
         else:
             weight.normal_(0, 0.45 if "embed_tokens" in name else weight.size(-1) ** -0.5)
+    # A stronger feedback would triple any rounding error in each step.
+    model.model.decoder.self_conditioning.down_proj.weight.mul_(0.2)
     causal_layers = model.model.encoder.language_model.layers
     for n, layers in enumerate(zip(model.model.decoder.layers, causal_layers, strict=True)):
         for layer in layers:
