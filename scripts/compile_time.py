@@ -17,7 +17,7 @@ from vllm_dllm.model_executor.step.denoiser import Denoiser
 from vllm_dllm.model_executor.step.launcher import GraphLauncher
 from vllm_dllm.model_executor.step.warm_up import warm_up
 from vllm_dllm.policies.registry import BUILT_IN
-from vllm_dllm.testing.simulator import CONTEXT, made_up_denoiser, made_up_model
+from vllm_dllm.testing.simulator import CONTEXT, NOISY_MODEL, made_up_denoiser
 from vllm_dllm.tools.bench.measure import in_own_process
 from vllm_dllm.tools.tables import print_table
 
@@ -26,7 +26,7 @@ REQUESTS, WIDTH = 64, 32
 
 @torch.inference_mode()
 def seconds_by_policy(cache: Path) -> dict[str, str]:
-    model = made_up_model(bidirectional=False, shifted=False)
+    model = NOISY_MODEL  # it takes every policy
     embeddings = made_up_denoiser(model, REQUESTS, WIDTH).embeddings
     buckets = Buckets.for_graphs(REQUESTS, len(embeddings.inputs) - 1, [WIDTH])
     launcher = GraphLauncher(torch.device("cpu"))

@@ -103,7 +103,8 @@ def valid_bodies(model: str, count: int, run_seed: int) -> list[Body]:
 
 
 def _decoding_keys(bidirectional: bool, rng: random.Random) -> Body:
-    name = rng.choice([name for name in BUILT_IN if name != "s2d2" or not bidirectional])
+    unsuited = ("renoise", "s2d2") if bidirectional else ("renoise",)
+    name = rng.choice([name for name in BUILT_IN if name not in unsuited])
     keys: Body = {"decoding": name, "lookahead": rng.choice([0, 2, 7, 16, "auto", "auto"])}
     if name == "asrd" and rng.random() < 0.5:
         keys["verify_from"] = "mask"  # it reads shadow rows

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from tests.support.copies import DREAM, END_OF_TEXT, FAST, LLADA, MASK, SDAR
-from tests.support.engines import Case, engine_on
+from tests.support.engines import FOR_MASKS, Case, engine_on
 from tests.support.grammars import (
     COMPACT,
     CONSTRAINTS,
@@ -245,7 +245,7 @@ def test_an_answer_that_is_valid_anyway_keeps_its_tokens_and_its_passes(name):
     with engine_on(checkpoint_path(name), {"trace": False}) as engine:
         tokenizer = engine.llm.get_tokenizer()
         prompts = [tokenizer.encode(draw_problem("json", "test", rng).prompt) for _ in range(10)]
-        policies = [p for p in BUILT_IN if p != "s2d2" or name == "tiny-sdar"] * 3
+        policies = [p for p in FOR_MASKS if p != "s2d2" or name == "tiny-sdar"] * 3
 
         def outcomes(sampling):
             cases = [

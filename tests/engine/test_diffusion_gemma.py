@@ -1,6 +1,7 @@
 """DiffusionGemma, on a small random copy whose window is shorter than its prompts."""
 
 import json
+import re
 import shutil
 from dataclasses import replace
 from unittest import mock
@@ -8,16 +9,19 @@ from unittest import mock
 import pytest
 import torch
 import transformers
+from PIL import Image
 from safetensors.torch import load_file, save_file
 from vllm import EngineArgs
 
 import vllm_dllm
 from tests.support.engines import Case, assert_same_steps, engine_on
-from tests.support.gpu_twins import gpu_attention
+from tests.support.full_size import loaded_without_data
 from tests.support.grammars import COMPACT, PlainGrammar, constrained
 from tests.support.likelihoods import Definitions, assert_prompt_logprobs, close_to, text
-from tests.support.small_gemma import CANVAS, authors_steps
+from tests.support.recorded import recorded_engine_on
+from tests.support.small_gemma import CANVAS, PUBLISHED, authors_steps
 from vllm_dllm.decoding.defaults import model_defaults
+from vllm_dllm.policies.registry import BUILT_IN
 from vllm_dllm.tools.cli.other_code import check_against_other_code, first_pass
 
 ENDLESS, S2D2 = {"ignore_eos": True}, {"decoding": "s2d2"}
@@ -131,11 +135,48 @@ class TestOneEngine:
         with pytest.raises(ValueError, match=f"{[*keys][-1]} must"):
             engine.run([Case([1], 4, keys)])
 
+    def test_an_image_is_refused_with_a_pointer_to_vllms_path(self, engine):
+        image = Image.new("RGB", (8, 8))
+        with pytest.raises(ValueError, match="vLLM's own path"):
+            engine.llm.chat([{"role": "user", "content": [{"image_pil": image}]}])
+        with pytest.raises(ValueError, match="vLLM's own path"):
+            engine.llm.generate({"prompt": "See", "multi_modal_data": {"image": image}})
 
-def test_a_gpus_attention_gives_the_same_steps(gemma):
-    with gpu_attention(4), engine_on(gemma, {"block_length": 24}, block_size=16) as engine:
+
+def test_a_gpus_attention_and_graphs_give_the_same_steps(gemma):
+    limits = {"block_size": 16, "max_num_seqs": 4, "max_model_len": 128, "flash_version": 4}
+    with recorded_engine_on(gemma, {"block_length": 24}, 128, **limits) as engine:
         cases = brief(engine.random_cases(6, seed=2, longest_prompt=70))
         engine.assert_matches_reference([replace(case, max_tokens=30) for case in cases])
+        totals = engine.scheduler.decoding_stats.totals
+        for own in totals.values():
+            own.clear()
+        usual = [Case(text(9), 24, {"decoding": name}) for name in BUILT_IN]
+        engine.assert_matches_reference(usual)
+        assert [totals[name]["uncaptured_passes"] for name in BUILT_IN] == [0] * len(BUILT_IN)
+
+
+@pytest.mark.no_engine
+def test_the_full_size_model_takes_every_weight_that_transformers_saves(gemma, tmp_path):
+    folder = shutil.copytree(gemma, tmp_path / "full")
+    (folder / "config.json").write_text(json.dumps(PUBLISHED))
+    with torch.device("meta"):
+        published = transformers.DiffusionGemmaConfig.from_pretrained(folder)
+        theirs = transformers.DiffusionGemmaForBlockDiffusion(published)
+    tied = theirs.all_tied_weights_keys
+    saved = {name: weight for name, weight in theirs.state_dict().items() if name not in tied}
+    saved |= {name: torch.ones(1, device="cpu") for name in saved if name.endswith("layer_scalar")}
+
+    def kinds(names):
+        return {re.sub(r"\d+", "N", name) for name in names}
+
+    assert kinds(saved) == kinds(load_file(gemma / "model.safetensors"))
+    args = EngineArgs(model=str(folder), max_model_len=256, additional_config={"decoding": {}})
+    ours = loaded_without_data(args.create_engine_config(), saved, tmp_path)
+    # vLLM repeats a global layer's projection of keys for its values.
+    repeated = 5 * theirs.model.decoder.layers[5].self_attn.k_proj.weight.numel()
+    sizes = [sum(map(torch.numel, own.parameters())) for own in (ours, theirs.model.decoder)]
+    assert sizes[0] == sizes[1] + repeated
 
 
 def test_it_stays_vllms_unless_asked_and_reads_its_samplers_options(gemma, tmp_path):

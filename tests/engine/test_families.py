@@ -12,16 +12,9 @@ import pytest
 import torch
 from safetensors.torch import save_file
 from vllm import EngineArgs, SamplingParams
-from vllm.config import set_current_vllm_config
-from vllm.distributed import (
-    cleanup_dist_env_and_memory,
-    init_distributed_environment,
-    initialize_model_parallel,
-)
 from vllm.lora.request import LoRARequest
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.quantization import QuantizationConfig, register_quantization_config
-from vllm.model_executor.model_loader.utils import initialize_model
 
 import vllm_dllm
 from scripts.local_server import local_server
@@ -41,6 +34,7 @@ from tests.support.copies import (
     TIED,
 )
 from tests.support.engines import Case, engine_on
+from tests.support.full_size import loaded_without_data
 from vllm_dllm.decoding.defaults import decoding_defaults
 
 ONE_OF_EACH = [LLADA, LLADA_MOE, DREAM, SDAR, SDAR_MOE, LLADA2, TIED]
@@ -82,18 +76,9 @@ def test_the_full_size_model_takes_every_published_weight(name, tmp_path):
     published = PUBLISHED[name]["config"]
     (tmp_path / "config.json").write_text(json.dumps(published))
     copies.write_tokenizer(published["architectures"][0], tmp_path)
-    config, shapes = config_of(tmp_path, dtype="bfloat16"), copies.weight_shapes(published)
-    import vllm_dllm.cpu.experts  # noqa: F401
-
-    with set_current_vllm_config(config):
-        init_distributed_environment(1, 0, f"file://{tmp_path}/rendezvous", 0, "gloo")
-        try:
-            initialize_model_parallel()
-            with torch.device("meta"):
-                model = initialize_model(config)
-                model.load_weights((n, torch.empty(shape)) for n, shape in shapes.items())
-        finally:
-            cleanup_dist_env_and_memory()
+    shapes = copies.weight_shapes(published)
+    weights = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
+    model = loaded_without_data(config_of(tmp_path, dtype="bfloat16"), weights, tmp_path)
     if published.get("tie_word_embeddings"):
         shapes.pop("lm_head.weight", None)  # iLLaDA stores its tied head again
     assert sum(p.numel() for p in model.parameters()) == sum(map(math.prod, shapes.values()))

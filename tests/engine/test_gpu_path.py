@@ -11,7 +11,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support.copies import DREAM, FAST, IDLM, LLADA, LLADA2, NEMOTRON, SDAR
-from tests.support.engines import Case, engine_on
+from tests.support.engines import FOR_MASKS, Case, engine_on
 from tests.support.gpu_twins import gpu_attention
 from tests.support.processes import run_under_interpreter
 from tests.support.recorded import cuda_graphs, recorded_engine_on
@@ -159,7 +159,7 @@ class TestSteadyPass:
     SAMPLED = {"temperature": 1.0, "top_p": 0.9}
 
     @pytest.mark.parametrize(
-        ("policies", "most"), [*(([name], 12) for name in BUILT_IN), (list(BUILT_IN), 30)]
+        ("policies", "most"), [*(([name], 12) for name in FOR_MASKS), (FOR_MASKS, 30)]
     )
     def test_a_few_calls_at_any_size_greedy_or_sampled(self, recorded, policies, most):
         totals = set()
@@ -174,7 +174,7 @@ class TestSteadyPass:
         assert max(totals) - min(totals) <= ("s2d2" in policies)
 
     @pytest.mark.parametrize("sampling", [{}, SAMPLED])
-    @pytest.mark.parametrize("policy", BUILT_IN)
+    @pytest.mark.parametrize("policy", FOR_MASKS)
     def test_a_guess_adds_only_replays(self, recorded, policy, sampling):
         cases, totals = (
             steady_cases(3, [policy], sampling),

@@ -20,6 +20,7 @@ SIZES = ["--dtype=float32", "--max-model-len=256", "--max-num-seqs=8"]
 SIZES += ["--kv-cache-memory-bytes=32M", "--worker-extension-cls=tests.support.clusters.RankProbe"]
 PATTERN = "[0-9]{5}[a-f]{5}"
 SCORED = [1, 2, 3], [[4, 5, 6, 7, 8], [9, 10]]
+GEMMA = "gemma"  # the name of its fixture
 slower = pytest.mark.cluster
 
 
@@ -59,6 +60,10 @@ def assert_same_answer(server, case, answer, replica):
     [
         (on_two_nodes, LLADA2, 2, 1, "--async-scheduling"),
         (on_two_nodes, LLADA_MOE, 1, 2, "--enable-expert-parallel --async-scheduling"),
+        pytest.param(local_server, GEMMA, 2, 1, "--decoding=renoise", marks=slower),
+        pytest.param(
+            on_two_nodes, GEMMA, 2, 2, "--decoding=renoise --enable-expert-parallel", marks=slower
+        ),
         pytest.param(local_server, LLADA2, 2, 1, "--enable-expert-parallel", marks=slower),
         pytest.param(on_two_nodes, SDAR, 1, 2, "", marks=slower),
         pytest.param(on_two_nodes, LLADA_MOE, 2, 1, "", marks=slower),
@@ -76,8 +81,11 @@ def assert_same_answer(server, case, answer, replica):
         ),
     ],
 )
-def test_a_layout_gives_the_tokens_of_one_process(small_copy, launch, name, tensor, data, flags):
-    cases, answers, scores = in_one_process(folder := small_copy(name))
+def test_a_layout_gives_the_tokens_of_one_process(
+    small_copy, request, launch, name, tensor, data, flags
+):
+    folder = request.getfixturevalue(name) if name == GEMMA else small_copy(name)
+    cases, answers, scores = in_one_process(folder)
     sizes = f"--tensor-parallel-size={tensor}", f"--data-parallel-size={data}"
     with launch(folder, *SIZES, *sizes, *flags.split(), VLLM_SERVER_DEV_MODE="1") as server:
 
@@ -91,7 +99,8 @@ def test_a_layout_gives_the_tokens_of_one_process(small_copy, launch, name, tens
             list(pool.map(ask, range(len(cases))))
         assert scored.result()["log_likelihoods"] == pytest.approx(scores, abs=0.01)
         for replica in range(data):
-            assert server.metric("vllm:dllm_guesses_total", engine=str(replica)) > 0
+            guesses = server.metric("vllm:dllm_guesses_total", engine=str(replica))
+            assert (guesses > 0) == (name != GEMMA)
 
         ranks = post(server, "/collective_rpc", {"method": "probe"})["results"]  # of one replica
         experts = 0 if name == SDAR else 8

@@ -19,6 +19,7 @@ from vllm_dllm.tools.checks.sample_pass import SamplePass, paged_attention
 
 ARCHITECTURES = 80, 90, 100
 SHAPE = Shape(28, 4, 128, 16, torch.bfloat16)
+WIDE_HEADS = Shape(16, 8, 256, 64, torch.bfloat16), Shape(16, 2, 512, 64, torch.bfloat16)  # Gemma's
 MODEL = ModelTraits(BLOCK_CAUSAL, 151666, (), vocab_size=152064, tokenizer_size=151667)
 
 
@@ -41,13 +42,15 @@ def compile_and_do_not_launch(kernel, grid):
     return launch
 
 
-def attend(rows, **options):
-    SamplePass([], SHAPE, rows).run(paged_attention(SHAPE, torch.device("cpu"), **options))
+def attend(rows, shape=SHAPE, **options):
+    SamplePass([], shape, rows).run(paged_attention(shape, torch.device("cpu"), **options))
 
 
 def launch_all(architecture, rows):
     attend(rows, flash_version={80: None, 90: 3, 100: 4}[architecture])
     attend(rows, splits_keys=True)
+    for shape in WIDE_HEADS:
+        attend(rows, shape, flash_version=None if architecture == 80 else 4)
     logits, filters = torch.zeros(rows, MODEL.vocab_size).bfloat16(), sample_filters(rows, MODEL)
     head_triton.predict(logits, None if architecture == 80 else filters, MODEL)
     head_triton.resample(logits, logits, filters.key, filters, MODEL)

@@ -21,6 +21,7 @@ from vllm_dllm.testing.checks import random_options
 from vllm_dllm.tools.engine import running_engine
 
 FILTERS = [{}, {}, {"top_k": 5}, {"top_p": 0.8}, {"min_p": 0.1}, {"top_k": 20, "top_p": 0.9}]
+FOR_MASKS = [name for name in BUILT_IN if name != "renoise"]
 GUESSES = 0, 1, 3, 7, 16, "auto", 2
 REFRESHES = 0, 0.3, 0.6
 

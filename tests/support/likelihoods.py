@@ -43,7 +43,8 @@ class Definitions:
         return prompt_length % self.block if offset else 0
 
     def next_logprobs(self, before):
-        return self.logits((*before, self.model.mask_id), 1)[-1].log_softmax(-1)
+        unseen = max(0, self.model.mask_id)  # a model with no mask predicts from the row before
+        return self.logits((*before, unseen), 1)[-1].log_softmax(-1)
 
     def left_to_right(self, prompt, continuation):
         text = prompt + continuation

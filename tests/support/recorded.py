@@ -98,10 +98,10 @@ class BackboneGraphs:
 
 
 @contextmanager
-def recorded_engine_on(folder, decoding=None, max_num_batched_tokens=1024, **args):
+def recorded_engine_on(folder, decoding=None, max_num_batched_tokens=1024, flash_version=3, **args):
     """Overlap is on, as on a GPU. The engine's `calls` counts what runs outside graphs."""
     args = {"async_scheduling": True, "max_num_batched_tokens": max_num_batched_tokens} | args
-    with gpu_attention(), pytest.MonkeyPatch.context() as patch:
+    with gpu_attention(flash_version), pytest.MonkeyPatch.context() as patch:
         patch.setattr(DiffusionModelRunner, "uses_graphs", True)
         with engine_on(folder, decoding, **args) as engine, torch.inference_mode():
             runner, engine.calls = engine.runner, Calls()

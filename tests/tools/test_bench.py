@@ -7,7 +7,7 @@ import torch
 
 from tests.stored import assert_keeps_fields
 from tests.support.copies import LLADA, SDAR
-from tests.support.engines import Case, engine_on
+from tests.support.engines import FOR_MASKS, Case, engine_on
 from tests.support.processes import run_under_interpreter
 from vllm_dllm.policies.registry import BUILT_IN
 from vllm_dllm.tools.bench import llama_cpp, shapes, suites
@@ -92,11 +92,13 @@ assert run("--json={tmp_path}/bench.json") == 1
 """
     run_under_interpreter(script)
     shapes = json.loads((tmp_path / "bench.json").read_bytes())["gpu"]
-    assert [list(shape["failures"]) for shape in shapes] == [["vLLM diffusion"]] * 2 + [[]]
+    upstream = ["vLLM diffusion"]
+    assert [list(shape["failures"]) for shape in shapes] == [upstream, upstream, [], upstream]
     assert "need a GPU" in shapes[0]["failures"]["vLLM diffusion"]
-    assert [len(shape["ratios"]) for shape in shapes] == [12, 10, 12]
-    assert {row["policy"] for row in shapes[0]["rows"] if row["lookahead"]} == set(BUILT_IN)
-    for shape in shapes:
+    assert [len(shape["ratios"]) for shape in shapes] == [12, 10, 12, 6]
+    assert {row["policy"] for row in shapes[0]["rows"] if row["lookahead"]} == set(FOR_MASKS)
+    assert {row["policy"] for row in shapes[3]["rows"]} == set(BUILT_IN)
+    for shape in shapes[:3]:
         causal = [row for row in shape["rows"] if row["runner"] == "vLLM causal"]
         assert [row["rows_per_pass"] for row in causal] == [1, 2, 1, 2]
 

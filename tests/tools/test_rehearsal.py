@@ -17,8 +17,10 @@ from vllm_dllm.tools.bench.gpu.published import REHEARSED, SHAPES
 from vllm_dllm.tools.bench.kernels import SHAPE, generate_programs
 from vllm_dllm.tools.cli import bench_kernels
 from vllm_dllm.tools.cli.main import main
+from vllm_dllm.tools.rehearsal.cards import CARDS, SMALL
 
 pytestmark = pytest.mark.no_engine  # one on fake tensors takes little memory
+GEMMA = "DiffusionGemma-26B"
 every_model = pytest.mark.parametrize("model", REHEARSED)
 
 
@@ -41,11 +43,10 @@ def test_each_kind_of_pass_keeps_the_rules_and_reaches_its_kernels(model):
         reads_logprobs = kind in ("logprobs", "scoring", "long scoring", "full batch")
         assert (own.waits > 0) == reads_logprobs, kind
     assert seen["sampled"].kernels["narrow_kernel"] > 0 == seen["plain"].kernels["narrow_kernel"]
-    assert (
-        seen["embeddings"].kernels["guide_and_probe_kernel"] > 0 < seen["guesses"].totals["guesses"]
-    )
+    assert seen["embeddings"].kernels["guide_and_probe_kernel"] > 0
+    assert model == GEMMA or seen["guesses"].totals["guesses"] > 0
     assert any(needs & BITMASKED for needs, _ in seen["grammar"].head_launches)
-    assert (seen["plain"].kernels["flash_attn_varlen_func"] > 0) == (model == "LLaDA2.0-mini")
+    assert (seen["plain"].kernels["flash_attn_varlen_func"] > 0) == (CARDS[model] != SMALL)
     if model != "LLaDA-8B":
         assert seen["verification"].kernels["resample_kernel"] > 0
 
@@ -61,6 +62,13 @@ def test_sdar_8b_has_room_for_its_whole_context_on_a_card_of_24_gib():
     assert own.context == 32768 and mib.kv_cache << 20 > own.context * per_token
     # vLLM's margin is 1 GiB. The rest is less than the head takes in the graphs' pool.
     assert mib.tables < 400 and mib.scratch - 1024 < 640 < mib.graphs
+
+
+def test_an_h200_holds_64_requests_of_4096_tokens_of_diffusion_gemma():
+    own = rehearsed(GEMMA)
+    assert own.cached_tokens >= 64 * 4096
+    # One float32 copy of the logits of 64 blocks would take 16 GiB.
+    assert own.footprint.mib.graphs + own.footprint.mib.scratch < 8 << 10
 
 
 def test_the_rehearsal_fails_on_each_kind_of_fault():

@@ -17,10 +17,15 @@ from vllm_dllm.model_executor.step.launcher import GraphLauncher
 from vllm_dllm.policies.fixed import Fixed
 from vllm_dllm.policies.registry import BUILT_IN
 from vllm_dllm.testing.checks import random_jobs
-from vllm_dllm.testing.simulator import CONTEXT, made_up_denoiser, made_up_model, simulate
+from vllm_dllm.testing.simulator import (
+    CONTEXT,
+    NOISY_MODEL,
+    made_up_denoiser,
+    made_up_model,
+    simulate,
+)
 
 REQUESTS, WIDTH = 12, 8
-MODEL = made_up_model(bidirectional=False, shifted=False)
 
 
 @pytest.fixture(autouse=True)
@@ -34,17 +39,22 @@ def cache(tmp_path_factory):
     return tmp_path_factory.mktemp("compiled")
 
 
+def model_for(name):
+    return NOISY_MODEL if name == "renoise" else made_up_model(bidirectional=False, shifted=False)
+
+
 def graphed_denoiser(name):
-    embeddings = made_up_denoiser(MODEL, REQUESTS, WIDTH).embeddings
+    model = model_for(name)
+    embeddings = made_up_denoiser(model, REQUESTS, WIDTH).embeddings
     buckets = Buckets.for_graphs(REQUESTS, len(embeddings.inputs) - 1, [WIDTH])
     launcher = GraphLauncher(torch.device("cpu"))
-    denoiser = Denoiser(MODEL, embeddings, torch.clone, launcher, buckets, CONTEXT, WIDTH)
+    denoiser = Denoiser(model, embeddings, torch.clone, launcher, buckets, CONTEXT, WIDTH)
     denoiser.add_policy(name)
     return denoiser
 
 
 def defaults_for(name):
-    return DecodingDefaults(MODEL, {"decoding": name, "block_length": WIDTH})
+    return DecodingDefaults(model_for(name), {"decoding": name, "block_length": WIDTH})
 
 
 def compiled_denoiser(name, cache=None, settings=None):

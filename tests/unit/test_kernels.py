@@ -32,6 +32,7 @@ DEVICES = ["cpu"] if os.environ.get("TRITON_INTERPRET") else [ON_GPU]
         (Shape(3, 1, 24, 16, torch.float32), None, False),
         (Shape(4, 2, 64, 16, torch.float16), None, True),
         (Shape(6, 2, 64, 48, torch.float16), 3, False),
+        (Shape(2, 1, 512, 16, torch.float16), None, True),
     ],
 )
 @pytest.mark.parametrize("device", DEVICES)

@@ -95,6 +95,10 @@ PATCHES: dict[str, Patches] = {
     },
     "texts": {
         "vllm.renderers.hf:safe_apply_chat_template": "model_config tokenizer conversation",
+        "vllm.renderers.base:BaseRenderer.get_mm_processor": "self",
+        "vllm.renderers.chat_utils.item_tracker:BaseMultiModalItemTracker._validate_add": (
+            "self modality"
+        ),
         "vllm.v1.engine.detokenizer:IncrementalDetokenizer.from_new_request": "tokenizer request",
     },
     "metrics": {"vllm.v1.metrics.loggers:StatLoggerManager.__init__": "self vllm_config"},

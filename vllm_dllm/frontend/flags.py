@@ -20,7 +20,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--decoding",
         metavar="POLICY",
-        help="The default policy: fixed, threshold, asrd, dico, s2d2 or an installed one.",
+        help="The default policy: fixed, threshold, asrd, dico, s2d2, renoise or an installed one.",
     )
     group.add_argument(
         "--decoding-config",

@@ -19,9 +19,7 @@ from vllm_dllm.model_executor.step.policy_programs import Embeddings
 from vllm_dllm.model_executor.step.step import Outcome, Step
 
 VOCAB, CONTEXT = 32, 256
-NOISY_MODEL = ModelTraits(
-    Pattern("causal", True, shifts_tokens=True, noisy_blocks=True), NO_MASK, (28,), VOCAB, 30
-)
+NOISY_MODEL = ModelTraits(Pattern("block", noisy_blocks=True), NO_MASK, (28,), VOCAB, 30)
 
 
 def made_up_model(bidirectional: bool, shifted: bool) -> ModelTraits:

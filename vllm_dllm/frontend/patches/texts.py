@@ -4,16 +4,20 @@ from functools import partial, wraps
 from typing import Any
 
 from vllm.renderers import hf
+from vllm.renderers.base import BaseRenderer
+from vllm.renderers.chat_utils.item_tracker import BaseMultiModalItemTracker
 from vllm.v1.engine.detokenizer import IncrementalDetokenizer
 
 from vllm_dllm.decoding.defaults import model_defaults
 from vllm_dllm.frontend.chat_tools import check_tools_are_shown
 from vllm_dllm.frontend.gaps import cut_at_suffix
+from vllm_dllm.frontend.startup.checkpoint import identity_of
 from vllm_dllm.scheduler.params import DecodingParams
 
 
 def apply() -> None:
     _refuse_dropped_tools()
+    _explain_refused_media()
     _end_infills()
 
 
@@ -35,6 +39,35 @@ def _refuse_dropped_tools() -> None:
         return render(model_config, tokenizer, conversation, **options)
 
     hf.safe_apply_chat_template = check_and_render
+
+
+def _explain_refused_media() -> None:
+    """vLLM would say that the model is not multimodal, though it is on vLLM's own path.
+
+    This relies on a chat's media being counted before they are fetched, and on a prompt's needing
+    the renderer's processor. Delete it when a model can word that refusal.
+    """
+    count, get_processor = BaseMultiModalItemTracker._validate_add, BaseRenderer.get_mm_processor
+
+    def refuse(model_config: Any) -> None:
+        if model_defaults(model_config) and identity_of(model_config).family.takes_media_in_vllm:
+            raise ValueError(
+                "With vllm-dllm's decoding, this model reads only text. For images and video, use "
+                "vLLM's own path: start it with no --decoding and no decoding config."
+            )
+
+    @wraps(count)
+    def refuse_or_count(self: Any, modality: Any) -> Any:
+        refuse(self.model_config)
+        return count(self, modality)
+
+    @wraps(get_processor)
+    def refuse_or_get(self: Any) -> Any:
+        refuse(self.model_config)
+        return get_processor(self)
+
+    BaseMultiModalItemTracker._validate_add = refuse_or_count
+    BaseRenderer.get_mm_processor = refuse_or_get
 
 
 def _end_infills() -> None:

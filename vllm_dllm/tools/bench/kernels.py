@@ -14,11 +14,12 @@ from vllm_dllm.model_executor.step.buckets import Buckets
 from vllm_dllm.model_executor.step.denoiser import Denoiser
 from vllm_dllm.model_executor.step.launcher import GraphLauncher
 from vllm_dllm.model_executor.step.policy_programs import Embeddings
+from vllm_dllm.policies.registry import BUILT_IN
 from vllm_dllm.tools.bench.generated import Generated, generate_for_a_gpu
 from vllm_dllm.tools.bench.gpu.published import Shape
 from vllm_dllm.tools.bench.gpu.suite import GUESSES
 
-SHAPE = "LLaDA2.0-mini"  # it takes every policy, and has wide blocks, which fuse less
+SHAPE = "LLaDA2.0-mini"  # it has wide blocks, which fuse less
 _REQUESTS, _ROWS = 256, 2048
 
 Programs = Mapping[str, Generated]  # by kind: embedding, step, check and guess
@@ -37,9 +38,9 @@ class KernelCount(NamedTuple):
 
 @torch.inference_mode()
 def generate_programs(shape: Shape) -> dict[str, Programs]:
-    """For each built-in policy that the shape takes, with its default options."""
+    """For each built-in policy, with its default options."""
     vocab, hidden, width = shape.sizes["vocab_size"], shape.sizes["hidden_size"], shape.block_length
-    pattern = Pattern.of(shape.bidirectional, shifted=False)
+    pattern = Pattern("block", noisy_blocks=True)  # it takes every policy
     model = ModelTraits(pattern, vocab - 1, (vocab - 2,), vocab, vocab)
     table, inputs = (torch.empty(n, hidden, dtype=torch.bfloat16) for n in (vocab, _ROWS + 1))
     embeddings = Embeddings(partial(F.embedding, weight=table), inputs)
@@ -47,7 +48,7 @@ def generate_programs(shape: Shape) -> dict[str, Programs]:
     denoiser = Denoiser(model, embeddings, torch.clone, launcher, buckets, _ROWS, width)
 
     programs: dict[str, Programs] = {}
-    for name in ("fixed", *shape.policies):
+    for name in BUILT_IN:
         denoiser.add_policy(name)
         values = DecodingDefaults(model, {"decoding": name, "block_length": width}).resolve({})
         launches = denoiser.runner(name).idle_launches(buckets.count(1, width), width, [values])

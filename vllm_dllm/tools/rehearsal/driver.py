@@ -97,7 +97,8 @@ def _answers(device: Device) -> dict[str, Any]:
         memory.limit = int(fraction * card.memory)
 
     idle = "_lazy_init set_device set_device_index set_stream synchronize empty_host_cache"
-    return dict.fromkeys(idle.split(), _returning()) | {
+    # Dynamo lists these functions, and refuses to find one under two names.
+    return {name: _returning() for name in idle.split()} | {
         "is_available": _returning(True),
         "device_count": _returning(1),
         "current_device": _returning(0),

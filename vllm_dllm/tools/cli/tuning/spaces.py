@@ -82,6 +82,11 @@ _BUILT_IN: dict[str, dict[str, Values]] = {
         "score": ["dynamic", "static"],
         "cost": Range(0.0, 4.0, 1.0),
     },
+    "renoise": {
+        "entropy_bound": Range(0.02, 2.0, 0.1),
+        "confidence_threshold": Range(0.001, 0.2, 0.005),
+        "max_denoising_steps": Range(8, 48, 48),
+    },
 }
 
 
