@@ -42,7 +42,9 @@ def test_each_kind_of_pass_keeps_the_rules_and_reaches_its_kernels(model):
         assert (own.totals["uncaptured_passes"] > 0) == (kind in ("uncaptured", "full batch")), kind
         reads_logprobs = kind in ("logprobs", "scoring", "long scoring", "full batch")
         assert (own.waits > 0) == reads_logprobs, kind
-    assert seen["sampled"].kernels["narrow_kernel"] > 0 == seen["plain"].kernels["narrow_kernel"]
+    assert seen["sampled"].kernels["narrow_kernel"] > 0
+    # A self-conditioned model has only the head's sampling programs.
+    assert (seen["plain"].kernels["narrow_kernel"] > 0) == (model == GEMMA)
     assert seen["embeddings"].kernels["guide_and_probe_kernel"] > 0
     assert model == GEMMA or seen["guesses"].totals["guesses"] > 0
     assert any(needs & BITMASKED for needs, _ in seen["grammar"].head_launches)
@@ -95,7 +97,8 @@ def test_the_command_writes_counts_that_meet_their_goals(tmp_path, monkeypatch, 
             0 < counts[name, 0] <= alone and 15 * counts[name, 0] < counts[name, 7] <= with_guesses
         )
     assert [each["model"] for each in written["footprints"]] == list(REHEARSED)
-    assert all(0 < each["head_kernels"] <= 12 for each in written["footprints"])
+    for each in written["footprints"]:
+        assert 0 < each["head_kernels"] <= (80 if each["model"] == GEMMA else 12)
     assert "head's kernels" in capsys.readouterr().out
 
 

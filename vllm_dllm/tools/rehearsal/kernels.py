@@ -4,8 +4,9 @@ The Python that launches them is real, and allocates what it would. A stand-in n
 checks its tensors' device. Only the head's have an effect, which is to make up predictions.
 """
 
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -100,6 +101,9 @@ def kernels_on(device: Device) -> Iterator[None]:
         kernels.launch("router", x, gate.weight)
         return gate._return(x.new_empty((len(x), gate.output_size), dtype=torch.float32))
 
+    # Gemma imports vLLM's compiler only to tag its parts, and that import needs every real kernel.
+    compiler: Any = SimpleNamespace(set_model_tag=nullcontext, model_tag="backbone")
+    sys.modules["vllm.compilation.backends"] = compiler
     with ExitStack() as stack:
         for (library, name), kernel in compiled.items():
             stack.enter_context(
