@@ -161,6 +161,8 @@ class DiffusionModelRunner(GPUModelRunner):
             slot, resumes = self.denoiser.slots.take(req_id)
         else:
             seed = int(self._seeds.integers(2**63))
+            if params.temperature == 0 and self.denoiser.model.pattern.noisy_blocks:
+                seed = 0  # or its noise would make a greedy answer differ each time
             sampling = Sampling.from_params(params, fallback_seed=seed)
             slot, resumes = self.denoiser.add(req_id, decoding, sampling, tokens, kept)
         if scoring and (not resumes or req_id in self.scorer.jobs):

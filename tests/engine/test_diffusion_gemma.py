@@ -8,6 +8,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers
 from PIL import Image
 from safetensors.torch import load_file, save_file
@@ -143,7 +144,16 @@ class TestOneEngine:
             engine.llm.generate({"prompt": "See", "multi_modal_data": {"image": image}})
 
 
-def test_a_gpus_attention_and_graphs_give_the_same_steps(gemma):
+def every_expert(self, layer, x, topk_weights, topk_ids, **_):
+    """As on a GPU, no shape depends on the routing, so a graph can hold it."""
+    gate, up = (x @ layer.w13_weight.mT).chunk(2, dim=-1)
+    results = (F.gelu(gate, approximate="tanh") * up) @ layer.w2_weight.mT
+    chosen = topk_ids == torch.arange(len(results))[:, None, None]
+    return (results * (chosen * topk_weights).sum(-1, keepdim=True)).sum(0)
+
+
+def test_a_gpus_attention_and_graphs_give_the_same_steps(gemma, monkeypatch):
+    monkeypatch.setattr("vllm_dllm.cpu.experts.CpuExperts.forward_native", every_expert)
     limits = {"block_size": 16, "max_num_seqs": 4, "max_model_len": 128, "flash_version": 4}
     with recorded_engine_on(gemma, {"block_length": 24}, 128, **limits) as engine:
         cases = brief(engine.random_cases(6, seed=2, longest_prompt=70))

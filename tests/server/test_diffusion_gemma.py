@@ -18,6 +18,7 @@ CITY = {
     "additionalProperties": False,
 }
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": CITY}}]
+NAMED = {"type": "function", "function": {"name": "weather"}}
 
 
 @pytest.fixture(scope="class")
@@ -48,25 +49,33 @@ class TestServer:
         assert first["text"] == again["text"] != other["text"]
         assert len(first["logprobs"]["token_logprobs"]) == 12
         exact = choice_of(http, COMPLETIONS, body | {"model": "exact"})
-        assert [own["decoding_report"]["decoding"] for own in (first, exact)] == ["renoise", "s2d2"]
+        assert first["decoding_report"]["fixed_at"] == [3] * CANVAS + [7] * 4
+        assert exact["decoding_report"]["fixed_at"] == [*range(12)]
+
+    def test_a_greedy_answer_needs_no_seed_to_repeat(self, http):
+        body = {"prompt": "Hello", "max_tokens": 12, "ignore_eos": True, "temperature": 0}
+        assert len({choice_of(http, COMPLETIONS, body)["text"] for _ in range(3)}) == 1
 
     def test_a_schema_is_kept(self, http):
         wanted = {"type": "json_schema", "json_schema": {"name": "place", "schema": CITY}}
         message = choice_of(http, CHAT, HELLO | {"response_format": wanted, "seed": 1})["message"]
         assert json.loads(message["content"])["city"] in ("Oslo", "Lima")
 
-    def test_its_parsers_read_a_thought_and_a_call(self, http):
-        """Random weights call no tool, so all but the city is fixed text."""
-        call = '<|channel>thought\nAsk.<channel|><|tool_call>call:weather{city:<|"|>'
-        keys = {"blanks": [call, 3, '<|"|>}<tool_call|>']}
-        (letter,) = http.post("/tokenize", json={"prompt": "a"}).json()["tokens"]
-        body = HELLO | {"tools": TOOLS, "allowed_token_ids": [letter], "vllm_xargs": keys}
+    def test_blanks_are_filled_and_its_parser_finds_the_thought(self, http):
+        keys = {"blanks": ["<|channel>thought\nAsk.<channel|>S", 3, "."]}
+        (letter,) = http.post("/tokenize", json={"prompt": "o"}).json()["tokens"]
+        body = HELLO | {"allowed_token_ids": [letter], "vllm_xargs": keys}
         message = choice_of(http, CHAT, body)["message"]
-        assert message["reasoning"] == "Ask."
-        assert json.loads(message["tool_calls"][0]["function"]["arguments"]) == {"city": "aaa"}
+        assert (message["reasoning"], message["content"]) == ("Ask.", "Sooo.")
 
-    def test_a_required_call_has_its_schema(self, http):
-        body = HELLO | {"tools": TOOLS, "tool_choice": "required", "seed": 1, "max_tokens": 120}
+    @pytest.mark.parametrize("choice", ["required", NAMED])
+    def test_a_required_call_has_its_schema(self, http, choice):
+        body = HELLO | {"tools": TOOLS, "tool_choice": choice, "seed": 1, "max_tokens": 60}
+        # Random weights would think, or write spaces, for ever.
+        (start,) = http.post("/tokenize", json={"prompt": "<|tool_call>"}).json()["tokens"]
+        blank = http.post("/tokenize", json={"prompt": " \t\n\r"}).json()["tokens"]
+        body["logit_bias"] = {start: 100} | dict.fromkeys(blank, -100)
+        body["parallel_tool_calls"] = False
         called = choice_of(http, CHAT, body)["message"]["tool_calls"][0]["function"]
         assert called["name"] == "weather"
         assert json.loads(called["arguments"])["city"] in ("Oslo", "Lima")

@@ -18,7 +18,7 @@ from vllm_dllm.config.moved_hooks import moved_patches, refuse_moved
 from vllm_dllm.config.vllm_hooks import ROUTE_PATCHES
 from vllm_dllm.decoding.defaults import model_defaults
 from vllm_dllm.frontend.admission import RequestError
-from vllm_dllm.frontend.patches import adapters, reports
+from vllm_dllm.frontend.patches import adapters, gemma_tools, reports
 from vllm_dllm.frontend.server.exchange import current_exchange
 from vllm_dllm.frontend.server.submission import start_admission
 
@@ -37,6 +37,7 @@ def patch_routes() -> None:
     _drain_at_shutdown()
     reports.patch_routes()
     adapters.patch_routes()
+    gemma_tools.patch_routes()
 
 
 def _serve_aliases() -> None:
