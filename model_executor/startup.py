@@ -143,8 +143,10 @@ class StepBuilder:
         assert isinstance(launcher, GraphLauncher)
         for launch in (*inputs, *self.denoiser.launches_to_capture(self._capturable)):
             launcher.capture(launch, record)
-        for part in filter(None, (self.denoiser.head, self.denoiser.conditioning)):
-            for launch in part.launches_to_capture():
+        for launch in self.denoiser.head.launches_to_capture():
+            launcher.capture(launch, record)
+        if self.denoiser.conditioning:
+            for launch in self.denoiser.conditioning.launches_to_capture():
                 launcher.capture(launch, record)
 
 

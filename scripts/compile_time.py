@@ -17,25 +17,26 @@ from vllm_dllm.model_executor.step.denoiser import Denoiser
 from vllm_dllm.model_executor.step.launcher import GraphLauncher
 from vllm_dllm.model_executor.step.warm_up import warm_up
 from vllm_dllm.policies.registry import BUILT_IN
-from vllm_dllm.testing.simulator import CONTEXT, NOISY_MODEL, made_up_denoiser
+from vllm_dllm.testing.simulator import CONTEXT, made_up_denoiser, made_up_model
 from vllm_dllm.tools.bench.measure import in_own_process
 from vllm_dllm.tools.tables import print_table
 
 REQUESTS, WIDTH = 64, 32
+POLICIES = [name for name in BUILT_IN if name != "renoise"]  # which takes no model with masks
 
 
 @torch.inference_mode()
 def seconds_by_policy(cache: Path) -> dict[str, str]:
-    model = NOISY_MODEL  # it takes every policy
+    model = made_up_model(bidirectional=False, shifted=False)
     embeddings = made_up_denoiser(model, REQUESTS, WIDTH).embeddings
     buckets = Buckets.for_graphs(REQUESTS, len(embeddings.inputs) - 1, [WIDTH])
     launcher = GraphLauncher(torch.device("cpu"))
     denoiser = Denoiser(model, embeddings, torch.clone, launcher, buckets, CONTEXT, WIDTH)
-    for name in BUILT_IN:
+    for name in POLICIES:
         denoiser.add_policy(name)
     warm_up(denoiser)
     compiler, seconds = PolicyCompiler(denoiser, cache), {}
-    for name in BUILT_IN:
+    for name in POLICIES:
         values = DecodingDefaults(model, {"decoding": name, "block_length": WIDTH}).resolve({})
         started = time.perf_counter()
         if faults := compiler.compile(name, [values]):

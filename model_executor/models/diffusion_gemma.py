@@ -30,6 +30,8 @@ _ENCODER, _CAUSAL_LAYERS = "model.encoder.", "model.encoder.language_model."
 
 
 class DiffusionGemmaForDenoising(DiffusionModel, gemma4.Gemma4ForCausalLM):
+    config: Any
+    model: Any
     hf_to_vllm_mapper = WeightsMapper(orig_to_new_prefix=_AS_GEMMA, orig_to_new_stacked=_STACKED)
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
@@ -54,11 +56,9 @@ class DiffusionGemmaForDenoising(DiffusionModel, gemma4.Gemma4ForCausalLM):
         return logits.float().div_(cap).tanh_().mul_(cap)
 
     def soft_embeddings(self, logits: Tensor) -> Tensor:
-        table: Any = self.model.embed_tokens
-        first, end = (
-            table.shard_indices.org_vocab_start_index,
-            table.shard_indices.org_vocab_end_index,
-        )
+        table = self.model.embed_tokens
+        shard = table.shard_indices
+        first, end = shard.org_vocab_start_index, shard.org_vocab_end_index
         probabilities = logits.softmax(-1)[:, first:end].to(table.weight.dtype)
         mean = tensor_model_parallel_all_reduce(probabilities @ table.weight[: end - first])
         return mean * self.model.normalizer

@@ -37,7 +37,8 @@ class _MaskedLM(nn.Module, SupportsLoRA):
         if config.tie_word_embeddings:
             self.lm_head.tie_weights(self.model.embeddings.tok_embeddings)
         self.logits_processor = LogitsProcessor(config.vocab_size)
-        self.radius = Radius(config.local_attention // 2, config.local_attention // 2)
+        reach = config.local_attention // 2
+        self.radius: Radius | None = Radius(reach, reach)
 
     def embed_input_ids(self, input_ids: Tensor) -> Tensor:
         return self.model.embed_input_ids(input_ids)

@@ -77,7 +77,7 @@ _FEATURES: dict[str, tuple[float, list[Body]]] = {
 def valid_bodies(model: str, count: int, run_seed: int) -> list[Body]:
     rng, bodies = random.Random(run_seed), []
     for seed, problem in enumerate(draw_problems(count), start=run_seed * count):
-        body = {"model": "model", "prompt": problem.prompt, "seed": seed, "temperature": 0}
+        body: Body = {"model": "model", "prompt": problem.prompt, "seed": seed, "temperature": 0}
         body["max_tokens"] = rng.choices([1, 4, 8, 16, 40], [4, 12, 10, 4, 1])[0]
         if seed % 8 == 7:  # it takes another page in each pass, which causes preemptions
             keys = {"decoding": "fixed", "tokens_per_step": 16, "block_length": 16}

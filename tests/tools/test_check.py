@@ -227,3 +227,9 @@ def test_vllm_knows_the_switch_and_a_wrong_name_stops_the_start(monkeypatch):
 def test_every_fast_path_passes_on_this_card(capsys, name, dtype):
     status, results, printed = run_check(capsys, name, "--dtype", dtype)
     assert status == 0 and set(check.ENGINE_PATHS) < set(having("pass", results)), printed
+
+
+def test_it_checks_our_decoding_of_a_model_that_vllm_also_serves(gemma, monkeypatch, capsys):
+    monkeypatch.setattr(check, "_check_engines", lambda *_: ({}, None))
+    status, results, _ = run_check(capsys, gemma)
+    assert status == 0 and results["head"] == "pass"

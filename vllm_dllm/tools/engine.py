@@ -36,6 +36,14 @@ def engine_arguments(model: str, given: Mapping[str, Any]) -> dict[str, Any]:
     return {**args, **given}
 
 
+def with_our_decoding(
+    args: Mapping[str, Any], keys: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
+    """Even with no keys, this asks for our decoding of a model that vLLM also serves."""
+    additional_config = with_decoding(args.get("additional_config", {}), keys or {})
+    return {**args, "additional_config": additional_config}
+
+
 @contextmanager
 def running_engine(
     model: str, decoding: Mapping[str, Any] | None = None, is_ours: bool = True, **args: Any
@@ -47,9 +55,8 @@ def running_engine(
     from vllm.exceptions import VLLMValidationError
 
     args = engine_arguments(model, args)
-    # Even with no keys, this asks for our decoding of a model that vLLM also serves.
     if is_ours:
-        args["additional_config"] = with_decoding(args.get("additional_config", {}), decoding or {})
+        args = with_our_decoding(args, decoding)
     llm = None
     try:
         llm = LLM(**args)

@@ -31,13 +31,14 @@ async def send_leftover_canvases(exchange: Exchange, request_id: str, indices: r
     kind = CHUNK_KINDS[exchange.path]
     for index in filter(exchange.canvases.__contains__, indices):
         choice: dict[str, Any] = {"index": index, "logprobs": None, "finish_reason": None}
+        choice.update({"delta": {}} if kind == CHAT else {"text": ""})
         add_canvas(choice, exchange)
         chunk = {
             "id": request_id if kind == CHAT else request_id.rpartition("-")[0],
             "object": kind,
             "created": int(time.time()),
             "model": exchange.model_name,
-            "choices": [choice | ({"delta": {}} if kind == CHAT else {"text": ""})],
+            "choices": [choice],
         }
         body = f"data: {json.dumps(chunk)}\n\n".encode()
         await exchange.send({"type": "http.response.body", "body": body, "more_body": True})

@@ -87,8 +87,8 @@ def measure_blanks(dtype: torch.dtype) -> list[Result]:
     """The runners take turns, since a machine drifts. Only the blanks' tokens count."""
     transformers.logging.disable_progress_bar()
     model = transformers.AutoModelForMaskedLM.from_pretrained(MODEL, dtype=dtype).to(torch_device())
-    limits = {"max_model_len": 512, "kv_cache_memory_bytes": 512 << 20, "use_tqdm_on_load": False}
-    with running_engine(MODEL, dtype=dtype, **limits) as llm:
+    limits: dict[str, Any] = {"max_model_len": 512, "kv_cache_memory_bytes": 512 << 20}
+    with running_engine(MODEL, dtype=dtype, use_tqdm_on_load=False, **limits) as llm:
         loop = partial(_by_loop, model, llm.get_tokenizer())
         return [*_compare(partial(_by_engine, llm), loop, llm.get_tokenizer())]
 

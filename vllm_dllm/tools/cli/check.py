@@ -29,7 +29,12 @@ from vllm_dllm.tools.checks.kernels import KERNELS, Subject, check_kernel
 from vllm_dllm.tools.checks.verdicts import Verdict, isolated
 from vllm_dllm.tools.cli.answers import Generation
 from vllm_dllm.tools.cli.other_code import FirstPass, check_against_other_code, first_pass
-from vllm_dllm.tools.engine import engine_arguments, parse_engine_flags, running_engine
+from vllm_dllm.tools.engine import (
+    engine_arguments,
+    parse_engine_flags,
+    running_engine,
+    with_our_decoding,
+)
 from vllm_dllm.tools.tables import print_table
 
 PROMPTS = (
@@ -171,7 +176,7 @@ def _check_policy(answers: Sequence[Answer], model: ModelTraits) -> Verdict:
 
 
 def run(args: argparse.Namespace) -> int:
-    engine_args = parse_engine_flags(args.engine_flags)
+    engine_args = with_our_decoding(parse_engine_flags(args.engine_flags))
     config = EngineArgs(
         **engine_arguments(args.model, deepcopy(engine_args))
     ).create_engine_config()
