@@ -95,7 +95,7 @@ assert run("--json={tmp_path}/bench.json") == 1
     upstream = ["vLLM diffusion"]
     assert [list(shape["failures"]) for shape in shapes] == [upstream, upstream, [], upstream]
     assert "need a GPU" in shapes[0]["failures"]["vLLM diffusion"]
-    assert [len(shape["ratios"]) for shape in shapes] == [12, 10, 12, 6]
+    assert [len(shape["ratios"]) for shape in shapes] == [12, 10, 12, 7]
     assert {row["policy"] for row in shapes[0]["rows"] if row["lookahead"]} == set(FOR_MASKS)
     assert {row["policy"] for row in shapes[3]["rows"]} == set(BUILT_IN)
     for shape in shapes[:3]:
