@@ -83,7 +83,8 @@ class StepBuilder:
             try:
                 policy.check(values)
             except ValueError:
-                if name not in BUILT_IN:  # one of ours refuses its defaults only for the model
+                # One of ours refuses its defaults only if no request to this model can have it.
+                if not type(policy).__module__.startswith("vllm_dllm."):
                     self.unsuited.setdefault(name, []).append(values)
             else:
                 self.settings.setdefault(name, []).append(values)

@@ -10,7 +10,8 @@ from vllm_dllm.scheduler.layout import Layout
 
 
 def window_at(layout: Layout, at: Progress) -> Window:
-    at.known = max(at.known, layout.first_open)  # the worker starts past any fixed opening
+    if layout.prompt_length <= at.known < layout.first_open:
+        at.known = layout.first_open  # the worker starts past any fixed opening
     geometry.place(window := Window(), layout, at)
     return window
 

@@ -163,6 +163,10 @@ def test_a_gpus_attention_and_graphs_give_the_same_steps(gemma, monkeypatch):
             own.clear()
         usual = [Case(text(9), 24, {"decoding": name}) for name in BUILT_IN]
         engine.assert_matches_reference(usual)
+        wanted = {"regex": "[a-c]{4}x"}
+        repaired = Case(text(6), 8, SHORT, constrained(wanted))
+        expected = engine.reference(repaired, PlainGrammar(engine, wanted))
+        assert engine.tokens([repaired]) == [expected.tokens]
         assert [totals[name]["uncaptured_passes"] for name in BUILT_IN] == [0] * len(BUILT_IN)
 
 

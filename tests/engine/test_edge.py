@@ -235,5 +235,5 @@ class TestTheWorker:
     def test_the_cpu_platform_refuses_experts_that_are_not_swiglu(self, engine, monkeypatch):
         experts = next(m for m in engine.runner.model.modules() if hasattr(m, "w13_weight"))
         monkeypatch.setattr(experts, "activation", MoEActivation.GELU)
-        with pytest.raises(ValueError, match="only SwiGLU experts"):
+        with pytest.raises(ValueError, match="only SwiGLU and GeGLU experts"):
             experts.quant_method.process_weights_after_loading(experts)

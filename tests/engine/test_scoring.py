@@ -124,7 +124,7 @@ def test_the_benchmarks_loop_computes_the_same_bound(engine):
     only_on_llada(engine)
     pair = Pair(text(7), text(5))
     looped = looped_bound(engine.definitions.network, engine.defaults.model.mask_id, pair, 31)
-    assert vllm_dllm.score(engine.llm, *pair) == close_to([looped])
+    assert vllm_dllm.score(engine.llm, pair.prompt, pair.continuation) == close_to([looped])
 
 
 def test_a_greedy_answer_is_told_from_one_with_a_wrong_token(engine):

@@ -47,7 +47,8 @@ def test_each_kind_of_pass_keeps_the_rules_and_reaches_its_kernels(model):
     assert (seen["plain"].kernels["narrow_kernel"] > 0) == (model == GEMMA)
     assert seen["embeddings"].kernels["guide_and_probe_kernel"] > 0
     assert model == GEMMA or seen["guesses"].totals["guesses"] > 0
-    assert any(needs & BITMASKED for needs, _ in seen["grammar"].head_launches)
+    if model != GEMMA:  # its stand-in head draws only tokens that the grammar allows
+        assert any(needs & BITMASKED for needs, _ in seen["grammar"].head_launches)
     assert (seen["plain"].kernels["flash_attn_varlen_func"] > 0) == (CARDS[model] != SMALL)
     if model != "LLaDA-8B":
         assert seen["verification"].kernels["resample_kernel"] > 0

@@ -124,7 +124,7 @@ def compilation(tmp_path_factory):
 def test_the_kernels_equal_their_twins_under_the_interpreter(compilation):
     command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "equals_its_twin"]
     ran = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True)
-    assert ran.returncode == 0 and b"7 passed" in ran.stdout, ran.stdout.decode()
+    assert ran.returncode == 0 and b"8 passed" in ran.stdout, ran.stdout.decode()
 
 
 def test_the_kernels_compile_for_ampere_hopper_and_blackwell(compilation):

@@ -31,7 +31,7 @@ async def send_leftover_canvases(exchange: Exchange, request_id: str, indices: r
     kind = CHUNK_KINDS[exchange.path]
     for index in filter(exchange.canvases.__contains__, indices):
         choice: dict[str, Any] = {"index": index, "logprobs": None, "finish_reason": None}
-        choice.update({"delta": {}} if kind == CHAT else {"text": ""})
+        choice["delta" if kind == CHAT else "text"] = {} if kind == CHAT else ""
         add_canvas(choice, exchange)
         chunk = {
             "id": request_id if kind == CHAT else request_id.rpartition("-")[0],
