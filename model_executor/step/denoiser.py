@@ -187,7 +187,7 @@ class Denoiser:
         resamples = passes.verifies and (sampling.temperature > 0 or passes.resamples_greedy)
         from_filtered = values["confidence_from"] == "sampling"
         self.head.add(slot, sampling, len(prompt), from_filtered, resamples, runner.programs.extras)
-        self.head.temper(slot, partial(runner.policy.temperature, values))
+        self.head.temper(slot, partial(runner.policy.step_temperature, values))
         remembers = resamples or runner.policy.wants_divergence
         return decoding.layout.sub_block if remembers else 0
 

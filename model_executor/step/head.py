@@ -384,7 +384,7 @@ def extras_of(policy: Policy, tracing: bool) -> int:
         extras |= TOKEN_PROBABILITY
     if policy.wants_divergence:
         extras |= DIVERGENCE
-    if type(policy).temperature is not Policy.temperature:
+    if type(policy).step_temperature is not Policy.step_temperature:
         extras |= TEMPERED
     return extras
 

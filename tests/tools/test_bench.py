@@ -77,6 +77,11 @@ def test_the_command_writes_its_results(shrunken, tmp_path, capsys):
         assert passes <= 0.5 if row["runner"] in ("vllm-dllm", "limit") else passes == 0.75
 
 
+def test_the_scoring_suite_times_both_runners(shrunken, capsys):
+    assert main(["bench", "scoring", "--layers=1"]) == 0
+    assert "authors' loop" in capsys.readouterr().out
+
+
 def test_with_no_gpu_its_suite_is_refused_or_left_out(monkeypatch, capsys):
     monkeypatch.setattr(bench, "torch_device", lambda: torch.device("cpu"))
     assert main(["bench", "gpu"]) == 2 and "needs a GPU" in capsys.readouterr().err

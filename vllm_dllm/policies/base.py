@@ -163,7 +163,7 @@ class Policy(ABC):
         """The most steps that a block of `length` positions can take."""
         return length
 
-    def temperature(self, values: Mapping[str, Any], step: int) -> float:
+    def step_temperature(self, values: Mapping[str, Any], step: int) -> float:
         """What the logits are divided by at a block's `step`, counted from 0. All of `Prediction`
         comes after that, and so does the request's own temperature."""
         return 1.0

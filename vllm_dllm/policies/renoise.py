@@ -33,7 +33,7 @@ class Renoise(Policy):
     def reads(self, block: Block) -> Tensor:
         return block.answer
 
-    def temperature(self, values: Mapping[str, Any], step: int) -> float:
+    def step_temperature(self, values: Mapping[str, Any], step: int) -> float:
         share_left = max(0, 1 - step / values["max_denoising_steps"])
         return values["t_min"] + (values["t_max"] - values["t_min"]) * share_left
 

@@ -64,7 +64,8 @@ def measure_score(folder: Path, dtype: torch.dtype) -> list[Result]:
 
         def run(task: Task) -> tuple[int, int]:
             passes, rows = totals["forward_passes"], totals["rows"]
-            vllm_dllm.score(llm, *zip(*task.pairs, strict=True), samples=task.samples)
+            prompts, continuations, _ = zip(*task.pairs, strict=True)
+            vllm_dllm.score(llm, prompts, continuations, samples=task.samples)
             return totals["forward_passes"] - passes, totals["rows"] - rows
 
         return list(_measure("vllm-dllm", run))
