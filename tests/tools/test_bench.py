@@ -10,7 +10,7 @@ from tests.support.copies import LLADA, SDAR
 from tests.support.engines import FOR_MASKS, Case, engine_on
 from tests.support.processes import run_under_interpreter
 from vllm_dllm.policies.registry import BUILT_IN
-from vllm_dllm.tools.bench import llama_cpp, shapes, suites
+from vllm_dllm.tools.bench import llama_cpp, scoring, shapes, suites
 from vllm_dllm.tools.bench.engine import measure_engine
 from vllm_dllm.tools.bench.loops import PaddedBatch, measure_loop
 from vllm_dllm.tools.bench.measure import Workload, in_own_process
@@ -77,7 +77,10 @@ def test_the_command_writes_its_results(shrunken, tmp_path, capsys):
         assert passes <= 0.5 if row["runner"] in ("vllm-dllm", "limit") else passes == 0.75
 
 
-def test_the_scoring_suite_times_both_runners(shrunken, capsys):
+def test_the_scoring_suite_times_both_runners(shrunken, monkeypatch, capsys):
+    small = scoring._task("small", 8, choices=2, length=4, samples=2)  # of the shrunken vocabulary
+    monkeypatch.setattr(scoring, "TASKS", [small])
+    monkeypatch.setattr(scoring, "_WARM_UP", small)
     assert main(["bench", "scoring", "--layers=1"]) == 0
     assert "authors' loop" in capsys.readouterr().out
 
