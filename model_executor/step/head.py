@@ -75,7 +75,7 @@ PENALISED = 128
 TEMPERED = 256  # its policy has a temperature
 CONDITIONS = 512  # its prediction goes into the next step
 # These need `_Draws` even if the row is greedy.
-_READS_DRAWS = TOKEN_PROBABILITY | DIVERGENCE | TEMPERED | CONDITIONS
+_READS_DRAWS = TOKEN_PROBABILITY | DIVERGENCE | TEMPERED
 
 
 class _Draws(NamedTuple):
@@ -169,11 +169,15 @@ class Head:
         self.adjustments.add(slot, sampling, prompt_length)
         self.adjustments.compares[slot] = extras & DIVERGENCE
         needs = extras
-        if resamples or not greedy or extras & _READS_DRAWS or self._conditioning:
+        if resamples or not greedy or self._reads_draws(extras):
             needs |= SAMPLED
         if sampling.adjusts_logits:
             needs |= SAMPLED | ADJUSTED
         self._needs[slot] = needs
+
+    def _reads_draws(self, extras: int) -> bool:
+        """Whether even a greedy row with these extras needs `_Draws`."""
+        return bool(extras & _READS_DRAWS or self._conditioning)
 
     def temper(self, slot: int, temperature: Callable[[int], float]) -> None:
         self._temperatures[slot, 0] = temperature
@@ -232,7 +236,11 @@ class Head:
             window = step.reads.window.take(index)
             tables = step.records, step.planes, step.reads
             parts.append(_plan_draws(*tables, index, self.seeds, self._filters))
-            self._plan_the_rest(_Draws(*parts[-1]), step, needs, index)
+            if self._conditioning:
+                cells = step.slots[window] * self._conditioning.stride + step.reads.column[index]
+                _Draws(*parts[-1]).soft_cell[:] = cells
+            if needs & TEMPERED:
+                self._plan_temperatures(_Draws(*parts[-1]), step, window)
         if needs & ADJUSTED:
             parts.append(self.adjustments.plan_edits(step, index))
             needs |= PENALISED if self.adjustments.penalised[step.slots[window]].any() else 0
@@ -244,21 +252,16 @@ class Head:
         np.concatenate(parts, out=launch.plan[:, : len(index)])
         return launch
 
-    def _plan_the_rest(self, draws: Any, step: Step, needs: int, index: np.ndarray) -> None:
-        """The fields of `_Draws` that few policies and models use."""
-        window = step.reads.window[index]
-        if self._conditioning:
-            cells = step.slots[window] * self._conditioning.stride + step.reads.column[index]
-            draws.soft_cell[:] = cells
-        if needs & TEMPERED:
-            own, which = np.unique(window, return_inverse=True)
-            schedules, steps = self._temperatures[step.slots[own], 0], step.windows.block_step[own]
-            now_and_before = [
-                (temperature(at), temperature(max(0, at - 1)))
-                for temperature, at in zip(schedules, steps.tolist(), strict=True)
-            ]
-            bits = float_bits(np.array(now_and_before))[which].T
-            draws.policy_temperature[:], draws.previous_policy_temperature[:] = bits
+    def _plan_temperatures(self, draws: Any, step: Step, window: np.ndarray) -> None:
+        """Fill in the policy's, for this step and the last. `window` is that of each row."""
+        own, which = np.unique(window, return_inverse=True)
+        schedules, steps = self._temperatures[step.slots[own], 0], step.windows.block_step[own]
+        now_and_before = [
+            (temperature(at), temperature(max(0, at - 1)))
+            for temperature, at in zip(schedules, steps.tolist(), strict=True)
+        ]
+        bits = float_bits(np.array(now_and_before))[which].T
+        draws.policy_temperature[:], draws.previous_policy_temperature[:] = bits
 
     def idle_launch(self, needs: int, rows: int, captured: bool = False) -> Launch:
         """The launch that a graph holds for `needs`, with a plan that is all padding."""
@@ -285,7 +288,7 @@ class Head:
         every: list[int] = []
         for extras in sorted(self._extras_in_use):
             every += [needs | extras for needs in sampled]
-            if not (extras & _READS_DRAWS or self._conditioning):
+            if not self._reads_draws(extras):
                 every.append(extras)
         return every
 

@@ -79,10 +79,10 @@ def decoding_of(family: Family, model_config: ModelConfig) -> Mapping[str, Any]:
     return {**family.decoding, name: own}
 
 
-def _mask_id(family: Family, model_config: ModelConfig, tokenizer: Any) -> int:
+def _mask_id(family: Family, model_config: ModelConfig, tokenizer: Any, vocab: Any) -> int:
     if family.pattern.noisy_blocks:
         return NO_MASK
-    vocab, vocab_size = tokenizer.get_vocab(), model_config.get_vocab_size()
+    vocab_size = model_config.get_vocab_size()
     mask_id = getattr(model_config.hf_config, "mask_token_id", None)
     if mask_id is None:
         mask_id = vocab.get(family.mask_token, getattr(tokenizer, "mask_token_id", None))
@@ -106,7 +106,7 @@ def traits_of(family: Family, model_config: ModelConfig) -> ModelTraits:
     starts = (getattr(tokenizer, f"{role}_token_id", None) for role in ("bos", "cls", "eos"))
     traits = ModelTraits(
         pattern=family.pattern,
-        mask_id=_mask_id(family, model_config, tokenizer),
+        mask_id=_mask_id(family, model_config, tokenizer, vocab),
         end_ids=tuple(sorted(end for end in ends if end is not None and end < vocab_size)),
         vocab_size=vocab_size,
         tokenizer_size=min(max(vocab.values()) + 1, vocab_size),

@@ -18,7 +18,6 @@ from vllm_dllm.config.hardware import describe_hardware, torch_device
 from vllm_dllm.config.traits import ModelTraits
 from vllm_dllm.decoding.defaults import decoding_defaults, defaults_of
 from vllm_dllm.decoding.keys import OPERATOR_OPTIONS
-from vllm_dllm.frontend.flags import with_decoding
 from vllm_dllm.frontend.settings import usable_policies
 from vllm_dllm.kernels import switches
 from vllm_dllm.model_executor.attention.flash import usable_version
@@ -107,8 +106,7 @@ def _without_limits(engine_args: Mapping[str, Any], config: VllmConfig) -> dict[
     if offered := defaults.operator["policies"]:
         keys["policies"] = list(dict.fromkeys([*offered, "fixed"]))
         keys["decoding"] = defaults.resolve({})["decoding"]  # the server's options are for this one
-    additional_config = with_decoding(engine_args.get("additional_config", {}), keys)
-    return {**engine_args, "additional_config": additional_config}
+    return with_our_decoding(engine_args, keys)
 
 
 def _skipped_paths(
