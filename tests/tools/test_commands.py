@@ -22,9 +22,11 @@ from tests.support import ROOT
 from vllm_dllm.checkpoints import ALL_NAMES, checkpoint_path
 from vllm_dllm.checkpoints.tasks import draw_problems
 from vllm_dllm.config.hardware import describe_hardware
+from vllm_dllm.decoding.presets import bundled_presets
 from vllm_dllm.frontend.flags import read_decoding_config
 from vllm_dllm.frontend.settings import check_names, parse_setting
 from vllm_dllm.policies import registry
+from vllm_dllm.policies.registry import BUILT_IN
 from vllm_dllm.tools.cli import adapter, evaluate
 from vllm_dllm.tools.cli.answers import Generation, Score
 from vllm_dllm.tools.cli.comparison import plot
@@ -406,6 +408,13 @@ def test_what_tune_may_try(outside_policy):
     }.items():
         with pytest.raises(ValueError, match=complaint):
             space_of(text)
+
+
+@pytest.mark.no_engine
+@pytest.mark.parametrize("name", [*BUILT_IN, *bundled_presets()])
+def test_a_search_starts_inside_its_ranges(name):
+    ranges = [values for values in space_of(name).options.values() if isinstance(values, Range)]
+    assert ranges and all(low <= first <= high for low, high, first in ranges)
 
 
 @pytest.mark.no_engine

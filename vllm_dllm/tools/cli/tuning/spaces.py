@@ -69,7 +69,7 @@ _BUILT_IN: dict[str, dict[str, Values]] = {
     },
     "dico": {
         "seeds": Range(1, 10, 4),
-        "seed_threshold": Range(0.05, 0.99, 0.3),
+        "seed_threshold": Range(0.01, 0.99, 0.3),
         "trajectory": ["exponential", "none", "linear"],
         "density": Range(0.1, 0.95, 0.6),
         "sure_threshold": Range(0.7, 1.0, 0.98),
