@@ -203,6 +203,7 @@ def test_it_stays_vllms_unless_asked_and_reads_its_samplers_options(gemma, tmp_p
     values = model_defaults(asked.model_config).resolve({})
     wanted = {"decoding": "renoise", "t_max": 0.9, "entropy_bound": 0.3, "block_length": CANVAS}
     assert wanted.items() <= values.items() and asked.scheduler_config.max_num_seqs == 128
+    assert values["lookahead"] == 0  # or the scheduler would hold pages for guesses
 
 
 def test_layers_whose_two_scalars_differ_stop_the_start(gemma, tmp_path):

@@ -236,6 +236,7 @@ def _check_conditioned(values: dict[str, Any], sub_block_given: bool, only_draft
             "lookahead must be 0 or auto: this model's input holds its last prediction, so no step "
             "can be guessed."
         )
+    values["lookahead"] = 0
     if values["sub_block"] != values["block_length"] and not only_drafts:
         if sub_block_given:
             raise ValueError(
