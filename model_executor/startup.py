@@ -84,7 +84,7 @@ class StepBuilder:
                 policy.check(values)
             except ValueError:
                 # One of ours refuses its defaults only if no request to this model can have it.
-                if not type(policy).__module__.startswith("vllm_dllm."):
+                if name not in BUILT_IN:
                     self.unsuited.setdefault(name, []).append(values)
             else:
                 self.settings.setdefault(name, []).append(values)

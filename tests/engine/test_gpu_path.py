@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from contextlib import nullcontext
+from importlib.metadata import EntryPoint
 
 import pytest
 import torch
@@ -23,9 +24,8 @@ from vllm_dllm.model_executor.compilation import policies as compilation
 from vllm_dllm.model_executor.step import adjustments, turns
 from vllm_dllm.model_executor.step.head import RESAMPLED
 from vllm_dllm.model_executor.step.head import SAMPLED as SAMPLED_ROWS
-from vllm_dllm.policies import Flag
+from vllm_dllm.policies import Flag, registry
 from vllm_dllm.policies.fixed import Fixed
-from vllm_dllm.policies.registry import BUILT_IN
 from vllm_dllm.scheduler import scheduler
 from vllm_dllm.tools.checks.answers import answer_all, compare_answers
 
@@ -85,7 +85,8 @@ class Picky(Fixed):
 
 
 def test_a_policy_that_refuses_its_defaults_moves_nothing_later(small_copy, monkeypatch):
-    monkeypatch.setitem(BUILT_IN, "picky", Picky)
+    entry = EntryPoint("picky", f"{__name__}:Picky", "vllm_dllm.policies")
+    monkeypatch.setattr(registry, "_installed", lambda: {"picky": entry})
     keys, limits = {"policies": "fixed,picky"}, {"max_num_seqs": 4, "max_model_len": 64}
     with recorded_engine_on(small_copy(LLADA), keys, 64, **limits) as engine:
         first, second = (Case([n] * 5, 8, {"decoding": "fixed"}) for n in (40, 50))
