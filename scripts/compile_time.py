@@ -11,6 +11,7 @@ from tempfile import TemporaryDirectory
 import torch
 
 from vllm_dllm.decoding.defaults import DecodingDefaults
+from vllm_dllm.frontend.settings import usable_policies
 from vllm_dllm.model_executor.compilation.policies import PolicyCompiler
 from vllm_dllm.model_executor.step.buckets import Buckets
 from vllm_dllm.model_executor.step.denoiser import Denoiser
@@ -22,7 +23,6 @@ from vllm_dllm.tools.bench.measure import in_own_process
 from vllm_dllm.tools.tables import print_table
 
 REQUESTS, WIDTH = 64, 32
-POLICIES = [name for name in BUILT_IN if name != "renoise"]  # which takes no model with masks
 
 
 @torch.inference_mode()
@@ -32,12 +32,14 @@ def seconds_by_policy(cache: Path) -> dict[str, str]:
     buckets = Buckets.for_graphs(REQUESTS, len(embeddings.inputs) - 1, [WIDTH])
     launcher = GraphLauncher(torch.device("cpu"))
     denoiser = Denoiser(model, embeddings, torch.clone, launcher, buckets, CONTEXT, WIDTH)
-    for name in POLICIES:
+    defaults = DecodingDefaults(model, {"decoding": "fixed", "block_length": WIDTH})
+    policies = [name for name in usable_policies(defaults) if name in BUILT_IN]
+    for name in policies:
         denoiser.add_policy(name)
     warm_up(denoiser)
     compiler, seconds = PolicyCompiler(denoiser, cache), {}
-    for name in POLICIES:
-        values = DecodingDefaults(model, {"decoding": name, "block_length": WIDTH}).resolve({})
+    for name in policies:
+        values = defaults.resolve({"decoding": name})
         started = time.perf_counter()
         if faults := compiler.compile(name, [values]):
             raise RuntimeError(f"Some programs stayed plain: {faults}")
